@@ -1,0 +1,1 @@
+"""The built-in operations, one module each, written against the public interface of `tuner`."""

@@ -1,0 +1,1 @@
+"""Triton device code. Nothing here imports the rest of the project."""

@@ -1,0 +1,131 @@
+"""Loads and stores of an (M, K) tile whose threads, slices and vector widths are exactly as asked.
+
+Triton chooses a load's thread layout itself: the vector goes on the most contiguous dim, threads on
+the next dims from last to first, and what is left over stays in registers. So every access here has
+the shape
+
+    [K items, M items, slower cluster, faster cluster, vector]
+
+in which the two cluster dims use up the block's threads, and that rule has one outcome. Moving the
+vector dim next to its items afterwards only renames registers, so tensors that were loaded with
+different widths, or along different axes, meet with no trip through shared memory.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+
+class _Constants:
+    def __post_init__(self) -> None:
+        # Triton 3.6 does not take a plain int that it finds on an object for a compile-time constant.
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, tl.constexpr(value))
+
+
+@dataclass(frozen=True)
+class Tile(_Constants):
+    """How a block's threads share a tile of cluster x slice elements along each axis.
+
+    A thread's slice is made of runs of adjacent elements. Neighbouring threads hold neighbouring
+    runs, which keeps a warp's accesses together when a slice is longer than a vector.
+    """
+
+    m_cluster: int
+    k_cluster: int
+    m_slice: int
+    k_slice: int
+    m_run: int
+    k_run: int
+    k_fastest: bool  # whether adjacent lanes differ in K, not in M
+
+
+@dataclass(frozen=True)
+class Access(_Constants):
+    """How one tensor is read. A `share` of n loads one value for n items of a broadcast slice."""
+
+    width: int
+    along_k: bool
+    m_share: int = 1
+    k_share: int = 1
+
+
+@triton.jit
+def _range_on(COUNT: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    values = tl.arange(0, COUNT)
+    if DIM == 0:
+        return values[:, None, None, None, None]
+    elif DIM == 1:
+        return values[None, :, None, None, None]
+    elif DIM == 2:
+        return values[None, None, :, None, None]
+    elif DIM == 3:
+        return values[None, None, None, :, None]
+    else:
+        return values[None, None, None, None, :]
+
+
+@triton.jit
+def m_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
+    """Where in the tile each `EVERY`-th item of each thread's M slice lies."""
+    item = _range_on(TILE.m_slice // EVERY, 1) * EVERY
+    thread = _range_on(TILE.m_cluster, 2 if TILE.k_fastest else 3)
+    return (item // TILE.m_run * TILE.m_cluster + thread) * TILE.m_run + item % TILE.m_run
+
+
+@triton.jit
+def k_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
+    """Where in the tile each `EVERY`-th item of each thread's K slice lies."""
+    item = _range_on(TILE.k_slice // EVERY, 0) * EVERY
+    thread = _range_on(TILE.k_cluster, 3 if TILE.k_fastest else 2)
+    return (item // TILE.k_run * TILE.k_cluster + thread) * TILE.k_run + item % TILE.k_run
+
+
+@triton.jit
+def _vectors(base: tl.tensor, offsets: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    # The hints replace what the compiler inferred, so they both allow this width and forbid more.
+    BYTES: tl.constexpr = WIDTH * base.dtype.element_ty.primitive_bitwidth // 8
+    pointers = base + (offsets + _range_on(WIDTH, 4))
+    return tl.max_contiguous(tl.multiple_of(pointers, [1, 1, 1, 1, BYTES]), [1, 1, 2, 4, 8])
+
+
+@triton.jit
+def load_tile(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
+    """Load the vectors that start at `offsets`, as fp32 [K slice, M slice, cluster, cluster]."""
+    values = tl.load(_vectors(base, offsets, ACCESS.width), mask=mask, other=0.0).to(tl.float32)
+    K: tl.constexpr = values.shape[0] * (ACCESS.width if ACCESS.along_k else 1)
+    M: tl.constexpr = values.shape[1] * (1 if ACCESS.along_k else ACCESS.width)
+    SLOW: tl.constexpr = values.shape[2]
+    FAST: tl.constexpr = values.shape[3]
+    values = tl.permute(values, (0, 4, 1, 2, 3) if ACCESS.along_k else (0, 1, 4, 2, 3))
+    values = tl.reshape(values, (K, 1, M, 1, SLOW, FAST))
+    values = tl.broadcast_to(values, (K, ACCESS.k_share, M, ACCESS.m_share, SLOW, FAST))
+    return tl.reshape(values, (K * ACCESS.k_share, M * ACCESS.m_share, SLOW, FAST))
+
+
+@triton.jit
+def zero_sums(TILE: tl.constexpr) -> tl.tensor:
+    """Each thread's accumulators, one for each item of its M slice."""
+    if TILE.k_fastest:
+        return tl.zeros((TILE.m_slice, TILE.m_cluster, TILE.k_cluster), tl.float32)
+    else:
+        return tl.zeros((TILE.m_slice, TILE.k_cluster, TILE.m_cluster), tl.float32)
+
+
+@triton.jit
+def cluster_sum(sums: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Add up the accumulators of the threads along K."""
+    return tl.sum(sums, 2 if TILE.k_fastest else 1, keep_dims=True)
+
+
+@triton.jit
+def store_sums(
+    base: tl.tensor, first: tl.tensor, length: tl.tensor, totals: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Write a `cluster_sum` to a dense row from `first` on, through the first thread along K."""
+    totals = tl.reshape(totals, (1, TILE.m_slice // WIDTH, WIDTH, totals.shape[1], totals.shape[2]))
+    m = first + m_positions(TILE, WIDTH)
+    k = k_positions(TILE, TILE.k_slice)
+    mask = (m < length) & (k == 0)
+    tl.store(_vectors(base, m + k, WIDTH), tl.permute(totals, (0, 1, 3, 4, 2)), mask=mask)

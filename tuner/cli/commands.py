@@ -1,0 +1,140 @@
+"""What each command does."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+from tuner import settings
+from tuner.cli.flags import catalogue_named, catalogues, flags_of, problem_from_arguments
+from tuner.cli.workload import read_workload
+from tuner.dispatch.selection import select
+from tuner.errors import ArgumentError, TuningError
+from tuner.registry.device import INTERPRETER
+from tuner.registry.operation import Catalogue
+from tuner.registry.space import Space
+from tuner.runtime.devices import default_location, toolchain, tuning_device
+from tuner.storage.database import Database
+from tuner.storage.schema import Subject, Winner
+from tuner.tuning.display import console, print_winners
+from tuner.tuning.options import Options
+from tuner.tuning.result import summarise
+from tuner.tuning.run import Request, tune
+
+
+def _database(arguments: Namespace) -> Database:
+    return Database(arguments.db or settings.database())
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def run_list(arguments: Namespace) -> None:
+    chosen = [catalogue_named(arguments.operation)] if arguments.operation else catalogues().values()
+    operations = [_listing(catalogue) for catalogue in chosen]
+    if arguments.json:
+        return _print_json(operations)
+    for operation in operations:
+        print(f"{operation['operation']}: {operation['summary']}\n  flags: {' '.join(operation['flags'])}")
+        for family in operation["families"]:
+            print(f"  family {family['family']}")
+            if arguments.operation:
+                for name, values in family["parameters"].items():
+                    print(f"    {name}: {' '.join(map(str, values))}")
+                for kind in ("rules", "preferences"):
+                    print(f"    {kind}: {', '.join(family[kind]) or 'none'}")
+
+
+def _listing(catalogue: Catalogue) -> dict[str, Any]:
+    return {
+        "operation": catalogue.operation.name,
+        "summary": (catalogue.operation.problem.from_call.__doc__ or "").strip().partition("\n")[0],
+        "flags": [flag.option for flag in flags_of(catalogue)],
+        "families": [
+            {
+                "family": name,
+                "parameters": {parameter: list(values) for parameter, values in family.parameters.items()},
+                "rules": [rule.name for rule in catalogue.rules(name)],
+                "preferences": [preference.name for preference in family.preferences],
+            }
+            for name, family in catalogue.families.items()
+        ],
+    }
+
+
+def run_tune(arguments: Namespace) -> None:
+    options = Options(**{name: getattr(arguments, name) for name in Options.__dataclass_fields__})
+    if bool(arguments.operation) == bool(arguments.workload):
+        raise ArgumentError("tune takes either an operation with its flags, or --workload FILE")
+    if arguments.workload:
+        requests = read_workload(Path(arguments.workload))
+    else:
+        catalogue = catalogue_named(arguments.operation)
+        requests = [Request(catalogue, problem_from_arguments(catalogue, arguments))]
+    outcomes = list(tune(requests, default_location(), _database(arguments), options, quiet=False))
+    summaries = [outcome.summary() for outcome in outcomes if not isinstance(outcome, TuningError)]
+    if arguments.json:
+        _print_json(summaries)
+    else:
+        print_winners(console(), summaries)
+        if stored := sum(not summary["new_trials"] for summary in summaries):
+            print(f"{stored} of {len(requests)} had no trial left to run; a larger --trials or --force searches on.")
+    if failures := [str(outcome) for outcome in outcomes if isinstance(outcome, TuningError)]:
+        raise TuningError("\ntuner: ".join(failures))
+
+
+def run_explain(arguments: Namespace) -> None:
+    if not arguments.operation:
+        raise ArgumentError("explain takes an operation and its flags")
+    catalogue = catalogue_named(arguments.operation)
+    problem, device = problem_from_arguments(catalogue, arguments), tuning_device(default_location())
+    selection = select(catalogue, problem, device, _database(arguments))
+    families: list[dict[str, Any]] = []
+    for name in catalogue.families:
+        space = Space(catalogue, name, problem, device)
+        counts = {"family": name, "combinations": space.combinations, "valid": space.size}
+        space.narrow()
+        families.append(counts | {"preferred": space.size, "refused": [asdict(each) for each in space.refused]})
+    about = {"operation": catalogue.operation.name, "problem": problem.label, "device": device.name}
+    if arguments.json:
+        return _print_json(about | vars(selection) | {"instance": selection.instance.name, "families": families})
+    out = console()
+    out.print("{operation} of {problem} on {device}".format(**about))
+    out.print(f"picks {selection.instance.name}")
+    out.print(f"source: {selection.source}{' (stale)' if selection.stale else ''}, because {selection.reason}\n")
+    for family in families:
+        out.print("family {family}: {valid:,} of {combinations:,} valid, {preferred:,} searched".format(**family))
+        table = Table("rule", "refused", "for example", box=box.SIMPLE_HEAD)
+        table.columns[1].justify = "right"
+        for refused in family["refused"]:
+            table.add_row(refused["rule"], f"{refused['count']:,}", refused["example"])
+        out.print(table, soft_wrap=False)
+
+
+def run_show(arguments: Namespace) -> None:
+    database = _database(arguments)
+    rows = sorted(database.winners(), key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
+    summaries = [summarise(*row) | {"stale": _staleness(*row)} for row in rows]
+    if arguments.json:
+        _print_json(summaries)
+    elif summaries:
+        print_winners(console(), summaries)
+    else:
+        print(f"{database.name} has no winners yet; `tuner tune` stores them.")
+
+
+def _staleness(subject: Subject, winner: Winner) -> str | None:
+    """What has changed since, as far as this process can tell: it knows only its own operations and devices."""
+    catalogue = catalogues().get(subject.operation)
+    if catalogue and winner.fingerprint not in catalogue.fingerprints.values():
+        return "source"
+    here = [INTERPRETER, *(tuning_device(torch.device("cuda", at)) for at in range(torch.cuda.device_count()))]
+    if any(device.name == subject.device and toolchain(device) != subject.toolchain for device in here):
+        return "toolchain"
+    return None

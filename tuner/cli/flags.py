@@ -1,0 +1,109 @@
+"""From the text of flags or workload cells to a problem, by the signature of its `from_flags`."""
+
+import argparse
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Any
+
+import torch
+
+from tuner import ops
+from tuner.errors import ArgumentError
+from tuner.registry.operation import Catalogue
+from tuner.registry.problem import Problem
+from tuner.registry.tensors import dtype_name, dtype_named
+
+
+@functools.cache
+def catalogues() -> dict[str, Catalogue]:
+    return {name: Catalogue(getattr(ops, name).operation) for name in ops.__all__}
+
+
+def catalogue_named(name: str) -> Catalogue:
+    key = name.lower().replace("-", "_")
+    if key not in catalogues():
+        raise ArgumentError(f"operation: expected one of {', '.join(catalogues())}, got {name!r}")
+    return catalogues()[key]
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.split(r"\s*[x,;\u00d7]\s*|\s+", text.strip("()[] ,").lower()))
+
+
+def _dtype(text: str) -> torch.dtype:
+    if (dtype := dtype_named(text.lower())) is None:
+        raise ValueError(text)
+    return dtype
+
+
+_PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
+    tuple[int, ...]: (_integers, "whole numbers joined by x or commas"),
+    torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+    str: (str, "text"),
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Any
+    help: str
+    required: bool
+
+    @property
+    def option(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def parse(self, text: str) -> Any:
+        parser, expected = _PARSERS[self.kind]
+        try:
+            return parser(text.strip())
+        except ValueError:
+            raise ArgumentError(f"{self.name}: expected {expected}, got {text[:60]!r}") from None
+
+
+@functools.cache
+def flags_of(catalogue: Catalogue) -> list[Flag]:
+    """One for each parameter, which is annotated as `Annotated[type, "help"]`."""
+    from_flags = catalogue.operation.problem.from_flags
+    hints = typing.get_type_hints(from_flags, include_extras=True)
+    flags = []
+    for name, parameter in inspect.signature(from_flags).parameters.items():
+        kind, text = typing.get_args(hints[name])
+        if isinstance(kind, UnionType):
+            [kind] = set(typing.get_args(kind)) - {NoneType}
+        default = parameter.default
+        if default not in (None, parameter.empty):
+            text += f" (default: {dtype_name(default) if isinstance(default, torch.dtype) else default})"
+        flags.append(Flag(name, kind, text, required=default is parameter.empty))
+    return flags
+
+
+def add_flags(parser: argparse.ArgumentParser, operation: str) -> list[str]:
+    """Add an operation's flags to a command, and return their option strings."""
+    catalogue = catalogue_named(operation)
+    group = parser.add_argument_group(catalogue.operation.name)
+    for flag in flags_of(catalogue):
+        group.add_argument(flag.option, dest=f"flag_{flag.name}", metavar=flag.name.upper(), help=flag.help)
+    return [flag.option for flag in flags_of(catalogue)]
+
+
+def problem_from_arguments(catalogue: Catalogue, arguments: argparse.Namespace) -> Problem:
+    texts = {flag.name: getattr(arguments, f"flag_{flag.name}") for flag in flags_of(catalogue)}
+    return problem_from_texts(catalogue, {name: text for name, text in texts.items() if text is not None})
+
+
+def problem_from_texts(catalogue: Catalogue, texts: Mapping[str, str]) -> Problem:
+    flags = {flag.name: flag for flag in flags_of(catalogue)}
+    if unknown := [name for name in texts if name not in flags]:
+        raise ArgumentError(f"{unknown[0]}: {catalogue.operation.name} has no such field, only {', '.join(flags)}")
+    if missing := [name for name, flag in flags.items() if flag.required and name not in texts]:
+        raise ArgumentError(f"{missing[0]}: {catalogue.operation.name} needs it ({flags[missing[0]].help})")
+    return catalogue.operation.problem.from_flags(**{name: flags[name].parse(text) for name, text in texts.items()})

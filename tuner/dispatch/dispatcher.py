@@ -1,0 +1,173 @@
+"""An operation as a function."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner import settings
+from tuner.dispatch.call import Call, parse_call
+from tuner.dispatch.selection import Selection, select
+from tuner.errors import ArgumentError, NotTunedError, TuningError
+from tuner.registry.family import Instance
+from tuner.registry.operation import Catalogue, Operation
+from tuner.registry.space import ValidInstances
+from tuner.runtime.devices import running_device
+from tuner.runtime.executable import Tensors, bind
+from tuner.storage.database import Database
+from tuner.tuning.options import TIMEOUT_SECONDS, Options
+from tuner.tuning.result import Tuned
+
+CACHED_CALLS = 4096
+
+_database = functools.lru_cache(maxsize=8)(Database)
+
+
+class Dispatcher:
+    """Runs an operation with the best instance known for each call.
+
+    It takes the arguments of the problem's `from_call`, and `instance=` to force an instance.
+    """
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self._catalogue = Catalogue(operation)
+        self._cache: dict[Hashable, Callable[[Tensors], Tensors]] = {}
+        self._miss_lock = threading.RLock()
+        settings.on_configure(self._forget)
+
+        signature = inspect.signature(operation.problem.from_call)
+        forced = inspect.Parameter("instance", inspect.Parameter.KEYWORD_ONLY, default=None)
+        self.__signature__ = inspect.Signature([*signature.parameters.values(), forced])
+        self.__name__, self.__doc__ = operation.name, operation.problem.from_call.__doc__
+
+    def __call__(self, *args: Any, instance: Instance | str | None = None, **kwargs: Any) -> Any:
+        tensors: list[Tensor] = []
+        try:
+            key = _key(args, kwargs, instance, tensors)
+            run = self._cache.get(key)
+        except (TypeError, RuntimeError):  # unhashable, or not a strided tensor: the checks will say which
+            key = run = None
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if run is None:
+            run = self._miss(key, parse_call(self.operation, args, kwargs), instance)
+        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):  # noqa: C419
+            outputs = _NoGradient.apply(self.operation.name, run, *tensors)
+        else:
+            outputs = run(tensors)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def supported(self, *args: Any, **kwargs: Any) -> Sequence[Instance]:
+        """The instances that are valid for these arguments. Nothing is compiled or launched."""
+        call = parse_call(self.operation, args, kwargs)
+        return ValidInstances(self._catalogue, call.problem, running_device(call.location))
+
+    def select(self, *args: Any, **kwargs: Any) -> Selection:
+        """What the database now says for these arguments, and so what the next such call runs."""
+        call = parse_call(self.operation, args, kwargs)
+        with self._miss_lock:
+            self._cache.pop(_key(args, kwargs, None, []), None)
+            return self._select(call)
+
+    def tune(
+        self,
+        *args: Any,
+        trials: int | None = None,
+        seconds: float | None = None,
+        seed: int | None = None,
+        sampler: Any = "tpe",
+        force: bool = False,
+        timeout: float = TIMEOUT_SECONDS,
+        quiet: bool = False,
+        **kwargs: Any,
+    ) -> Tuned:
+        """Search for the fastest instance, store it, and use it from now on.
+
+        Only the arguments' layouts count: tuning makes its own inputs. The options are those of
+        `tuner tune`; `sampler` may also be an Optuna sampler, and `quiet` hides the bar and the table.
+        """
+        options = Options(trials=trials, seconds=seconds, seed=seed, sampler=sampler, force=force, timeout=timeout)
+        return self._tune(parse_call(self.operation, args, kwargs), options, quiet)
+
+    def __repr__(self) -> str:
+        return f"<Dispatcher {self.operation.name}>"
+
+    def _forget(self) -> None:
+        with self._miss_lock:
+            self._cache.clear()
+
+    def _select(self, call: Call) -> Selection:
+        return select(self._catalogue, call.problem, running_device(call.location), _database(settings.database()))
+
+    def _tune(self, call: Call, options: Options, quiet: bool) -> Tuned:
+        # Imported here, so that a process which only dispatches never loads Optuna.
+        from tuner.tuning.display import console, print_winners
+        from tuner.tuning.run import Request, tune
+
+        request = Request(self._catalogue, call.problem)
+        try:
+            [outcome] = tune([request], call.location, _database(settings.database()), options, quiet=quiet)
+        finally:
+            self._forget()
+        if isinstance(outcome, TuningError):
+            raise outcome
+        if not quiet:
+            print_winners(console(stderr=True), [outcome.summary()])
+        return outcome
+
+    def _miss(self, key: Hashable, call: Call, forced: Instance | str | None) -> Callable[[Tensors], Tensors]:
+        problem, order, device = call.problem, call.order, running_device(call.location)
+        with self._miss_lock:
+            if forced is None:
+                instance = self._choose(call)
+            else:
+                instance = self._catalogue.resolve(forced)
+                if refusal := self._catalogue.refusal(problem, instance, device):
+                    raise ArgumentError(refusal)
+            executable = bind(problem, self._catalogue.plan(problem, instance, device), device, call.location)
+            in_order = order == tuple(range(len(order)))
+            run = executable if in_order else lambda tensors: executable([tensors[at] for at in order])
+            if key is not None:
+                if len(self._cache) >= CACHED_CALLS:
+                    del self._cache[next(iter(self._cache))]
+                self._cache[key] = run
+            return run
+
+    def _choose(self, call: Call) -> Instance:
+        policy, selection = settings.on_miss(), self._select(call)
+        if selection.source == "tuned" or running_device(call.location).backend == "cpu":
+            return selection.instance
+        if policy == "error":
+            raise NotTunedError(f"{self.operation.name} is not tuned for {call.problem.label}: {selection.reason}")
+        if policy == "tune" and not (call.location.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return self._tune(call, Options(), quiet=True).instance
+        return selection.instance
+
+
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: list[Tensor]) -> Hashable:
+    """All that can change the problem. The tensors are collected in the same pass."""
+    key = [instance, *kwargs]
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            key.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15, value.is_neg()))
+        else:
+            key.append(tuple(value) if type(value) is list else value)
+    return tuple(key)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes a backward pass through an operation fail, where it would silently lose its gradients."""
+
+    @staticmethod
+    def forward(context: Any, name: str, run: Callable[[Tensors], Tensors], *tensors: Tensor) -> Tensors:
+        context.operation = name
+        return tuple(run(tensors))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(f"{context.operation} has no derivative")

@@ -1,0 +1,1 @@
+"""Verifying and timing candidates. This runs in the timing worker, never in the caller."""

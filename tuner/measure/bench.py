@@ -1,0 +1,76 @@
+"""One problem on one device, ready to verify and time plans."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from tuner.measure.ceiling import read_ceiling
+from tuner.measure.clock import Call, Clock, GraphClock, WallClock, copies_to_overflow_cache, interleave, time_once
+from tuner.measure.guarded import Guarded
+from tuner.measure.verifier import Verifier
+from tuner.registry.device import Device
+from tuner.registry.operation import Operation
+from tuner.registry.plan import Plan, TorchPlan
+from tuner.registry.problem import Problem
+from tuner.runtime.executable import Launches, bind
+
+RACE_RUNS = 100
+_SLOW = 1.2  # times the best so far: a candidate whose first sample is above this gets no more
+_HOPELESS = 10.0  # times the best so far: a candidate whose single launch is above this gets no graph
+_LAUNCH_US = 100.0  # what the host may add to a single launch
+# Between two replays the GPU idles for a few microseconds, which must be a small part of one.
+_SEARCH_GRAPH_US = 400.0
+_FINAL_GRAPH_US = 1500.0
+_FINAL_ROUNDS = 15
+
+
+class Bench:
+    def __init__(self, operation: Operation, problem: Problem, device: Device, location: torch.device) -> None:
+        self._problem, self._device, self._location = problem, device, location
+        self.ceiling = read_ceiling(location) if device.is_gpu else None
+        self._verifier = Verifier(operation, problem, location)
+        self._best = math.inf
+        copies = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1
+        self._inputs = [list(problem.make_inputs(location).values()) for _ in range(copies)]
+        self._outputs = [[Guarded(spec, location).tensor for spec in problem.outputs.values()] for _ in range(copies)]
+
+    def trial(self, plan: Plan | TorchPlan) -> tuple[float, bool]:
+        """Verify and time. Returns the time, and whether the candidate was dropped early as slow."""
+        self._verifier.verify(bind(self._problem, plan, self._device, self._location))
+        calls = self._calls(plan)
+        if self._device.is_gpu and (once := time_once(calls[0])) > _HOPELESS * self._best + _LAUNCH_US:
+            return once, True
+        clock = self._clock(calls, _SEARCH_GRAPH_US)
+        samples = clock.sample(1)
+        if samples[0] > _SLOW * self._best:
+            return samples[0], True
+        time = statistics.median(samples + clock.sample(4 if self._device.is_gpu else 0))
+        self._best = min(self._best, time)
+        return time, False
+
+    def look_for_races(self, plan: Plan | TorchPlan) -> None:
+        self._verifier.verify(bind(self._problem, plan, self._device, self._location), RACE_RUNS)
+
+    def final(self, plans: Sequence[Plan | TorchPlan]) -> list[list[float]]:
+        """Interleaved samples of each plan's time."""
+        calls = [self._calls(plan) for plan in plans]  # these own the memory that the graphs use
+        clocks = [self._clock(each, _FINAL_GRAPH_US) for each in calls]
+        return interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3)
+
+    def _calls(self, plan: Plan | TorchPlan) -> list[Call]:
+        """A call on each copy of the tensors."""
+        executable = bind(self._problem, plan, self._device, self._location)
+        if not isinstance(executable, Launches):
+            return [partial(executable, inputs) for inputs in self._inputs]
+        workspace = [Guarded(spec, self._location).tensor for spec in executable.workspace.values()]
+        copies = zip(self._inputs, self._outputs, strict=True)
+        return [partial(executable.launch, [*inputs, *outputs, *workspace]) for inputs, outputs in copies]
+
+    def _clock(self, calls: list[Call], duration: float) -> Clock:
+        if self.ceiling is None:
+            return WallClock(calls[0])
+        shortest = 1e6 * self._problem.min_bytes / self.ceiling + 3
+        return GraphClock(calls * math.ceil(duration / (shortest * len(calls))))

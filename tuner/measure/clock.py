@@ -1,0 +1,89 @@
+"""Timing calls: in a CUDA graph on a GPU, by the wall clock on the interpreter. Times are microseconds."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+Call = Callable[[], object]
+
+_MOST_COPIES = 64
+
+
+class Clock(Protocol):
+    def sample(self, count: int) -> list[float]:
+        """`count` measurements of the time of one call."""
+
+
+class GraphClock:
+    """Replays `calls` as one graph, which takes the host's launch time out of the measurement."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                self._graph.capture_end()
+
+    def sample(self, count: int) -> list[float]:
+        # The first replay is not timed: it warms up, and lets the host get ahead of the GPU.
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for event in events:
+            self._graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return [1000 * start.elapsed_time(end) / self._calls for start, end in itertools.pairwise(events)]
+
+
+class WallClock:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def sample(self, count: int) -> list[float]:
+        times = []
+        for _ in range(count):
+            start = time.perf_counter()
+            self._call()
+            times.append(1e6 * (time.perf_counter() - start))
+        return times
+
+
+def time_once(call: Call) -> float:
+    """An upper bound for one call on the GPU: the launch is counted too."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)
+
+
+def interleave(clocks: Sequence[Clock], rounds: int) -> list[list[float]]:
+    """One sample a round from each clock, in an order that rotates, so that drift hits all alike."""
+    samples: list[list[float]] = [[] for _ in clocks]
+    for turn in range(rounds):
+        for step in range(len(clocks)):
+            at = (turn + step) % len(clocks)
+            samples[at] += clocks[at].sample(1)
+    return samples
+
+
+def spread(samples: Sequence[float]) -> float:
+    """The interquartile range."""
+    low, _, high = statistics.quantiles(samples, method="inclusive")
+    return high - low
+
+
+def copies_to_overflow_cache(size: int, location: torch.device) -> int:
+    """How many sets of tensors of `size` bytes to rotate through, so that no call finds its data in L2."""
+    cache = torch.cuda.get_device_properties(location).L2_cache_size
+    return min(math.ceil(4 * cache / max(size, 1)), _MOST_COPIES)

@@ -1,0 +1,47 @@
+"""Whether an output agrees with its float64 reference."""
+
+import torch
+
+# What a long fp32 sum may lose, on top of the rounding of the output.
+_ACCUMULATION = 1e-4
+# Up to here a sum of small integers is exact in fp32 whatever its order, with room for its partial sums.
+_EXACT_LIMIT = 2**22
+
+
+def mismatch(
+    actual: torch.Tensor, expected: torch.Tensor, *, exact: bool, tolerance: float | None = None
+) -> str | None:
+    """What is wrong with `actual`, or None.
+
+    Errors count relative to the reference's RMS: a fixed bound would pass zeros in place of small
+    values. With `exact`, each value that the output's dtype can hold must also match to the bit.
+    """
+    if actual.shape != expected.shape:
+        return f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
+    rounded = expected.to(actual.dtype)
+    differs = (actual != rounded) & ~(actual.isnan() & expected.isnan())
+    if not differs.any():
+        return None
+    if not actual.is_floating_point():
+        return _describe(differs, actual, expected, "differ")
+
+    limits = torch.finfo(actual.dtype)
+    tolerance = limits.eps + _ACCUMULATION if tolerance is None else tolerance
+    size = expected.abs().nan_to_num(0, 0)
+    scale = size.square().mean().sqrt().clamp(min=limits.smallest_normal)
+    error = torch.where(differs, actual.double() - expected, 0).abs()
+    if (far := ~(error <= 2 * tolerance * torch.maximum(size, scale))).any():
+        return _describe(far, actual, expected, "are outside the error bound")
+    if (rms := float(error.square().mean().sqrt() / scale)) > tolerance:
+        return f"has a relative RMS error of {rms:.2g}, over the bound of {tolerance:.2g}"
+    if exact and (inexact := differs & (rounded == expected) & (size < _EXACT_LIMIT)).any():
+        return _describe(inexact, actual, expected, "differ on inputs whose result is exact")
+    return None
+
+
+def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor, how: str) -> str:
+    first = int(wrong.flatten().byte().argmax())
+    got, wanted = actual.flatten()[first].item(), expected.flatten()[first].item()
+    return (
+        f"has {int(wrong.sum())} of {wrong.numel()} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
+    )

@@ -1,0 +1,76 @@
+"""A tensor without its contents."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from tuner.errors import ArgumentError
+
+WIDEST_ACCESS = 16  # bytes; no alignment beyond it changes a kernel
+
+_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSpec:
+    """Lengths, strides (in elements), dtype, and the alignment of the first element (in bytes, up to 16)."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    alignment: int = WIDEST_ACCESS
+
+    def __post_init__(self) -> None:
+        # A stride that is never used must not tell two problems apart.
+        empty = 0 in self.shape
+        strides = (0 if empty or n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "strides", tuple(strides))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        alignment = math.gcd(tensor.data_ptr(), WIDEST_ACCESS)
+        return cls(shape=tensor.shape, strides=tensor.stride(), dtype=tensor.dtype, alignment=alignment)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """A row-major, aligned tensor."""
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return cls(shape=tuple(shape), strides=strides, dtype=dtype)
+
+    def broadcast_to(self, shape: Sequence[int], *, name: str) -> Self:
+        """This tensor as `Tensor.expand` would see it; `name` is the argument that an error blames."""
+        missing = len(shape) - len(self.shape)
+        if missing < 0 or any(n not in (1, full) for n, full in zip(self.shape, shape[missing:], strict=True)):
+            raise ArgumentError(f"{name}: shape {self.shape} does not broadcast to {tuple(shape)}")
+        return replace(self, shape=tuple(shape), strides=(0,) * missing + self.strides)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+
+def stored_shape(spec: TensorSpec) -> tuple[int, ...]:
+    """The shape with each broadcast dim counted once."""
+    return tuple(n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+def stored_bytes(spec: TensorSpec) -> int:
+    return min(math.prod(stored_shape(spec)), spec.span) * spec.dtype.itemsize
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _SHORT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype | None:
+    """The dtype that `bf16`, `bfloat16` or `torch.bfloat16` stands for."""
+    short = {text: dtype for dtype, text in _SHORT_NAMES.items()}
+    dtype = short.get(name) or vars(torch).get(name.removeprefix("torch."))
+    return dtype if isinstance(dtype, torch.dtype) else None

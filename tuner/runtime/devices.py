@@ -1,0 +1,54 @@
+"""Which device a tensor is on, and which software runs it."""
+
+import ctypes
+import functools
+
+import torch
+import triton
+
+from tuner.errors import ArgumentError
+from tuner.registry.device import CPU, INTERPRETER, Device
+from tuner.runtime.triton_api import interpreting
+
+
+def running_device(location: torch.device) -> Device:
+    """What runs a call on tensors at `location` in this process."""
+    if location.type not in ("cuda", "cpu"):
+        raise ArgumentError(f"expected tensors on a GPU or the CPU, got {location}")
+    if interpreting():
+        return INTERPRETER
+    return _gpu(location.index) if location.type == "cuda" else CPU
+
+
+def tuning_device(location: torch.device) -> Device:
+    """What a tuning run for tensors at `location` times on. Its workers can interpret where this process cannot."""
+    device = running_device(location)
+    return INTERPRETER if device is CPU else device
+
+
+def default_location() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@functools.cache
+def toolchain(device: Device) -> str:
+    """The software whose change can move a timing."""
+    parts = [f"triton {triton.__version__}", f"torch {torch.__version__}"]
+    if device.backend == "cuda":
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        parts.append(f"driver {version.value // 1000}.{version.value % 1000 // 10}")
+    return ", ".join(parts)
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    hip = torch.version.hip is not None
+    return Device(
+        name=properties.name,
+        backend="hip" if hip else "cuda",
+        arch=properties.gcnArchName.partition(":")[0] if hip else 10 * properties.major + properties.minor,
+        processors=properties.multi_processor_count,
+        warp_size=properties.warp_size,
+    )

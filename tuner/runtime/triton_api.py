@@ -1,0 +1,126 @@
+"""The one module that touches Triton's private interfaces. They are the same from 3.6 to 3.9."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
+
+from tuner.registry.device import Device
+from tuner.registry.plan import Buffer, Launch
+from tuner.registry.tensors import TensorSpec
+
+__all__ = ["Binary", "OutOfResources", "interpret", "interpreting", "is_kernel", "jit_options", "warm_up"]
+
+# The interpreter patches `triton.language` and keeps the current program's index in a global.
+_interpreter_lock = threading.Lock()
+# Triton unloads a kernel that is no longer referenced, even if a CUDA graph still launches it.
+_loaded: dict[tuple[Any, int], Any] = {}
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def warm_up() -> None:
+    """Hash Triton's own files now (a second or two), so that forked processes need not."""
+    triton_key()
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, JITFunction) or type(value).__name__ == "InterpretedFunction"
+
+
+def jit_options(kernel: KernelInterface) -> dict[str, Any]:
+    """The arguments with which `triton.jit` makes this kernel from `kernel.fn`."""
+    given = vars(kernel) if isinstance(kernel, JITFunction) else kernel.kwargs
+    return {name: given[name] for name in ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")}
+
+
+def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
+    from triton.runtime import interpreter
+
+    # The interpreter patches `triton.language` anew at each call of a device function, which is
+    # most of its time. Once for each module in a launch does the same.
+    with _interpreter_lock:
+        patch = interpreter._patch_lang
+        patched: dict[int, Any] = {}
+
+        def patch_once(function: Any) -> Any:
+            if id(function.__globals__) not in patched:
+                patched[id(function.__globals__)] = patch(function)
+            return patched[id(function.__globals__)]
+
+        interpreter._patch_lang = patch_once
+        try:
+            launch.kernel[launch.grid](**_arguments(launch, tensors))
+        finally:
+            interpreter._patch_lang = patch
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    """What Triton asks of a tensor when it specialises a kernel."""
+
+    spec: TensorSpec
+
+    @property
+    def dtype(self) -> Any:
+        return self.spec.dtype
+
+    def data_ptr(self) -> int:
+        return self.spec.alignment
+
+    def ptr_range(self) -> int:
+        return self.spec.span * self.spec.dtype.itemsize
+
+
+class Binary:
+    """A launch, specialised as Triton would for tensors like `specs`. Launches with one `key` share a binary."""
+
+    def __init__(self, launch: Launch, specs: Mapping[str, TensorSpec], device: Device) -> None:
+        self._kernel = launch.kernel
+        self._target = GPUTarget(device.backend, device.arch, device.warp_size)
+        # Triton's own default for fused multiply-adds changes between versions.
+        self._options = {"enable_fp_fusion": True, **launch.options}
+        arguments = _arguments(launch, {name: _Pointer(spec) for name, spec in specs.items()})
+        self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(**arguments)
+        self.key = (id(self._kernel), repr(self._specialisation), repr(sorted(self._options.items())))
+
+    def compile(self) -> Any:
+        """Compile, or fetch from Triton's cache on disk. No GPU is needed."""
+        options, signature, constants, attributes = self._kernel._pack_args(
+            make_backend(self._target), dict(self._options), self._bound, self._specialisation, self._options
+        )
+        source = ASTSource(self._kernel, signature, constants, attributes)
+        return triton.compile(source, target=self._target, options=vars(options))
+
+    def load(self, index: int, grid: tuple[int, ...]) -> tuple[Callable[..., None], list[Any], dict[str, int]]:
+        """Load onto the current GPU, whose index is given.
+
+        Returns a function, its arguments, and the positions among them that the caller fills in: one
+        for each kernel parameter, by name, and the stream's under "".
+        """
+        if (self.key, index) not in _loaded:
+            _loaded.setdefault((self.key, index), self.compile())
+        compiled = _loaded[self.key, index]
+        run = compiled.run
+        head = [*(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None]
+        positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}
+        return run, [*head, *self._bound.values()], positions
+
+
+@functools.cache
+def _binder(kernel: JITFunction, target: GPUTarget) -> Callable[..., Any]:
+    return create_function_from_signature(kernel.signature, kernel.params, make_backend(target))
+
+
+def _arguments(launch: Launch, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tensors[value.name] if isinstance(value, Buffer) else value for name, value in launch.args.items()}

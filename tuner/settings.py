@@ -1,0 +1,57 @@
+"""Settings: `configure` first, then the environment, then the defaults."""
+
+import os
+from collections.abc import Callable
+
+from platformdirs import user_data_path
+
+from tuner.errors import ArgumentError
+
+MISS_POLICIES = ("predict", "tune", "default", "error")
+
+_overrides: dict[str, str] = {}
+_listeners: list[Callable[[], None]] = []
+
+
+def configure(*, db: str | os.PathLike[str] | None = None, on_miss: str | None = None) -> None:
+    """Override `TUNER_DB` and `TUNER_ON_MISS` in this process, and forget the choices made so far.
+
+    A setting that is not given stays as it is; an empty string hands it back to the environment.
+    """
+    if on_miss is not None:
+        _overrides["TUNER_ON_MISS"] = on_miss and _miss_policy("on_miss", on_miss)
+    if db is not None:
+        _overrides["TUNER_DB"] = os.fspath(db)
+    for listener in _listeners:
+        listener()
+
+
+def on_configure(listener: Callable[[], None]) -> None:
+    _listeners.append(listener)
+
+
+def database() -> str:
+    return _setting("TUNER_DB") or str(user_data_path("instance-tuner") / "tuner.db")
+
+
+def on_miss() -> str:
+    return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or "predict")
+
+
+def workers() -> int:
+    text = _setting("TUNER_WORKERS")
+    if not text:
+        return len(os.sched_getaffinity(0))
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentError(f"TUNER_WORKERS: expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _setting(name: str) -> str:
+    return _overrides.get(name) or os.environ.get(name, "").strip()
+
+
+def _miss_policy(name: str, text: str) -> str:
+    if str(text).lower() not in MISS_POLICIES:
+        raise ArgumentError(f"{name}: expected one of {', '.join(MISS_POLICIES)}, got {text!r}")
+    return text.lower()

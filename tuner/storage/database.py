@@ -1,0 +1,107 @@
+"""The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
+
+from tuner.storage.connection import Connector
+from tuner.storage.schema import Subject, Trial, Winner, problems, trials, winners
+
+Record = TypeVar("Record", Subject, Trial, Winner)
+
+_KEY = ("operation", "problem", "device", "toolchain")
+
+
+@dataclass(frozen=True)
+class History:
+    """What is stored of a subject for the code as it is now."""
+
+    trials: list[Trial]  # of the current search
+    wrong: set[str]  # the instances that gave a wrong result in any search
+    settled: bool
+
+
+class Database:
+    def __init__(self, target: str) -> None:
+        self._connector = Connector(target)
+        self.name = self._connector.name
+
+    def winners(self, like: Subject | None = None) -> list[tuple[Subject, Winner]]:
+        """All winners, or those of one problem and device under any toolchain and code. Newest first."""
+        query = select(problems, *(winners.c[field.name] for field in fields(Winner))).join_from(problems, winners)
+        if like is not None:
+            query = query.where(*_matching(like, _KEY[:3]))
+        with self._connector.reading() as connection:
+            rows = (
+                connection.execute(query.order_by(winners.c.created.desc(), problems.c.id.desc())) if connection else ()
+            )
+            return [(_record(Subject, row), _record(Winner, row)) for row in rows]
+
+    def history(self, subject: Subject, fingerprints: Collection[str]) -> History:
+        with self._connector.reading() as connection:
+            problem = connection and connection.execute(select(problems).where(*_matching(subject))).first()
+            if not connection or not problem:
+                return History([], set(), False)
+            query = select(trials).where(trials.c.problem_id == problem.id, trials.c.fingerprint.in_(fingerprints))
+            rows = connection.execute(query.order_by(trials.c.id)).all()
+        current = [_record(Trial, row) for row in rows if row.search == problem.search]
+        return History(current, {row.instance for row in rows if row.status == "wrong"}, problem.settled)
+
+    def begin(self, subjects: Sequence[Subject], *, force: bool = False) -> None:
+        """Make the database ready for these subjects' trials.
+
+        With `force` each gets a new search, unless this same forced run was interrupted: then it goes on.
+        """
+        self._connector.make_writable()
+        with self._connector.writing() as connection:
+            ids = [_problem_id(connection, subject) for subject in subjects]
+            run = hashlib.sha256(repr(sorted(ids)).encode()).hexdigest()[:16]
+            if force and not connection.execute(select(problems.c.id).where(problems.c.forced_by == run)).first():
+                restart = update(problems).values(search=problems.c.search + 1, settled=False, forced_by=run)
+                for each in ids:
+                    connection.execute(restart.where(problems.c.id == each))
+
+    def add_trial(self, subject: Subject, trial: Trial) -> None:
+        with self._connector.writing() as connection:
+            problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(subject))).one()
+            connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **asdict(trial)})
+            connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
+            if trial.status == "wrong":  # at once: this run may never reach its final
+                same = winners.c.instance == trial.instance, winners.c.fingerprint == trial.fingerprint
+                connection.execute(delete(winners).where(winners.c.problem_id == problem.id, *same))
+
+    def settle(
+        self, subject: Subject, winner: Winner | None, fingerprints: Collection[str], *, replacing: str | None
+    ) -> bool:
+        """Make `winner` the only winner among these fingerprints, provided that `replacing` still is.
+
+        Returns False, and changes nothing, if another run has stored a winner in the meantime.
+        """
+        with self._connector.writing() as connection:
+            problem_id = _problem_id(connection, subject)
+            current = (winners.c.problem_id == problem_id, winners.c.fingerprint.in_(fingerprints))
+            if not set(connection.scalars(select(winners.c.instance).where(*current))) <= {replacing}:
+                return False
+            connection.execute(delete(winners).where(*current))
+            if winner is not None:
+                connection.execute(insert(winners), {"problem_id": problem_id, **asdict(winner)})
+            connection.execute(update(problems).where(problems.c.id == problem_id).values(settled=True, forced_by=None))
+            return True
+
+
+def _matching(subject: Subject, columns: Sequence[str] = _KEY) -> list[ColumnElement[bool]]:
+    return [problems.c[column] == getattr(subject, column) for column in columns]
+
+
+def _problem_id(connection: Connection, subject: Subject) -> int:
+    query = select(problems.c.id).where(*_matching(subject))
+    if connection.scalar(query) is None:
+        connection.execute(insert(problems), asdict(subject))
+    return connection.execute(query).scalar_one()
+
+
+def _record(kind: type[Record], row: Row[Any]) -> Record:
+    return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})

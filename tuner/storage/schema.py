@@ -1,0 +1,113 @@
+"""The tables, and the records that go in and out of them."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    func,
+)
+
+VERSION = 1
+
+metadata = MetaData()
+
+schema_version = Table("tuner_schema", metadata, Column("version", Integer, nullable=False))
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("operation", Text, nullable=False),
+    Column("problem", Text, nullable=False),
+    Column("device", Text, nullable=False),
+    Column("toolchain", Text, nullable=False),
+    Column("label", Text, nullable=False),
+    Column("flops", Double, nullable=False),
+    Column("min_bytes", BigInteger, nullable=False),
+    # The number of the current search; forcing starts the next. Trials of earlier ones are kept.
+    Column("search", Integer, nullable=False, default=1),
+    # Whether a final has been held since the last trial.
+    Column("settled", Boolean, nullable=False, default=False),
+    # Names the forced run that started the current search, until that search is settled.
+    Column("forced_by", Text),
+    UniqueConstraint("operation", "problem", "device", "toolchain"),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("problem_id", ForeignKey("problems.id"), nullable=False, index=True),
+    Column("search", Integer, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("instance", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("time_us", Double),
+    Column("reason", Text),
+    Column("elapsed_s", Double, nullable=False),
+    Column("created", DateTime, nullable=False, default=func.now()),
+)
+
+winners = Table(
+    "winners",
+    metadata,
+    Column("problem_id", ForeignKey("problems.id"), primary_key=True),
+    Column("fingerprint", Text, primary_key=True),
+    Column("instance", Text, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("spread_us", Double, nullable=False),
+    Column("default_us", Double),
+    Column("torch_us", Double),
+    Column("ceiling_bytes_per_s", Double),
+    Column("created", DateTime, nullable=False, default=func.now()),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A problem on a device with a toolchain: its key, and what a table shows of it."""
+
+    operation: str
+    problem: str
+    device: str
+    toolchain: str
+    label: str
+    flops: float
+    min_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One instance tried: its time, or why it failed."""
+
+    stage: str  # "search" or "final"
+    instance: str
+    fingerprint: str
+    status: str  # "ok" and "slow" have a time; the others have a reason
+    time_us: float | None = None
+    reason: str | None = None
+    elapsed_s: float = 0.0  # since this run began on this problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Winner:
+    """The winner of a final, with the times that were measured beside it."""
+
+    fingerprint: str
+    instance: str
+    time_us: float
+    spread_us: float
+    default_us: float | None
+    torch_us: float | None
+    ceiling_bytes_per_s: float | None

@@ -1,0 +1,1 @@
+"""Searching a problem's instances, and choosing the winner."""

@@ -1,0 +1,99 @@
+"""The progress bar and the table of winners. Users' text is never read as markup."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from tuner.storage.schema import Trial
+
+INTERPRETER_NOTE = "These are interpreter timings: they show that the pipeline works, not which kernel is fast."
+
+
+def console(*, stderr: bool = False) -> Console:
+    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not plain.is_terminal:
+        plain.width = 200
+    return plain
+
+
+class SearchProgress:
+    """A bar on a terminal; in a log, a line as each problem starts."""
+
+    def __init__(self, problems: int, quiet: bool) -> None:
+        self._problems, self._number, self._quiet = problems, 0, quiet
+        self._console = console(stderr=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[best]}"),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            disable=quiet or not (self._console.is_terminal or self._console.is_jupyter),
+        )
+        self._row = self._bar.add_task("", best="")
+
+    def start(self, label: str, total: int, trials: Sequence[Trial]) -> None:
+        self._number += 1
+        title = f"[{self._number}/{self._problems}] {label}"
+        self._bar.reset(self._row, total=total, description=title, best="")
+        self.update(trials)
+        self._bar.start()
+        if self._bar.disable and not self._quiet:
+            self._console.print(f"{title}: {len(trials)} trials stored, up to {total - len(trials)} to go")
+
+    def update(self, trials: Sequence[Trial]) -> None:
+        best = min((trial.time_us for trial in trials if trial.time_us), default=None)
+        self._bar.update(self._row, completed=len(trials), best=f"best {_time(best)}" if best else "")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
+    """A table of figures for each operation and device, then the winners' names, which are too long for a column."""
+    groups: dict[str, list[tuple[int, Mapping[str, Any]]]] = {}
+    for number, each in enumerate(summaries, 1):
+        groups.setdefault(f"{each['operation']} on {each['device']} ({each['toolchain']})", []).append((number, each))
+    for title, group in groups.items():
+        table = Table("#", "problem", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table.columns[1].overflow = "fold"
+        for heading in ("time", "GB/s", "of ceiling", "vs default", "vs torch"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for number, each in group:
+            table.add_row(
+                str(number),
+                each["problem"] + (f" (stale: {each['stale']})" if each.get("stale") else ""),
+                _time(each["time_us"]),
+                format(each["gb_per_s"], ",.0f" if each["gb_per_s"] >= 100 else ".3g"),
+                _optional("{:.0%}", each["share_of_ceiling"]),
+                _optional("{:.2f}x", each["speedup_over_default"]),
+                _optional("{:.2f}x", each["speedup_over_torch"]),
+            )
+        out.print(title)
+        out.print(table, soft_wrap=False)
+        for number, each in group:
+            out.print(f"winner {number}: {each['instance']}")
+            failures = each.get("failures", ())
+            for status, count in Counter(failure["status"] for failure in failures).items():
+                reason = next(failure["reason"] for failure in failures if failure["status"] == status)
+                out.print(f"  {count} failed as {status}, the first because: {reason}")
+        out.print()
+    if any(each["interpreted"] for each in summaries):
+        out.print(INTERPRETER_NOTE)
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 10_000 else f"{microseconds / 1000:,.0f} ms"
+
+
+def _optional(template: str, value: float | None) -> str:
+    return "-" if value is None else template.format(value)

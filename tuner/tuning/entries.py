@@ -1,0 +1,48 @@
+"""Stored winners, as seen from the code and toolchain of this process. Dispatch reads them too."""
+
+from dataclasses import dataclass
+
+from tuner.registry.device import Device
+from tuner.registry.family import Instance
+from tuner.registry.operation import Catalogue
+from tuner.registry.problem import Problem, problem_key
+from tuner.runtime.devices import toolchain
+from tuner.storage.database import Database
+from tuner.storage.schema import Subject, Winner
+
+
+@dataclass(frozen=True)
+class Entry:
+    winner: Winner
+    instance: Instance | None  # None if it no longer exists, or the rules now refuse it
+    toolchain: str
+    same_toolchain: bool
+    same_source: bool
+
+
+def describe(catalogue: Catalogue, problem: Problem, device: Device) -> Subject:
+    return Subject(
+        operation=catalogue.operation.name,
+        problem=problem_key(problem),
+        device=device.name,
+        toolchain=toolchain(device),
+        label=problem.label,
+        flops=problem.flops,
+        min_bytes=problem.min_bytes,
+    )
+
+
+def stored_winners(database: Database, catalogue: Catalogue, problem: Problem, device: Device) -> list[Entry]:
+    """The winners of this problem on this device, the most trustworthy first."""
+    now = describe(catalogue, problem, device)
+    entries = [
+        Entry(
+            winner,
+            catalogue.usable(winner.instance, problem, device),
+            subject.toolchain,
+            same_toolchain=subject.toolchain == now.toolchain,
+            same_source=winner.fingerprint in catalogue.fingerprints.values(),
+        )
+        for subject, winner in database.winners(now)
+    ]
+    return sorted(entries, key=lambda entry: (not entry.same_source, not entry.same_toolchain))

@@ -1,0 +1,42 @@
+"""How a tuning run is to search."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from tuner.errors import ArgumentError
+
+SAMPLERS = ("tpe", "random", "exhaustive")
+GPU_TRIALS = 128
+INTERPRETER_TRIALS = 12
+TIMEOUT_SECONDS = 30.0
+_MOST_SECONDS = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    trials: int | None = None
+    seconds: float | None = None
+    seed: int | None = None
+    sampler: Any = "tpe"  # a name, or an Optuna sampler
+    force: bool = False
+    timeout: float = TIMEOUT_SECONDS
+
+    def __post_init__(self) -> None:
+        if self.trials is not None and not (isinstance(self.trials, Integral) and self.trials >= 1):
+            raise ArgumentError(f"trials: expected a whole number from 1 up, got {self.trials!r}")
+        if self.seed is not None and not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
+            raise ArgumentError(f"seed: expected a whole number from 0 to 2^32 - 1, got {self.seed!r}")
+        for name, value in (("seconds", 1 if self.seconds is None else self.seconds), ("timeout", self.timeout)):
+            if not (isinstance(value, Real) and 0 < value <= _MOST_SECONDS):
+                raise ArgumentError(f"{name}: expected a number above 0 and up to {_MOST_SECONDS:,}, got {value!r}")
+        if self.sampler not in SAMPLERS and not hasattr(self.sampler, "sample_relative"):
+            raise ArgumentError(f"sampler: expected {', '.join(SAMPLERS)} or an Optuna sampler, got {self.sampler!r}")
+
+    def trial_limit(self, on_gpu: bool) -> float:
+        if self.trials is not None:
+            return self.trials
+        if self.seconds is not None or self.sampler == "exhaustive":
+            return math.inf
+        return GPU_TRIALS if on_gpu else INTERPRETER_TRIALS

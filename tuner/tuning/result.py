@@ -1,0 +1,57 @@
+"""What tuning one problem came to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.registry.device import INTERPRETER
+from tuner.registry.family import Instance
+from tuner.storage.schema import Subject, Trial, Winner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned:
+    """What `.tune()` returns."""
+
+    instance: Instance
+    trials: Sequence[Trial]  # those of the search and its finals, including what earlier runs stored
+    new_trials: int  # how many instances this run's search tried
+    seconds: float
+    _subject: Subject
+    _winner: Winner
+
+    @property
+    def time_us(self) -> float:
+        return self._winner.time_us
+
+    def summary(self) -> dict[str, Any]:
+        """The same as an item of `tuner tune --json`."""
+        failed = [trial for trial in self.trials if trial.reason]
+        return summarise(self._subject, self._winner) | {
+            "trials": sum(trial.stage == "search" for trial in self.trials),
+            "new_trials": self.new_trials,
+            "seconds": self.seconds,
+            "failures": [{"instance": t.instance, "status": t.status, "reason": t.reason} for t in failed],
+        }
+
+    def __repr__(self) -> str:
+        return f"<Tuned {self.instance.name}, {self.time_us:.2f} us>"
+
+
+def summarise(subject: Subject, winner: Winner) -> dict[str, Any]:
+    rate = subject.min_bytes / winner.time_us * 1e6
+    return {
+        "operation": subject.operation,
+        "problem": subject.label,
+        "device": subject.device,
+        "toolchain": subject.toolchain,
+        "interpreted": subject.device == INTERPRETER.name,
+        "instance": winner.instance,
+        "time_us": winner.time_us,
+        "spread_us": winner.spread_us,
+        "gb_per_s": rate / 1e9,
+        "gflop_per_s": subject.flops / winner.time_us / 1e3,
+        "share_of_ceiling": winner.ceiling_bytes_per_s and rate / winner.ceiling_bytes_per_s,
+        "speedup_over_default": winner.default_us and winner.default_us / winner.time_us,
+        "speedup_over_torch": winner.torch_us and winner.torch_us / winner.time_us,
+    }

@@ -1,0 +1,92 @@
+"""What runs in the helper process, and in each worker that it forks."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from tuner.runtime import triton_api
+from tuner.workers.jobs import WorkerState, classify
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(descriptor: str, caller: str) -> NoReturn:
+    """Fork and kill workers on request, until the caller is gone."""
+    if not triton_api.interpreting():
+        triton_api.warm_up()
+    control = socket.socket(fileno=int(descriptor))
+    workers: set[int] = set()
+    # A child that the caller forked can hold the socket open, so watch the caller itself as well.
+    with suppress(OSError):
+        while os.getppid() == int(caller):
+            if not select.select([control], [], [], 0.2)[0]:
+                continue
+            message, descriptors, _, _ = socket.recv_fds(control, 64, 2)
+            if not message:
+                break
+            if (request := json.loads(message)) == "fork":
+                reply = _fork(control, *descriptors)
+                workers.add(reply)
+            else:
+                workers.remove(request)
+                reply = _kill(request)
+            control.send(str(reply).encode())
+    for pid in workers:
+        _kill(pid)
+    os._exit(0)
+
+
+def _fork(control: socket.socket, connection: int, log: int) -> int:
+    if pid := os.fork():
+        with suppress(OSError):
+            os.setpgid(pid, pid)  # its compilers join its group, and die with it
+        os.close(connection)
+        os.close(log)
+        return pid
+    try:
+        control.close()
+        os.setpgid(0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.set_inheritable(connection, False)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.disable()
+        _work(Connection(connection))
+    finally:
+        os._exit(1)
+
+
+def _kill(pid: int) -> int:
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _work(connection: Connection) -> None:
+    """Take the caller's surroundings, then answer each job with ("started", None) and its outcome."""
+    sys.path[:], environment = connection.recv()
+    interpret = os.environ["TRITON_INTERPRET"]
+    os.environ.clear()
+    os.environ.update(environment, TRITON_INTERPRET=interpret)
+    state = WorkerState()
+    while True:
+        message = connection.recv_bytes()
+        try:
+            job, arguments = pickle.loads(message)
+            with state.exclusive():
+                connection.send(("started", None))
+                outcome = "ok", job(state, *arguments)
+        except Exception as error:
+            outcome = classify(error)
+        connection.send(outcome)

@@ -1,0 +1,94 @@
+"""The caller's end of a worker process."""
+
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from tuner.errors import TuningError
+from tuner.workers.helper import Helper, import_path
+from tuner.workers.jobs import WorkerState
+from tuner.workers.transport import dumps
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Failure(Exception):
+    """A job failed. `status` and `reason` are those of the trial that it was for."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Worker:
+    """A process that does one job at a time. One thread calls it, and any thread may stop it."""
+
+    def __init__(self, helper: Helper) -> None:
+        self._helper = helper
+        self._lock = threading.Lock()
+        self._exit_code: int | None = None
+        self._connection, theirs = Pipe()
+        # What a worker prints is noise, unless it is the last thing before a crash.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._pid = helper.fork([theirs.fileno(), self._log.fileno()])
+        self._connection.send((import_path(), dict(os.environ)))
+
+    @property
+    def stopped(self) -> bool:
+        return self._exit_code is not None
+
+    def call(
+        self,
+        timeout: float,
+        job: Callable[Concatenate[WorkerState, Arguments], Result],
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        """Do a job, or raise `Failure`. Waiting for the GPU's lock does not count towards `timeout`."""
+        try:
+            message = dumps((job, arguments))
+        except Exception as error:
+            raise Failure("error", f"it cannot be sent to a worker: {error}") from error
+        try:
+            status, value = self._exchange(self._connection, message, timeout)
+        except (EOFError, OSError):
+            raise Failure("crash", self._obituary(self.stop())) from None
+        if status != "ok":
+            raise Failure(status, value)
+        return value
+
+    def _exchange(self, connection: Connection, message: bytes, timeout: float) -> tuple[str, Any]:
+        connection.send_bytes(message)
+        status, value = connection.recv()
+        if status != "started":
+            return status, value
+        if not connection.poll(timeout):
+            self.stop()
+            return "timeout", f"no answer within {timeout:g} s"
+        return connection.recv()
+
+    def stop(self) -> int:
+        """Kill the process, wait until it is gone, and return its exit code."""
+        with self._lock:
+            if self._exit_code is None:
+                self._exit_code = -signal.SIGKILL
+                with suppress(TuningError):  # workers die with their helper
+                    self._exit_code = self._helper.kill(self._pid)
+            return self._exit_code
+
+    def _obituary(self, code: int) -> str:
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        self._log.seek(max(os.fstat(self._log.fileno()).st_size - 300, 0))
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"the worker ended with {cause}", *last_words])
+
+    def __del__(self) -> None:
+        self._log.close()
