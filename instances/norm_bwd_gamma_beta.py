@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, Self
 
 import torch
@@ -340,7 +340,8 @@ def _fastest_axis(problem: NormProblem) -> str:
     return "k" if k_stride < m_stride else "m"
 
 
-def _widest_vectors(problem: NormProblem, m_slice: int, k_slice: int) -> dict[str, Any]:
+@lru_cache(maxsize=64)
+def _widest_vectors(problem: NormProblem, m_slice: int, k_slice: int) -> Config:
     fastest, slices = _fastest_axis(problem), {"m": m_slice, "k": k_slice}
     config: dict[str, Any] = {}
     for group in (*READS, *WRITES):
@@ -380,12 +381,12 @@ def _tile_fits(axis: str, problem: NormProblem, config: Config, device: Device) 
 def _device_is_filled(problem: NormProblem, config: Config, device: Device) -> str | None:
     programs = _m_tiles(problem, config) * config["split"]
     threads = programs * config["block"] / device.processors
-    if threads > 2048 and config["split"] > 1:
+    if threads > 1536 and config["split"] > 1:
         return "it is split further than fills the device"
     larger = (
         config["split"] < SPLITS[-1] and problem.walk(config["split"]) >= 2 * config["k_cluster"] * config["k_slice"]
     )
-    if larger and (threads < 128 or programs < 0.7 * device.processors):
+    if larger and (threads < 192 or programs < 0.7 * device.processors):
         return "it leaves the device idle"
     return None
 
@@ -410,13 +411,15 @@ PREFERENCES = (
 
 
 def default(problem: NormProblem, device: Device) -> Config:
-    block, vector = 256, 16 // problem.dy.dtype.itemsize
+    """On an H100, small blocks that keep many loads in flight, at up to 512 threads an SM, are near the best."""
     if _fastest_axis(problem) == "m":
-        m_slice, k_slice = min(vector, _power_of_two(problem.m.length)), 4
-        m_cluster = min(16, _power_of_two(_cdiv(problem.m.length, m_slice)))
+        block, m_slice = 128, min(4, _power_of_two(problem.m.length))
+        vectors = _widest_vectors(problem, m_slice, 8)["dy_width"] > 1
+        k_slice = 8 if vectors else 4
+        m_cluster = min(16 if vectors else 32, _power_of_two(_cdiv(problem.m.length, m_slice)))
     else:
-        m_slice, k_slice = 2, 8
-        m_cluster = block // min(128, _power_of_two(_cdiv(problem.k.length, k_slice)))
+        block, m_slice, k_slice = 256, 1, 8
+        m_cluster = block // min(64, _power_of_two(_cdiv(problem.k.length, k_slice)))
     config = {
         "block": block,
         "m_cluster": m_cluster,
@@ -426,11 +429,13 @@ def default(problem: NormProblem, device: Device) -> Config:
         "strategy": "magic" if len(problem.k.lengths) > 1 and problem.k.length <= 2**31 else "divmod",
         **_widest_vectors(problem, m_slice, k_slice),
     }
-    most = min(
-        4 * device.processors // max(_m_tiles(problem, config), 1), problem.k.length * m_cluster // (block * k_slice)
-    )
-    splits = [s for s in SPLITS if s <= max(most, 1) and not _splits_have_work(problem, {"split": s}, device)]
-    return config | {"split": splits[-1]}
+    to_fill = 512 * device.processors // (block * max(_m_tiles(problem, config), 1))
+    k_tiles = problem.k.length // (block // m_cluster * k_slice)
+    # Under a few tiles, a second launch costs more than it saves.
+    most = max(min(to_fill, k_tiles), 1) if k_tiles > 4 else 1
+    return config | {
+        "split": max(s for s in SPLITS if s <= most and not _splits_have_work(problem, {"split": s}, device))
+    }
 
 
 def _power_of_two(n: int) -> int:
@@ -472,7 +477,7 @@ def plan(problem: NormProblem, config: Config, device: Device) -> Plan:
         **{f"{name.upper()}_WIDTH": config[f"{name}_width"] for name in WRITES},
         "m_length": m.length,
         "row": row,
-        "OVERLAP": 6 if overlap else 0,
+        "OVERLAP": overlap,
     }
     options = {"launch_pdl": True} if overlap else {}
     first = Launch(

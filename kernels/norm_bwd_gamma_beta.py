@@ -4,6 +4,9 @@
 With split-K it leaves fp32 partial sums, a few hundred KiB that stay in L2, and `add_splits` adds
 them in a fixed order. There is no counter and no atomic: results are bitwise repeatable, and the
 workspace needs no clearing.
+
+With `OVERLAP`, each kernel is launched while the one before it is still finishing (programmatic
+dependent launch), and waits for it before touching memory. That hides the second launch.
 """
 
 import triton
@@ -72,10 +75,8 @@ def sum_tiles(
     k_count = tl.minimum(k_walk, k_length - k_first)
     kept = (m_first, m_length - m_first, m_divisors)
     reduced = (k_first, k_count, k_divisors)
-    if OVERLAP & 4:
+    if OVERLAP:
         gdc_wait()
-    if OVERLAP & 2:
-        gdc_launch_dependents()
 
     gamma_sums = zero_sums(TILE)
     beta_sums = zero_sums(TILE)
@@ -88,7 +89,7 @@ def sum_tiles(
         gamma_sums += tl.sum(dy_tile * ((x_tile - mean_tile) * inv_std_tile), 0)
         beta_sums += tl.sum(dy_tile, 0)
         walked += TILE.k_cluster * TILE.k_slice
-    if OVERLAP & 8:
+    if OVERLAP:
         gdc_launch_dependents()
 
     gamma = cluster_sum(gamma_sums, TILE)

@@ -48,7 +48,7 @@ class Family:
     parameters: each parameter's values.
     rules: an instance is valid where all of them pass. Each may rely on those before it.
     preferences: rules that only narrow the search, to spare it instances that cannot be the fastest.
-        One that would leave nothing to try is ignored.
+        One that would leave nothing, or fewer than the trials asked for, is ignored.
     default: `(problem, device)` -> the config to use without tuning.
     plan: `(problem, config, device)` -> what to launch.
     implied: for a parameter added later, its value in the names that were stored without it.

@@ -65,12 +65,12 @@ class Space:
     def size(self) -> int:
         return math.prod(len(table.rows) for table in self._tables)
 
-    def narrow(self) -> None:
-        """Keep only the instances that the family prefers to search."""
+    def narrow(self, least: int = 1) -> None:
+        """Keep the instances that the family prefers to search, ignoring a preference that leaves under `least`."""
         for preference in self.family.preferences:
-            before = self._tables
+            before, wanted = self._tables, min(least, self.size)
             self._apply(preference)
-            if not self.size:
+            if self.size < wanted:
                 self._tables = before
 
     def __iter__(self) -> Iterator[Instance]:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -47,22 +47,15 @@ def jit_options(kernel: KernelInterface) -> dict[str, Any]:
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
     from triton.runtime import interpreter
 
-    # The interpreter patches `triton.language` anew at each call of a device function, which is
-    # most of its time. Once for each module in a launch does the same.
+    builder = interpreter.interpreter_builder
     with _interpreter_lock:
-        patch = interpreter._patch_lang
-        patched: dict[int, Any] = {}
-
-        def patch_once(function: Any) -> Any:
-            if id(function.__globals__) not in patched:
-                patched[id(function.__globals__)] = patch(function)
-            return patched[id(function.__globals__)]
-
-        interpreter._patch_lang = patch_once
+        options = builder.options
+        # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
+        builder.options = replace(options, sanitize_overflow=options.debug)
         try:
             launch.kernel[launch.grid](**_arguments(launch, tensors))
         finally:
-            interpreter._patch_lang = patch
+            builder.options = options
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, NullPool, create_engine, insert, inspect, make_url, select
+from sqlalchemy import Connection, Engine, NullPool, create_engine, insert, inspect, make_url, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import DatabaseError
@@ -71,6 +71,8 @@ class Connector:
                 connection.execute(insert(schema_version).values(version=VERSION))
             elif self._path and (verdict := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
                 raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
+            # A read-only database shows itself only to a write.
+            connection.execute(update(schema_version).values(version=VERSION))
 
     def _has_schema(self, connection: Connection) -> bool:
         tables = set(inspect(connection).get_table_names())

@@ -24,7 +24,7 @@ class Search:
         self._first = [task.default, *(entry.instance for entry in task.entries() if entry.instance)]
         self._studies: dict[str, FamilyStudy] = {}
         for family in task.catalogue.operation.families:
-            if candidates := self._candidates(family.name, options.seed):
+            if candidates := self._candidates(family.name, options):
                 self._studies[family.name] = FamilyStudy(
                     candidates, make_guide(options.sampler, options.seed), options.seed
                 )
@@ -38,13 +38,13 @@ class Search:
         self._compiling: list[Candidate] = []
         self._timing: dict[Future[tuple[float, bool]], Instance] = {}
 
-    def _candidates(self, family: str, seed: int | None) -> list[Instance]:
+    def _candidates(self, family: str, options: Options) -> list[Instance]:
         space = Space(self._task.catalogue, family, self._task.problem, self._task.device)
-        space.narrow()
+        space.narrow(options.trials or 1)
         if space.size <= MOST_CANDIDATES:
             preferred = list(space)
         else:
-            preferred = [space.at(at) for at in random.Random(seed).sample(range(space.size), MOST_CANDIDATES)]
+            preferred = [space.at(at) for at in random.Random(options.seed).sample(range(space.size), MOST_CANDIDATES)]
         return list(dict.fromkeys([*(each for each in self._first if each.family == family), *preferred]))
 
     def run(self, seconds: float) -> None:

@@ -1,0 +1,37 @@
+"""With a GPU the tests run on it. Without one they run on Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """Each test has a database of its own, which does not exist yet."""
+    import tuner
+
+    path = tmp_path / "tuner.db"
+    monkeypatch.setenv("TUNER_DB", str(path))
+    monkeypatch.delenv("TUNER_ON_MISS", raising=False)
+    tuner.configure(db="", on_miss="")
+    torch.manual_seed(0)
+    return path

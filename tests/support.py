@@ -1,0 +1,128 @@
+"""What several test modules share."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from tuner import Device
+from tuner.cli.flags import catalogue_named, problem_from_texts
+from tuner.measure.verifier import Verifier
+from tuner.registry.space import ValidInstances
+from tuner.runtime.devices import default_location, running_device
+from tuner.runtime.executable import bind, nonempty_launches, plan_specs
+from tuner.runtime.triton_api import Binary
+from tuner.workers.helper import helper
+from tuner.workers.worker import Worker
+
+ROOT = Path(__file__).parents[1]
+LOCATION = default_location()
+DEVICE = running_device(LOCATION)
+ON_GPU = DEVICE.is_gpu
+H100 = Device(name="H100", backend="cuda", arch=90, processors=132)
+MI300 = Device(name="MI300", backend="hip", arch="gfx942", processors=304, warp_size=64)
+NORM = catalogue_named("norm_bwd_gamma_beta")
+
+
+def problem(catalogue, **flags):
+    return problem_from_texts(catalogue, flags)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=LOCATION).to(dtype)
+
+
+def layer_norm_arguments(rows=24, columns=32, dtype=torch.float32):
+    dy, x = randn(rows, columns, dtype=dtype), randn(rows, columns, dtype=dtype)
+    return dy, x, randn(rows, 1), randn(rows, 1).abs(), (0,)
+
+
+def assert_norm(outputs, dy, x, mean, inv_std, dims, tolerance=1e-3):
+    dy, x, mean, inv_std = (each.detach().double() for each in (dy, x, mean, inv_std))
+    expected = (dy * (x - mean) * inv_std).sum(dims), dy.sum(dims)
+    for actual, wanted in zip(outputs, expected, strict=True):
+        bound = max(tolerance, 2 * torch.finfo(actual.dtype).eps)
+        torch.testing.assert_close(actual.double(), wanted, rtol=bound, atol=bound)
+
+
+def covering_sample(instances, count=None, seed=0):
+    """Triton instances that between them have every value of every parameter that a large random draw has."""
+    drawn = [each for each in random.Random(seed).sample(instances, min(len(instances), 3000)) if each.config]
+    values = {each: {(each.family, *item) for item in each.config.items()} for each in drawn}
+    missing, chosen = set().union(*values.values()), []
+    while missing and len(chosen) != count:
+        chosen.append(max(drawn, key=lambda each: len(values[each] & missing)))
+        missing -= values[chosen[-1]]
+    return chosen
+
+
+def verify_sample(catalogue, problem, count=None):
+    """Put the default and a sample of the valid instances through the tuner's own verification."""
+    verifier = Verifier(catalogue.operation, problem, LOCATION)
+    sample = covering_sample(ValidInstances(catalogue, problem, DEVICE), count)
+    for instance in (catalogue.default(problem, DEVICE), *sample):
+        try:
+            verifier.verify(bind(problem, catalogue.plan(problem, instance, DEVICE), DEVICE, LOCATION))
+        except Exception as error:
+            error.add_note(instance.name)
+            raise
+    return sample
+
+
+def _assembly(state, launch, specs, device):
+    compiled = Binary(launch, specs, device).compile()
+    return {**compiled.asm, "shared": compiled.metadata.shared}
+
+
+def compile_instance(catalogue, problem, instance, device=H100):
+    """Each launch's compiled forms. A worker compiles, since this process may be interpreting."""
+    assert catalogue.refusal(problem, instance, device) is None
+    plan = catalogue.plan(problem, instance, device)
+    worker = Worker(helper(interpret=False))
+    try:
+        return [
+            worker.call(300, _assembly, each, plan_specs(problem, plan), device) for each in nonempty_launches(plan)
+        ]
+    finally:
+        worker.stop()
+
+
+def python(*arguments, **environment):
+    """Start another Python that can import the package and the tests' modules."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    out, err = process.communicate(timeout=400)
+    assert process.returncode == 0, err
+    return out
+
+
+def processes_with(marker):
+    """The live processes whose environment holds `marker`."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            if marker.encode() in entry.read_bytes():
+                found.append(int(entry.parent.name))
+        except OSError:
+            continue
+    return found
+
+
+def eventually(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)

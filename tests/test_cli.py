@@ -1,0 +1,112 @@
+"""The command line, as a user meets it."""
+
+import json
+import sqlite3
+
+import pytest
+from support import ON_GPU, output_of, python
+
+from tuner.cli.main import main
+
+NORM = "norm_bwd_gamma_beta"
+
+
+@pytest.fixture
+def tuner(capsys):
+    def run(line, code=0):
+        assert main(line.split()) == code
+        return capsys.readouterr()
+
+    return run
+
+
+def test_tune_show_explain_and_dispatch_in_a_new_process(tuner, tmp_path):
+    db, workload = tmp_path / "chosen.db", tmp_path / "work.csv"
+    workload.write_text(f"operation,shape,dtype\n{NORM},24x32,fp32\n{NORM},8x9,bf16\n")
+    assert "no winners" in tuner(f"show --db {db}").out
+    assert json.loads(tuner(f"explain {NORM} --shape 24x32 --db {db} --json").out)["source"] == "default"
+
+    first, second = json.loads(tuner(f"tune --workload {workload} --trials 2 --seed 1 --db {db} --json").out)
+    assert (first["problem"], first["trials"], first["interpreted"]) == ("24x32 fp32", 2, not ON_GPU)
+    assert (first["speedup_over_torch"] is not None) == (first["share_of_ceiling"] is not None) == ON_GPU
+    assert first["gb_per_s"] == pytest.approx((2 * 24 * 32 + 2 * 24 + 2 * 32) * 4 / first["time_us"] / 1e3)
+
+    table = tuner(f"tune --db {db} {NORM} --shape 24x32 --dims -2 --trials 2").out
+    assert first["instance"] in table and "no trial left" in table
+    assert ("interpreter timings" in table) != ON_GPU
+    shown = json.loads(tuner(f"show --db {db} --json").out)
+    assert {each["instance"] for each in shown} == {first["instance"], second["instance"]}
+    assert [each["stale"] for each in shown] == [None, None]
+    assert "source: tuned" in tuner(f"explain {NORM} --shape 24x32 --db {db}").out
+
+    script = """
+import support
+from tuner import ops
+arguments = support.layer_norm_arguments(24, 32)
+support.assert_norm(ops.norm_bwd_gamma_beta(*arguments), *arguments)
+print(ops.norm_bwd_gamma_beta.select(*arguments).instance)
+"""
+    assert output_of(python("-c", script, TUNER_DB=str(db), TUNER_ON_MISS="error")).strip() == first["instance"]
+
+    sqlite3.connect(db).executescript(
+        "update problems set toolchain = 'old', label = '[red]x[/]' where id = 1;"
+        "update winners set fingerprint = 'old' where problem_id = 2"
+    )
+    table = tuner(f"show --db {db}").out
+    assert "[red]x[/] (stale: toolchain)" in table and "8x9 bf16 (stale: source)" in table
+
+
+def test_explain_accounts_for_every_combination(tuner):
+    [tiled, _] = json.loads(tuner(f"explain {NORM} --shape 8x511 --dtype BF16 --json").out)["families"]
+    assert tiled["valid"] + sum(each["count"] for each in tiled["refused"]) == tiled["combinations"]
+    assert 0 < tiled["preferred"] < tiled["valid"]
+    assert "divisible by 8 along dim 1, got 511" in tuner(f"explain {NORM} --shape 8x511 --dtype bf16").out
+
+
+def test_list_and_help(tuner):
+    assert NORM in tuner("list").out
+    assert "strategy: divmod magic no_carry" in tuner(f"list {NORM}").out
+    [listing] = json.loads(tuner(f"list {NORM} --json").out)
+    assert [family["family"] for family in listing["families"]] == ["tiled", "torch"]
+    assert "--stats-shape" in tuner(f"tune {NORM} --help").out
+
+
+def test_help_does_not_load_torch():
+    script = "import sys; from tuner.cli.main import main; main(['tune', '--help']); print('torch' in sys.modules)"
+    assert output_of(python("-c", script)).endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "expected a command"),
+        ("polish", "invalid choice"),
+        ("tune", "either an operation"),
+        ("explain", "takes an operation"),
+        ("tune softmax --shape 4x4", "softmax"),
+        (f"tune {NORM}", "shape:"),
+        (f"tune --shape 4x4 {NORM}", "flags follow OP"),
+        (f"tune {NORM} --shape 4xfour", "shape:"),
+        (f"tune {NORM} --shape 4", "shape:"),
+        (f"tune {NORM} --shape 4x-4", "shape:"),
+        (f"tune {NORM} --shape 4x4 --dims 2", "dims:"),
+        (f"tune {NORM} --shape 4x4 --dtype int8", "dtype:"),
+        (f"tune {NORM} --shape 4x4 --dtype load", "dtype:"),
+        (f"tune {NORM} --shape 4x4 --stats-shape 3x1", "stats_shape:"),
+        (f"tune {NORM} --shape 4x4 --trials 0", "trials:"),
+        (f"tune {NORM} --shape 4x4 --colour red", "--colour"),
+        (f"tune {NORM} --shape 4x4 --workload w.csv", "either an operation"),
+        (f"tune {NORM} --shape 1000000x1000000", "limited to"),
+        ("tune --workload absent.csv", "absent.csv: No such file"),
+        (f"show --db {__file__}", "not a database"),
+    ],
+)
+def test_bad_usage_exits_2_with_one_line_and_stores_nothing(tuner, db, line, words):
+    out, err = tuner(line, code=2)
+    assert out == "" and words in err and err.count("\n") == 1
+    assert not db.exists()
+
+
+def test_a_bad_worker_count_is_named(tuner, monkeypatch):
+    monkeypatch.setenv("TUNER_WORKERS", "many")
+    assert "TUNER_WORKERS" in tuner(f"tune {NORM} --shape 4x4", code=2).err

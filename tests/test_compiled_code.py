@@ -1,0 +1,93 @@
+"""With no GPU: the compiled code has the thread clusters and vector widths that an instance names."""
+
+import ast
+import re
+
+import pytest
+import torch
+from support import H100, MI300, NORM, compile_instance, covering_sample, problem
+
+from tuner.instances.norm_bwd_gamma_beta import NormProblem
+from tuner.registry.space import ValidInstances
+
+
+def threads_by_dim(ttgir):
+    """For each load, how many distinct threads its layout puts along each dim."""
+    layouts = dict(re.findall(r"^(#\w+) = #ttg\.(.*)$", ttgir, re.MULTILINE))
+    found = []
+    for name in re.findall(r"tt\.load .*tensor<[\dx]+x!tt\.ptr<\w+>, (#\w+)>", ttgir):
+        fields = {
+            key: ast.literal_eval(value) for key, value in re.findall(r"(\w+) = (\[[\[\]\d, ]*\])", layouts[name])
+        }
+        if layouts[name].startswith("blocked"):
+            found.append([a * b for a, b in zip(fields["threadsPerWarp"], fields["warpsPerCTA"], strict=True)])
+        else:
+            bases = fields["lane"] + fields["warp"]
+            found.append([2 ** sum(basis[dim] > 0 for basis in bases) for dim in range(len(bases[0]))])
+    return found
+
+
+def access_bytes(ptx, kind):
+    """The size of each global load (`ld`) or store (`st`), in program order."""
+    accesses = re.findall(rf"\b{kind}\.global(?:\.\w+::\w+)*(?:\.v(\d))?\.b(\d+)", ptx)
+    return [int(count or 1) * int(bits) // 8 for count, bits in accesses]
+
+
+def cases():
+    bf16 = {"dtype": torch.bfloat16}
+    rows, planes = torch.empty(512, 256, **bf16), torch.empty(4, 8, 4, 256, **bf16)
+    for name, each in {
+        "layer_norm": NormProblem.from_call(rows, rows, *[torch.empty(512, 1)] * 2, 0),
+        "mixed_axes": NormProblem.from_call(rows, torch.empty(256, 512).t(), *[torch.empty(1, 256, **bf16)] * 2, 0),
+        "channels_first": NormProblem.from_call(planes, planes, *[torch.empty(4, 8, 1, 1)] * 2, (0, 3)),
+    }.items():
+        for number, instance in enumerate(covering_sample(ValidInstances(NORM, each, H100), 5)):
+            yield pytest.param(each, instance, id=f"{name}-{number}")
+
+
+@pytest.mark.parametrize(("each", "instance"), list(cases()))
+def test_clusters_and_widths_are_in_the_compiled_code(each, instance):
+    config = instance.config
+    main, *second = compile_instance(NORM, each, instance)
+
+    cluster = [config["m_cluster"], config["k_cluster"]][:: 1 if config["dy_axis"] == "k" else -1]
+    assert threads_by_dim(main["ttgir"]) == [[1, 1, *cluster, 1]] * 4
+    assert f'"ttg.num-warps" = {config["block"] // 32} ' in main["ttgir"]
+
+    items = config["m_slice"] * config["k_slice"]
+    dy, x = (
+        [config[f"{n}_width"] * each.inputs[n].dtype.itemsize] * (items // config[f"{n}_width"]) for n in ("dy", "x")
+    )
+    loads = access_bytes(main["ptx"], "ld")
+    assert loads[: len(dy + x)] == dy + x
+    assert set(loads[len(dy + x) :]) == {config["stats_width"] * each.mean.dtype.itemsize}
+
+    widths = [config["dgamma_width"], config["dbeta_width"]]
+    stores = [size for width in widths for size in [width * each.out_dtype.itemsize] * (config["m_slice"] // width)]
+    assert str(stores)[1:-1] in str(access_bytes(main["ptx"], "st"))
+    for kernel in second:
+        assert set(access_bytes(kernel["ptx"], "st")) == set(stores)
+    # Between the first load and the last, nothing passes through shared memory.
+    assert ".shared" not in main["ptx"][main["ptx"].index("ld.global") : main["ptx"].rindex("ld.global")]
+
+
+def test_each_strategy_has_its_own_arithmetic():
+    group_norm = problem(NORM, shape="4x1024x1x64", dims="0,1", stats_shape="4x1x1x1")
+    base = {**NORM.default(group_norm, H100).config, "split": 4}
+    counts = {}
+    for strategy in ("divmod", "magic", "no_carry"):
+        instance = NORM.families["tiled"].instance({**base, "strategy": strategy})
+        ptx = compile_instance(NORM, group_norm, instance)[0]["ptx"]
+        counts[strategy] = (
+            len(re.findall(r"\b(?:div|rem)\.[su]32", ptx)),
+            len(re.findall(r"mul\.(?:hi|wide)\.u32|mul\.lo\.s64", ptx)),
+        )
+    assert counts["divmod"][0] >= base["k_slice"]
+    assert counts["magic"][0] == 0 and counts["magic"][1] >= base["k_slice"]
+    assert counts["no_carry"][0] == 1
+
+
+def test_the_default_compiles_for_amd():
+    layer_norm = problem(NORM, shape="8192x1024", dtype="bf16")
+    kernels = compile_instance(NORM, layer_norm, NORM.default(layer_norm, MI300), MI300)
+    assert len(kernels) == 2 and all("gfx942" in kernel["amdgcn"] for kernel in kernels)

@@ -1,0 +1,78 @@
+"""What every built-in family promises."""
+
+import random
+
+import pytest
+from support import H100, ON_GPU, problem, verify_sample
+
+from tuner.cli.flags import catalogues
+from tuner.registry.space import Space, ValidInstances
+
+# Small and ragged problems, which are run, and larger ones, which only the rules and plans see.
+SMALL = {
+    "norm_bwd_gamma_beta": [
+        {"shape": "37x24", "dtype": "bf16"},
+        {"shape": "9x13", "dtype": "fp16", "out_dtype": "fp32"},
+        {"shape": "2x3x2x3x4", "dims": "0,1,2", "stats_shape": "2x1x1x3x1"},
+        {"shape": "2x3x2x4x6", "dims": "0,3,4", "stats_shape": "2x3x1x1x1", "dtype": "bf16"},
+    ],
+}
+LARGE = {
+    "norm_bwd_gamma_beta": [
+        {"shape": "4096x768", "dtype": "bf16"},
+        {"shape": "12345x1001"},
+        {"shape": "4x256x32x8", "dims": "0,1", "stats_shape": "4x1x32x1"},
+        {"shape": f"2x{2**32}"},
+        {"shape": f"{2**32}x1"},
+    ],
+}
+FAMILIES = [(each, family) for each in catalogues().values() for family in each.operation.families]
+every_family = pytest.mark.parametrize(
+    ("catalogue", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
+)
+
+
+def problems(catalogue):
+    name = catalogue.operation.name
+    return [problem(catalogue, **flags) for flags in SMALL[name] + LARGE[name]]
+
+
+@pytest.mark.parametrize("catalogue", catalogues().values(), ids=catalogues())
+def test_the_default_is_a_valid_triton_instance(catalogue):
+    for each in problems(catalogue):
+        default = catalogue.default(each, H100)
+        assert default.family != "torch" and default in ValidInstances(catalogue, each, H100)
+
+
+@every_family
+def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(catalogue, family):
+    for each in problems(catalogue):
+        space = Space(catalogue, family.name, each, H100)
+        assert not space.size or space.holds(family.instance(family.default(each, H100))), each.label
+
+
+@pytest.mark.parametrize(("name", "flags"), [(name, flags) for name in catalogues() for flags in SMALL[name]], ids=str)
+def test_sampled_instances_match_the_reference(name, flags):
+    assert verify_sample(catalogues()[name], problem(catalogues()[name], **flags), None if ON_GPU else 3)
+
+
+@every_family
+def test_each_rule_refuses_something_and_says_what(catalogue, family):
+    refused = [item for each in problems(catalogue) for item in Space(catalogue, family.name, each, H100).refused]
+    assert {item.rule for item in refused if item.count} == {rule.name for rule in family.rules}
+    assert all(": " in item.example for item in refused if item.count)
+
+
+@every_family
+def test_each_parameter_changes_the_plan(catalogue, family):
+    changing = set()
+    for each in problems(catalogue):
+        space = Space(catalogue, family.name, each, H100)
+        for at in random.Random(0).sample(range(space.size), min(space.size, 10)):
+            config = space.at(at).config
+            plan = family.plan(each, config, H100)
+            for name, values in family.parameters.items():
+                for value in set(values) - {config[name]}:
+                    assert family.plan(each, {**config, name: value}, H100) != plan, (name, value, config)
+                    changing.add(name)
+    assert changing == set(family.parameters)

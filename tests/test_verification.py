@@ -1,0 +1,52 @@
+"""What the comparison and the exact inputs can tell apart."""
+
+import pytest
+import torch
+from support import DEVICE, LOCATION, NORM, problem
+
+from tuner.instances.norm_bwd_gamma_beta import eager
+from tuner.measure.compare import mismatch
+from tuner.measure.verifier import Verifier, WrongResult
+from tuner.registry.plan import TorchPlan
+from tuner.runtime.executable import bind
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_rounding_passes_and_zeros_fail_at_any_scale(dtype):
+    for scale in (1e-3, 1, 1e3):
+        expected = torch.randn(1000, dtype=torch.float64) * scale
+        assert mismatch(expected.to(dtype), expected, exact=True) is None
+        assert "error bound" in mismatch(torch.zeros(1000, dtype=dtype), expected, exact=False)
+
+
+def test_a_small_error_everywhere_fails_the_rms_bound_unless_tolerated():
+    expected = torch.randn(1000, dtype=torch.float64)
+    actual = (expected * 1.00015).float()
+    assert "RMS" in mismatch(actual, expected, exact=False)
+    assert mismatch(actual, expected, exact=False, tolerance=1e-3) is None
+
+
+def test_nan_and_infinity_pass_only_where_expected():
+    expected = torch.tensor([1.0, float("nan"), float("inf"), 1e6], dtype=torch.float64)
+    assert mismatch(expected.half(), expected, exact=True) is None
+    for at, value in enumerate([float("nan"), 1.0, 1.0, 1.0]):
+        actual = expected.half()
+        actual[at] = value
+        assert f"[{at}]" in mismatch(actual, expected, exact=False)
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"), [(1, [-1]), (1, [0]), (1, [131072]), (1, [511]), (16, [77777]), (4, range(1000, 1064))]
+)
+def test_rows_dropped_from_a_long_bf16_sum_are_found(columns, rows):
+    long_sum = problem(NORM, shape=f"262144x{columns}", dtype="bf16")
+    verifier = Verifier(NORM.operation, long_sum, LOCATION)
+
+    def dropping(problem, dy, **others):
+        dy = dy.clone()
+        dy[list(rows)] = 0
+        return eager(problem, dy, **others)
+
+    verifier.verify(bind(long_sum, TorchPlan(eager), DEVICE, LOCATION))
+    with pytest.raises(WrongResult):
+        verifier.verify(bind(long_sum, TorchPlan(dropping), DEVICE, LOCATION))

@@ -1,0 +1,62 @@
+"""Workload files, as people and spreadsheets save them."""
+
+import pytest
+from support import NORM, ROOT, problem
+
+from tuner import ArgumentError
+from tuner.cli.workload import MOST_BYTES, read_workload
+
+OP = "norm_bwd_gamma_beta"
+CLEAN = f'operation,shape,dims,dtype,calls\n{OP},8x16,,bf16,3\n{OP},2x4x8,"0,2",fp16,\n'
+EXPECTED = [(problem(NORM, shape="8x16", dtype="bf16"), 3), (problem(NORM, shape="2x4x8", dims="0,2", dtype="fp16"), 1)]
+
+
+def read(tmp_path, content):
+    path = tmp_path / "work.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [(request.problem, request.calls) for request in read_workload(path)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.upper(),
+        "Shapes of our model, March\n\n" + CLEAN.replace("3\n", '3\n,,,,\n\n# a remark, "with a quote\n'),
+        f"sep=;\nOperation;Shape;Dims;Dtype;Calls;;\n{OP};8 x 16;;bfloat16;3,0;;\n{OP};2x4x8;0,2;torch.float16\n",
+        f"calls\tdtype\tshape\toperation\tdims\n"
+        f"2\tbf16\t8x16\t{OP}\n\tfp16\t2x4x8\t{OP}\t0 2\n1\tbf16\t8x16\t{OP}\t0\n",
+        f'{{"operation": "{OP}", "shape": [8, 16], "dims": null, "dtype": "bf16", "calls": 3}}\n\n'
+        f'{{"operation": "{OP}", "shape": "2x4x8", "dims": [0, 2], "dtype": "fp16"}}',
+    ],
+)
+def test_every_form_reads_like_the_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "found no problem"),
+        ("shape,dtype\n8x8,bf16\n", "`operation` column"),
+        ("title\n" + CLEAN.replace("2x4x8", "2x4x"), "line 4: shape:"),
+        (CLEAN.replace("dtype", "dtpye"), "line 2: dtpye:"),
+        (CLEAN.replace('"0,2",fp16,', "0,2,fp16,1"), "line 3: the cell '1' has no heading"),
+        (CLEAN.replace(",3", ",1.000"), "line 2: calls:"),
+        (CLEAN.replace(",3", ",0"), "line 2: calls:"),
+        (CLEAN + "softmax,8x8\n", "line 4: operation:"),
+        ('{"operation": \n', "line 1: expected one JSON object"),
+        ("[" * 100_000, "line 1: expected one JSON object"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN + "\n" * MOST_BYTES, "at most 4 MiB"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_a_bad_file_is_refused_with_its_line_and_field(tmp_path, content, words):
+    with pytest.raises(ArgumentError, match=words):
+        read(tmp_path, content)
+
+
+def test_the_example_holds_eight_distinct_problems():
+    assert len(read_workload(ROOT / "examples/models.csv")) == 8
