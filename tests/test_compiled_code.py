@@ -72,7 +72,7 @@ def test_clusters_and_widths_are_in_the_compiled_code(each, instance):
 
 
 def test_each_strategy_has_its_own_arithmetic():
-    group_norm = problem(NORM, shape="4x1024x1x64", dims="0,1", stats_shape="4x1x1x1")
+    group_norm = problem(NORM, shape="4x1000x1x64", dims="0,1", stats_shape="4x1x1x1")
     base = {**NORM.default(group_norm, H100).config, "split": 4}
     counts = {}
     for strategy in ("divmod", "magic", "no_carry"):
@@ -80,7 +80,7 @@ def test_each_strategy_has_its_own_arithmetic():
         ptx = compile_instance(NORM, group_norm, instance)[0]["ptx"]
         counts[strategy] = (
             len(re.findall(r"\b(?:div|rem)\.[su]32", ptx)),
-            len(re.findall(r"mul\.(?:hi|wide)\.u32|mul\.lo\.s64", ptx)),
+            len(re.findall(r"mul\.(?:hi|wide)\.u32", ptx)),
         )
     assert counts["divmod"][0] >= base["k_slice"]
     assert counts["magic"][0] == 0 and counts["magic"][1] >= base["k_slice"]

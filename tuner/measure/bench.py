@@ -41,9 +41,10 @@ class Bench:
         """Verify and time. Returns the time, and whether the candidate was dropped early as slow."""
         self._verifier.verify(bind(self._problem, plan, self._device, self._location))
         calls = self._calls(plan)
-        if self._device.is_gpu and (once := time_once(calls[0])) > _HOPELESS * self._best + _LAUNCH_US:
+        once = self._time_once(calls)
+        if once > _HOPELESS * self._best + _LAUNCH_US:
             return once, True
-        clock = self._clock(calls, _SEARCH_GRAPH_US)
+        clock = self._clock(calls, once, _SEARCH_GRAPH_US)
         samples = clock.sample(1)
         if samples[0] > _SLOW * self._best:
             return samples[0], True
@@ -57,7 +58,7 @@ class Bench:
     def final(self, plans: Sequence[Plan | TorchPlan]) -> list[list[float]]:
         """Interleaved samples of each plan's time."""
         calls = [self._calls(plan) for plan in plans]  # these own the memory that the graphs use
-        clocks = [self._clock(each, _FINAL_GRAPH_US) for each in calls]
+        clocks = [self._clock(each, self._time_once(each), _FINAL_GRAPH_US) for each in calls]
         return interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3)
 
     def _calls(self, plan: Plan | TorchPlan) -> list[Call]:
@@ -69,8 +70,14 @@ class Bench:
         copies = zip(self._inputs, self._outputs, strict=True)
         return [partial(executable.launch, [*inputs, *outputs, *workspace]) for inputs, outputs in copies]
 
-    def _clock(self, calls: list[Call], duration: float) -> Clock:
+    def _time_once(self, calls: list[Call]) -> float:
+        return time_once(calls[0]) if self._device.is_gpu else 0.0
+
+    def _clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+        """A clock whose samples last about `duration`, given the time of a single launch."""
         if self.ceiling is None:
             return WallClock(calls[0])
-        shortest = 1e6 * self._problem.min_bytes / self.ceiling + 3
-        return GraphClock(calls * math.ceil(duration / (shortest * len(calls))))
+        estimate = max(1e6 * self._problem.min_bytes / self.ceiling + 3, once - _LAUNCH_US)
+        # A kernel that is far from memory-bound gains little from L2, and need not visit every copy.
+        calls = calls[: math.ceil(10 * duration / estimate)]
+        return GraphClock(calls * math.ceil(duration / (estimate * len(calls))))
