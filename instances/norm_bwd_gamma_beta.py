@@ -1,52 +1,34 @@
-"""The gradients of a layer or group norm's scale and shift, after CK's `DeviceNormalizationBwdGammaBetaImpl`.
-
-The kept dims merge to M and the reduced dims to K.
-"""
+"""The gradients of a layer or group norm's scale and shift, after CK's `DeviceNormalizationBwdGammaBetaImpl`."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, Self
 
 import torch
 
-from tuner import (
-    ArgumentError,
-    Buffer,
-    Config,
-    Device,
-    Family,
-    IndexMap,
-    Launch,
-    Operation,
-    Plan,
-    Problem,
-    Rule,
-    TensorSpec,
-)
+from tuner import ArgumentError, Buffer, Config, Device, Family, IndexMap, Launch, Operation, Plan, Rule, TensorSpec
+from tuner.instances import common, split_k
+from tuner.instances.common import FLOATS, cdiv, power_of_two, powers_of_two
+from tuner.instances.split_k import SplitProblem
 from tuner.kernels.norm_bwd_gamma_beta import add_splits, sum_tiles
 from tuner.kernels.tiles import Access, Tile
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-WIDTHS = (1, 2, 4, 8)
-CLUSTERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+WIDTHS = powers_of_two(8)
+CLUSTERS = powers_of_two(256)
 # The tensors that each pair of `_axis` and `_width` parameters applies to. Outputs always run along M.
 READS = {"dy": ("dy",), "x": ("x",), "stats": ("mean", "inv_std")}
 WRITES = ("dgamma", "dbeta")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormProblem(Problem):
+class NormProblem(SplitProblem):
     """The statistics are described as broadcast to x's shape."""
 
     dy: TensorSpec
-    x: TensorSpec
     mean: TensorSpec
     inv_std: TensorSpec
-    dims: tuple[int, ...]
     out_dtype: torch.dtype
 
     @classmethod
@@ -66,10 +48,7 @@ class NormProblem(Problem):
         unless `out_dtype` is given.
         """
         tensors = {"dy": dy, "x": x, "mean": mean, "inv_std": inv_std}
-        for name, tensor in tensors.items():
-            if not isinstance(tensor, torch.Tensor):
-                raise ArgumentError(f"{name}: expected a tensor, got {type(tensor).__name__}")
-        return cls._checked({name: TensorSpec.of(tensor) for name, tensor in tensors.items()}, dims, out_dtype)
+        return cls._checked({name: common.spec_of(name, tensor) for name, tensor in tensors.items()}, dims, out_dtype)
 
     @classmethod
     def from_flags(
@@ -84,43 +63,30 @@ class NormProblem(Problem):
         stats_dtype: Annotated[torch.dtype, "the dtype of mean and inv_std"] = torch.float32,
         out_dtype: Annotated[torch.dtype | None, "the dtype of the outputs (default: x's)"] = None,
     ) -> Self:
-        if not 2 <= len(shape) <= 6 or min(shape) < 0:
-            raise ArgumentError(f"shape: expected 2 to 6 lengths, none negative, got {shape}")
-        dims = _sorted_dims(range(len(shape) - 1) if dims is None else dims, len(shape))
+        common.check_shape(shape, 2, 6)
+        dims = split_k.sorted_dims(range(len(shape) - 1) if dims is None else dims, len(shape))
         if stats_shape is None:
             stats_shape = tuple(n if dim in dims else 1 for dim, n in enumerate(shape))
         x = TensorSpec.dense(shape, dtype)
         stats = TensorSpec.dense(stats_shape, stats_dtype).broadcast_to(shape, name="stats_shape")
-        _check_dtypes({"dtype": dtype, "stats_dtype": stats_dtype})
+        common.check_dtypes({"dtype": dtype, "stats_dtype": stats_dtype}, FLOATS)
         return cls._checked({"dy": x, "x": x, "mean": stats, "inv_std": stats}, dims, out_dtype)
 
     @classmethod
     def _checked(cls, specs: Mapping[str, TensorSpec], dims: Any, out_dtype: torch.dtype | None) -> Self:
         x = specs["x"]
         out_dtype = x.dtype if out_dtype is None else out_dtype
-        _check_dtypes({name: spec.dtype for name, spec in specs.items()} | {"out_dtype": out_dtype})
+        common.check_dtypes({name: spec.dtype for name, spec in specs.items()} | {"out_dtype": out_dtype}, FLOATS)
         if not 2 <= len(x.shape) <= 6:
             raise ArgumentError(f"x: expected rank 2 to 6, got shape {x.shape}")
         if specs["dy"].shape != x.shape:
             raise ArgumentError(f"dy: expected the shape of x, {x.shape}, got {specs['dy'].shape}")
         broadcast = {name: spec.broadcast_to(x.shape, name=name) for name, spec in specs.items()}
-        return cls(**broadcast, dims=_sorted_dims(dims, len(x.shape)), out_dtype=out_dtype)
+        return cls(**broadcast, dims=split_k.sorted_dims(dims, len(x.shape)), out_dtype=out_dtype)
 
     @property
-    def kept_dims(self) -> tuple[int, ...]:
-        return tuple(dim for dim in range(len(self.x.shape)) if dim not in self.dims)
-
-    @cached_property
-    def m(self) -> IndexMap:
-        return self._merge(self.kept_dims)
-
-    @cached_property
-    def k(self) -> IndexMap:
-        return self._merge(self.dims)
-
-    def _merge(self, dims: tuple[int, ...]) -> IndexMap:
-        strides = {name: spec.strides for name, spec in self.inputs.items()}
-        return IndexMap.merge(shape=self.x.shape, dims=dims, strides=strides)
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {"dy": self.dy, "x": self.x, "mean": self.mean, "inv_std": self.inv_std}
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -135,11 +101,6 @@ class NormProblem(Problem):
         layer_norm = self.kept_dims == (len(self.x.shape) - 1,)
         return super().label + ("" if layer_norm else f" dims {','.join(map(str, self.dims))}")
 
-    def walk(self, split: int) -> int:
-        """How much of K each of `split` programs sums. No vector along K straddles two of them."""
-        granule = math.gcd(self.k.lengths[-1], max(WIDTHS))
-        return max(_cdiv(self.k.length, split * granule), 1) * granule
-
     def fill_random(self, inputs: Mapping[str, torch.Tensor]) -> None:
         # The small bias keeps a lone sum away from 0, next to which any rounding would look large.
         inputs["dy"].normal_(4 / math.sqrt(max(self.k.length, 1)))
@@ -153,40 +114,14 @@ class NormProblem(Problem):
     def _fill_signs(self, inputs: Mapping[str, torch.Tensor]) -> None:
         """No term is 0, so every element counts."""
         for name in ("dy", "x"):
-            inputs[name].copy_(torch.randint_like(inputs[name], 0, 2).mul_(2).sub_(1))
+            split_k.fill_signs(inputs[name])
         inputs["mean"].copy_(torch.randint_like(inputs["mean"], -1, 2).mul_(2))
         inputs["inv_std"].random_(1, 3)
 
     def _fill_edges(self, inputs: Mapping[str, torch.Tensor]) -> None:
         """Only the first and last terms of any split count, so even a bf16 total shows each one."""
         self._fill_signs(inputs)
-        dy, length = inputs["dy"], self.k.length
-        starts = {start for split in SPLITS for start in range(0, length, self.walk(split))}
-        edges = torch.zeros(length, dtype=torch.bool, device=dy.device)
-        edges[[*starts, *(start - 1 for start in starts)]] = True
-        edges = edges.view([n if dim in self.dims else 1 for dim, n in enumerate(self.x.shape)])
-        dy.masked_fill_(~edges[tuple(slice(n) for n in dy.shape)], 0)
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _check_dtypes(dtypes: Mapping[str, torch.dtype]) -> None:
-    for name, dtype in dtypes.items():
-        if dtype not in DTYPES:
-            raise ArgumentError(f"{name}: expected dtype float16, bfloat16 or float32, got {dtype!r}")
-
-
-def _sorted_dims(dims: Any, rank: int) -> tuple[int, ...]:
-    try:
-        given = [operator.index(dim) for dim in (dims if isinstance(dims, Sequence) else [dims])]
-    except TypeError:
-        raise ArgumentError(f"dims: expected an int or a sequence of ints, got {dims!r}") from None
-    unique = {dim % rank for dim in given if -rank <= dim < rank}
-    if not given or len(unique) < len(given):
-        raise ArgumentError(f"dims: expected one or more distinct dims of a rank-{rank} tensor, got {tuple(given)}")
-    return tuple(sorted(unique))
+        inputs["dy"].masked_fill_(~self.at_positions(self.edges(), inputs["dy"]), 0)
 
 
 # What is computed
@@ -263,28 +198,8 @@ def _layout_holds_vectors(group: str, problem: NormProblem, config: Config, devi
 
 
 def _vector_refusal(problem: NormProblem, group: str, axis: str, width: int) -> str | None:
-    if width == 1:
-        return None
-    along, across, dims = (
-        (problem.m, problem.k, problem.kept_dims) if axis == "m" else (problem.k, problem.m, problem.dims)
-    )
-    dim = max((dim for dim in dims if problem.x.shape[dim] > 1), default=None)
-    where = f"along {axis.upper()}" if dim is None else f"along dim {dim}"
-    for name in READS.get(group, (group,)):
-        spec = (problem.outputs if name in WRITES else problem.inputs)[name]
-        size, needs = width * spec.dtype.itemsize, f"{name}: vector width {width} needs"
-        *outer, stride = (1,) if name in WRITES else (*across.strides[name], *along.strides[name])
-        if size > 16:
-            return f"{needs} {size} bytes of {spec.dtype}, and a vector is at most 16"
-        if along.lengths[-1] % width:
-            return f"{needs} a length divisible by {width} {where}, got {along.lengths[-1]}"
-        if stride != 1:
-            return f"{needs} stride 1 {where}, got {stride}"
-        if spec.alignment % size:
-            return f"{needs} a pointer aligned to {size} bytes, got {spec.alignment}"
-        if any(each % width for each in outer):
-            return f"{needs} its other strides to be multiples of {width}, got strides {spec.strides}"
-    return None
+    refusals = (problem.vector_refusal(name, axis, width) for name in READS.get(group, (group,)))
+    return next(filter(None, refusals), None)
 
 
 def _axis_matters(group: str, problem: NormProblem, config: Config, device: Device) -> str | None:
@@ -293,23 +208,9 @@ def _axis_matters(group: str, problem: NormProblem, config: Config, device: Devi
     return None
 
 
-def _splits_have_work(problem: NormProblem, config: Config, device: Device) -> str | None:
-    split = config["split"]
-    if (split - 1) * problem.walk(split) >= max(problem.k.length, 1):
-        return f"split: {split} parts of {problem.walk(split)} leave some of them none of K = {problem.k.length}"
-    return None
-
-
-def _strategy_is_valid(problem: NormProblem, config: Config, device: Device) -> str | None:
-    return problem.k.refusal(config["strategy"], walk=problem.walk(config["split"]))
-
-
 def _grid_fits(problem: NormProblem, config: Config, device: Device) -> str | None:
-    if problem.m.length >= 2**31 and _m_tiles(problem, config) >= 2**31:
-        return (
-            f"m_cluster: M = {problem.m.length} needs {_m_tiles(problem, config)} programs, and a grid has under 2^31"
-        )
-    return None
+    # Reading the tile only for a huge M keeps the clusters and the slices in separate tables.
+    return common.grid_refusal("m_cluster", _m_tiles(problem, config)) if problem.m.length >= 2**31 else None
 
 
 RULES = (
@@ -320,8 +221,7 @@ RULES = (
         for kind, check in (("vector", _layout_holds_vectors), ("slice", _slice_holds_vectors))
     ),
     *(Rule(name=f"{group}_axis", check=partial(_axis_matters, group)) for group in ("x", "stats")),
-    Rule(name="split", check=_splits_have_work),
-    Rule(name="strategy", check=_strategy_is_valid),
+    *split_k.SPLIT_RULES,
     Rule(name="grid", check=_grid_fits),
 )
 
@@ -330,19 +230,12 @@ RULES = (
 
 
 def _m_tiles(problem: NormProblem, config: Config) -> int:
-    return _cdiv(problem.m.length, config["m_cluster"] * config["m_slice"])
-
-
-def _fastest_axis(problem: NormProblem) -> str:
-    m_stride, k_stride = (each.strides["dy"][-1] or math.inf for each in (problem.m, problem.k))
-    if m_stride == k_stride:  # dy is one broadcast value
-        m_stride, k_stride = (each.strides["x"][-1] or math.inf for each in (problem.m, problem.k))
-    return "k" if k_stride < m_stride else "m"
+    return cdiv(problem.m.length, config["m_cluster"] * config["m_slice"])
 
 
 @lru_cache(maxsize=64)
 def _widest_vectors(problem: NormProblem, m_slice: int, k_slice: int) -> Config:
-    fastest, slices = _fastest_axis(problem), {"m": m_slice, "k": k_slice}
+    fastest, slices = problem.fastest_axis("dy", "x"), {"m": m_slice, "k": k_slice}
     config: dict[str, Any] = {}
     for group in (*READS, *WRITES):
         axes = ("m",) if group in WRITES else (fastest,) if group == "dy" else ("m", "k")
@@ -360,7 +253,7 @@ def _vectors_are_widest(problem: NormProblem, config: Config, device: Device) ->
 
 
 def _reads_are_long(problem: NormProblem, config: Config, device: Device) -> str | None:
-    axis = _fastest_axis(problem)
+    axis = problem.fastest_axis("dy", "x")
     length, size = getattr(problem, axis).length, problem.dy.dtype.itemsize
     if config[f"{axis}_slice"] * size < 8 and config[f"{axis}_slice"] < length:
         return "a thread reads under 8 bytes along the fastest dim"
@@ -373,73 +266,48 @@ def _threads_have_work(problem: NormProblem, config: Config, device: Device) -> 
     return None if 8 <= config["m_slice"] * config["k_slice"] <= 64 else "a thread has too few loads in flight"
 
 
-def _tile_fits(axis: str, problem: NormProblem, config: Config, device: Device) -> str | None:
-    length = problem.m.length if axis == "m" else problem.walk(config["split"])
-    return None if config[f"{axis}_cluster"] * config[f"{axis}_slice"] < 2 * length else "half of the tile is idle"
+def _tile_fits(problem: NormProblem, config: Config, device: Device) -> str | None:
+    return None if config["m_cluster"] * config["m_slice"] < 2 * problem.m.length else "half of the tile is idle"
+
+
+def _sizes(config: Config) -> dict[str, int]:
+    return {"block": config["block"], **{f"{a}_tile": config[f"{a}_cluster"] * config[f"{a}_slice"] for a in "mk"}}
 
 
 def _device_is_filled(problem: NormProblem, config: Config, device: Device) -> str | None:
-    programs = _m_tiles(problem, config) * config["split"]
-    threads = programs * config["block"] / device.processors
-    if threads > 1536 and config["split"] > 1:
-        return "it is split further than fills the device"
-    larger = (
-        config["split"] < SPLITS[-1] and problem.walk(config["split"]) >= 2 * config["k_cluster"] * config["k_slice"]
-    )
-    if larger and (threads < 192 or programs < 0.7 * device.processors):
-        return "it leaves the device idle"
-    return None
-
-
-def _strategy_matters(problem: NormProblem, config: Config, device: Device) -> str | None:
-    return (
-        "K is one dim, with nothing to unravel"
-        if len(problem.k.lengths) == 1 and config["strategy"] != "divmod"
-        else None
-    )
+    return split_k.filling_preference(problem, device, split=config["split"], **_sizes(config))
 
 
 PREFERENCES = (
     Rule(name="widest_vectors", check=_vectors_are_widest),
-    Rule(name="one_strategy", check=_strategy_matters),
+    split_k.ONE_STRATEGY,
     Rule(name="long_reads", check=_reads_are_long),
     Rule(name="busy_threads", check=_threads_have_work),
-    Rule(name="m_tile_fits", check=partial(_tile_fits, "m")),
-    Rule(name="k_tile_fits", check=partial(_tile_fits, "k")),
+    Rule(name="tile_fits", check=_tile_fits),
     Rule(name="device_filled", check=_device_is_filled),
 )
 
 
 def default(problem: NormProblem, device: Device) -> Config:
     """On an H100, small blocks that keep many loads in flight, at up to 512 threads an SM, are near the best."""
-    if _fastest_axis(problem) == "m":
-        block, m_slice = 128, min(4, _power_of_two(problem.m.length))
+    if problem.fastest_axis("dy", "x") == "m":
+        block, m_slice = 128, min(4, power_of_two(problem.m.length))
         vectors = _widest_vectors(problem, m_slice, 8)["dy_width"] > 1
         k_slice = 8 if vectors else 4
-        m_cluster = min(16 if vectors else 32, _power_of_two(_cdiv(problem.m.length, m_slice)))
+        m_cluster = min(16 if vectors else 32, power_of_two(cdiv(problem.m.length, m_slice)))
     else:
         block, m_slice, k_slice = 256, 1, 8
-        m_cluster = block // min(64, _power_of_two(_cdiv(problem.k.length, k_slice)))
+        m_cluster = block // min(64, power_of_two(cdiv(problem.k.length, k_slice)))
     config = {
         "block": block,
         "m_cluster": m_cluster,
         "k_cluster": block // m_cluster,
         "m_slice": m_slice,
         "k_slice": k_slice,
-        "strategy": "magic" if len(problem.k.lengths) > 1 and problem.k.length <= 2**31 else "divmod",
+        "strategy": common.default_strategy(problem.k),
         **_widest_vectors(problem, m_slice, k_slice),
     }
-    to_fill = 512 * device.processors // (block * max(_m_tiles(problem, config), 1))
-    k_tiles = problem.k.length // (block // m_cluster * k_slice)
-    # Under a few tiles, a second launch costs more than it saves.
-    most = max(min(to_fill, k_tiles), 1) if k_tiles > 4 else 1
-    return config | {
-        "split": max(s for s in SPLITS if s <= most and not _splits_have_work(problem, {"split": s}, device))
-    }
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return config | {"split": split_k.default_split(problem, device, threads=512, **_sizes(config))}
 
 
 # The plan
@@ -467,19 +335,16 @@ def plan(problem: NormProblem, config: Config, device: Device) -> Plan:
         for group, names in READS.items()
         for name in names
     }
-    row = _cdiv(m.length, max(WIDTHS)) * max(WIDTHS)
+    row = cdiv(m.length, max(WIDTHS)) * max(WIDTHS)
     partials = TensorSpec.dense((split, 2, row) if split > 1 else (0,), torch.float32)
-    # Positions run past the end by up to a tile before they are masked.
-    reach = max(m.length, k.length, partials.span, *(spec.span for spec in problem.inputs.values())) + 2**12
-    overlap = device.backend == "cuda" and int(device.arch) >= 90
+    spans = (spec.span for spec in (partials, *problem.inputs.values()))
     shared = {
         **{name: Buffer(name=name) for name in (*WRITES, "partials")},
         **{f"{name.upper()}_WIDTH": config[f"{name}_width"] for name in WRITES},
         "m_length": m.length,
         "row": row,
-        "OVERLAP": overlap,
+        "OVERLAP": common.can_overlap(device),
     }
-    options = {"launch_pdl": True} if overlap else {}
     first = Launch(
         kernel=sum_tiles,
         grid=(_m_tiles(problem, config), split),
@@ -494,27 +359,28 @@ def plan(problem: NormProblem, config: Config, device: Device) -> Plan:
             "strides": tuple((m.strides[name], k.strides[name]) for name in problem.inputs),
             "TILE": tile,
             "STRATEGY": config["strategy"],
-            "WIDE": reach >= 2**31,
+            "WIDE": common.needs_wide_indices(m.length, k.length, *spans),
         },
-        options={"num_warps": config["block"] // device.warp_size, **options},
+        options=common.launch_options(config["block"], device),
     )
     if split == 1:
         return Plan(launches=[first], workspace={"partials": partials})
 
-    # Four tile shapes cover all splits, so a new split rarely needs a new binary.
-    k_cluster = next(threads for threads in (2, 8, 32, 128) if 4 * threads >= split)
+    k_cluster = split_k.threads_over_splits(split)
     m_cluster = max(device.warp_size // k_cluster, 1)
     m_slice = max(4, *(config[f"{name}_width"] for name in WRITES))
     second = Launch(
         kernel=add_splits,
-        grid=(_cdiv(m.length, m_cluster * m_slice), len(WRITES)),
+        grid=(cdiv(m.length, m_cluster * m_slice), len(WRITES)),
         args={
             **shared,
             "splits": split,
-            "TILE": Tile(m_cluster, k_cluster, m_slice, k_slice=4, m_run=m_slice, k_run=1, k_fastest=False),
+            "TILE": Tile(
+                m_cluster, k_cluster, m_slice, split_k.SPLITS_PER_THREAD, m_run=m_slice, k_run=1, k_fastest=False
+            ),
             "ACCESS": Access(width=4, along_k=False),
         },
-        options={"num_warps": m_cluster * k_cluster // device.warp_size, **options},
+        options=common.launch_options(m_cluster * k_cluster, device),
     )
     return Plan(launches=[first, second], workspace={"partials": partials})
 
@@ -529,7 +395,7 @@ TILED = Family(
         "k_slice": WIDTHS,
         **{f"{group}_{kind}": values for group in READS for kind, values in (("axis", ("m", "k")), ("width", WIDTHS))},
         **{f"{name}_width": WIDTHS for name in WRITES},
-        "split": SPLITS,
+        "split": split_k.SPLITS,
         "strategy": IndexMap.STRATEGIES,
     },
     rules=RULES,

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .index_maps import merged_offset
-from .tiles import cluster_sum, k_positions, load_tile, m_positions, store_sums, zero_sums
+from .tiles import cluster_sum, full_tile, k_positions, load_tile, m_positions, store_totals
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _load(
     k = walked + k_positions(TILE, ACCESS.k_share * (ACCESS.width if ACCESS.along_k else 1))
     offsets = merged_offset(m_first, m, m_divisors, strides[0], "divmod")
     offsets += merged_offset(k_first, k, k_divisors, strides[1], STRATEGY)
-    return load_tile(base, offsets, (m < m_count) & (k < k_count), ACCESS)
+    return load_tile(base, offsets, (m < m_count) & (k < k_count), ACCESS, 0, tl.float32)
 
 
 @triton.jit(do_not_specialize=["m_length", "k_length", "k_walk", "row"])
@@ -78,16 +78,16 @@ def sum_tiles(
     if OVERLAP:
         gdc_wait()
 
-    gamma_sums = zero_sums(TILE)
-    beta_sums = zero_sums(TILE)
+    gamma_sums = full_tile(TILE, 1, 0, tl.float32)
+    beta_sums = full_tile(TILE, 1, 0, tl.float32)
     walked = tl.zeros_like(k_first)
     while walked < k_count:
         dy_tile = _load(dy, strides[0], kept, reduced, walked, TILE, DY, STRATEGY)
         x_tile = _load(x, strides[1], kept, reduced, walked, TILE, X, STRATEGY)
         mean_tile = _load(mean, strides[2], kept, reduced, walked, TILE, MEAN, STRATEGY)
         inv_std_tile = _load(inv_std, strides[3], kept, reduced, walked, TILE, INV_STD, STRATEGY)
-        gamma_sums += tl.sum(dy_tile * ((x_tile - mean_tile) * inv_std_tile), 0)
-        beta_sums += tl.sum(dy_tile, 0)
+        gamma_sums += tl.sum(dy_tile * ((x_tile - mean_tile) * inv_std_tile), 0, keep_dims=True)
+        beta_sums += tl.sum(dy_tile, 0, keep_dims=True)
         walked += TILE.k_cluster * TILE.k_slice
     if OVERLAP:
         gdc_launch_dependents()
@@ -95,12 +95,11 @@ def sum_tiles(
     gamma = cluster_sum(gamma_sums, TILE)
     beta = cluster_sum(beta_sums, TILE)
     if tl.num_programs(1) == 1:
-        store_sums(dgamma, m_first, m_length, gamma, TILE, DGAMMA_WIDTH)
-        store_sums(dbeta, m_first, m_length, beta, TILE, DBETA_WIDTH)
+        store_totals(dgamma, m_first, m_length, gamma, TILE, DGAMMA_WIDTH)
+        store_totals(dbeta, m_first, m_length, beta, TILE, DBETA_WIDTH)
     else:
-        WIDTH: tl.constexpr = min(TILE.m_run, 4)
-        store_sums(partials + 2 * split * row, m_first, m_length, gamma, TILE, WIDTH)
-        store_sums(partials + (2 * split + 1) * row, m_first, m_length, beta, TILE, WIDTH)
+        store_totals(partials + 2 * split * row, m_first, m_length, gamma, TILE, TILE.m_run)
+        store_totals(partials + (2 * split + 1) * row, m_first, m_length, beta, TILE, TILE.m_run)
 
 
 @triton.jit(do_not_specialize=["m_length", "splits", "row"])
@@ -124,9 +123,9 @@ def add_splits(
     k = k_positions(TILE, 1).to(tl.int64)
     if OVERLAP:
         gdc_wait()
-    tile = load_tile(partials, (2 * k + output) * row + m, (m < m_length) & (k < splits), ACCESS)
-    totals = cluster_sum(tl.sum(tile, 0), TILE)
+    tile = load_tile(partials, (2 * k + output) * row + m, (m < m_length) & (k < splits), ACCESS, 0, tl.float32)
+    totals = cluster_sum(tl.sum(tile, 0, keep_dims=True), TILE)
     if output == 0:
-        store_sums(dgamma, m_first, m_length, totals, TILE, DGAMMA_WIDTH)
+        store_totals(dgamma, m_first, m_length, totals, TILE, DGAMMA_WIDTH)
     else:
-        store_sums(dbeta, m_first, m_length, totals, TILE, DBETA_WIDTH)
+        store_totals(dbeta, m_first, m_length, totals, TILE, DBETA_WIDTH)

@@ -1,7 +1,7 @@
 """Loads and stores of an (M, K) tile whose threads, slices and vector widths are exactly as asked.
 
 Triton chooses a load's thread layout itself: the vector goes on the most contiguous dim, threads on
-the next dims from last to first, and what is left over stays in registers. So every access here has
+the next most contiguous, and what is left over stays in registers. So every access here has
 the shape
 
     [K items, M items, slower cluster, faster cluster, vector]
@@ -21,7 +21,7 @@ class _Constants:
     def __post_init__(self) -> None:
         # Triton 3.6 does not take a plain int that it finds on an object for a compile-time constant.
         for name, value in vars(self).items():
-            object.__setattr__(self, name, tl.constexpr(value))
+            object.__setattr__(self, name, value if isinstance(value, tl.constexpr) else tl.constexpr(value))
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,19 @@ def k_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _vectors(base: tl.tensor, offsets: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    # The hints replace what the compiler inferred, so they both allow this width and forbid more.
-    BYTES: tl.constexpr = WIDTH * base.dtype.element_ty.primitive_bitwidth // 8
+    # The hints replace what the compiler inferred. The alignment allows this width and no more. The
+    # contiguity only ranks the dims, since Triton versions break ties between them differently.
+    BYTES: tl.constexpr = WIDTH * ((base.dtype.element_ty.primitive_bitwidth + 7) // 8)
     pointers = base + (offsets + _range_on(WIDTH, 4))
     return tl.max_contiguous(tl.multiple_of(pointers, [1, 1, 1, 1, BYTES]), [1, 1, 2, 4, 8])
 
 
 @triton.jit
-def load_tile(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
-    """Load the vectors that start at `offsets`, as fp32 [K slice, M slice, cluster, cluster]."""
-    values = tl.load(_vectors(base, offsets, ACCESS.width), mask=mask, other=0.0).to(tl.float32)
+def load_tile(
+    base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ACCESS: tl.constexpr, OTHER: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Load the vectors that start at `offsets`, as [K slice, M slice, slower cluster, faster cluster]."""
+    values = tl.load(_vectors(base, offsets, ACCESS.width), mask=mask, other=OTHER).to(DTYPE)
     K: tl.constexpr = values.shape[0] * (ACCESS.width if ACCESS.along_k else 1)
     M: tl.constexpr = values.shape[1] * (1 if ACCESS.along_k else ACCESS.width)
     SLOW: tl.constexpr = values.shape[2]
@@ -105,27 +108,35 @@ def load_tile(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ACCESS: tl.c
 
 
 @triton.jit
-def zero_sums(TILE: tl.constexpr) -> tl.tensor:
-    """Each thread's accumulators, one for each item of its M slice."""
+def per_item(positions: tl.tensor) -> tl.tensor:
+    """Positions without their vector dim, to go with a loaded tile."""
+    return tl.reshape(positions, (positions.shape[0], positions.shape[1], positions.shape[2], positions.shape[3]))
+
+
+@triton.jit
+def full_tile(TILE: tl.constexpr, K_ITEMS: tl.constexpr, VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Accumulators: `K_ITEMS` for each item of each thread's M slice."""
     if TILE.k_fastest:
-        return tl.zeros((TILE.m_slice, TILE.m_cluster, TILE.k_cluster), tl.float32)
+        return tl.full((K_ITEMS, TILE.m_slice, TILE.m_cluster, TILE.k_cluster), VALUE, DTYPE)
     else:
-        return tl.zeros((TILE.m_slice, TILE.k_cluster, TILE.m_cluster), tl.float32)
+        return tl.full((K_ITEMS, TILE.m_slice, TILE.k_cluster, TILE.m_cluster), VALUE, DTYPE)
 
 
 @triton.jit
 def cluster_sum(sums: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Add up the accumulators of the threads along K."""
-    return tl.sum(sums, 2 if TILE.k_fastest else 1, keep_dims=True)
+    """Add up the threads along K."""
+    return tl.sum(sums, 3 if TILE.k_fastest else 2, keep_dims=True)
 
 
 @triton.jit
-def store_sums(
-    base: tl.tensor, first: tl.tensor, length: tl.tensor, totals: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
+def store_totals(
+    base: tl.tensor, first: tl.tensor, length: tl.tensor, totals: tl.tensor, TILE: tl.constexpr, MOST: tl.constexpr
 ) -> None:
-    """Write a `cluster_sum` to a dense row from `first` on, through the first thread along K."""
-    totals = tl.reshape(totals, (1, TILE.m_slice // WIDTH, WIDTH, totals.shape[1], totals.shape[2]))
+    """Write a tile that is reduced along K to a dense row from `first` on, in vectors of up to `MOST` elements."""
+    WIDTH: tl.constexpr = min(MOST, 128 // base.dtype.element_ty.primitive_bitwidth)
+    totals = totals.to(base.dtype.element_ty)
+    totals = tl.reshape(totals, (1, TILE.m_slice // WIDTH, WIDTH, totals.shape[2], totals.shape[3]))
     m = first + m_positions(TILE, WIDTH)
     k = k_positions(TILE, TILE.k_slice)
-    mask = (m < length) & (k == 0)
+    mask = (m < length) & (k == 0)  # all threads along K hold the total
     tl.store(_vectors(base, m + k, WIDTH), tl.permute(totals, (0, 1, 3, 4, 2)), mask=mask)

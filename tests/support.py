@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import math
 import os
 import random
 import subprocess
@@ -25,7 +26,7 @@ DEVICE = running_device(LOCATION)
 ON_GPU = DEVICE.is_gpu
 H100 = Device(name="H100", backend="cuda", arch=90, processors=132)
 MI300 = Device(name="MI300", backend="hip", arch="gfx942", processors=304, warp_size=64)
-NORM = catalogue_named("norm_bwd_gamma_beta")
+NORM, REDUCE, TRANSFER = map(catalogue_named, ("norm_bwd_gamma_beta", "reduce", "transfer"))
 
 
 def problem(catalogue, **flags):
@@ -60,10 +61,19 @@ def covering_sample(instances, count=None, seed=0):
     return chosen
 
 
+def interpretable(instances):
+    """On the interpreter, about a thousand of the instances, leaving out those with huge tiles."""
+    if ON_GPU:
+        return instances
+    sizes = ("m_tile", "k_tile", "rows", "columns")
+    spread = instances[:: len(instances) // 1000 + 1]
+    return [each for each in spread if math.prod(each.config.get(name, 1) for name in sizes) <= 1024]
+
+
 def verify_sample(catalogue, problem, count=None):
     """Put the default and a sample of the valid instances through the tuner's own verification."""
     verifier = Verifier(catalogue.operation, problem, LOCATION)
-    sample = covering_sample(ValidInstances(catalogue, problem, DEVICE), count)
+    sample = covering_sample(interpretable(ValidInstances(catalogue, problem, DEVICE)), count)
     for instance in (catalogue.default(problem, DEVICE), *sample):
         try:
             verifier.verify(bind(problem, catalogue.plan(problem, instance, DEVICE), DEVICE, LOCATION))

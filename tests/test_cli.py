@@ -110,3 +110,16 @@ def test_bad_usage_exits_2_with_one_line_and_stores_nothing(tuner, db, line, wor
 def test_a_bad_worker_count_is_named(tuner, monkeypatch):
     monkeypatch.setenv("TUNER_WORKERS", "many")
     assert "TUNER_WORKERS" in tuner(f"tune {NORM} --shape 4x4", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "label"),
+    [
+        ("reduce --shape 6x40 --dims -1 --kind max --return-index --dtype bf16", "argmax 6x40 bf16 dims 1"),
+        ("transfer --shape 2x8x3 --permute 0,2,1 --out-dtype fp16", "2x8x3 fp32 permute 0,2,1 to 2x3x8 fp16"),
+    ],
+)
+def test_each_operation_has_its_command(tuner, flags, label):
+    [tuned] = json.loads(tuner(f"tune {flags} --trials 2 --json").out)
+    assert (tuned["problem"], tuned["trials"], tuned["failures"]) == (label, 2, [])
+    assert json.loads(tuner(f"explain {flags} --json").out)["instance"] == tuned["instance"]

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import H100, MI300, NORM, compile_instance, covering_sample, problem
+from support import H100, MI300, NORM, REDUCE, TRANSFER, compile_instance, covering_sample, problem
 
 from tuner.instances.norm_bwd_gamma_beta import NormProblem
 from tuner.registry.space import ValidInstances
@@ -87,7 +87,65 @@ def test_each_strategy_has_its_own_arithmetic():
     assert counts["no_carry"][0] == 1
 
 
-def test_the_default_compiles_for_amd():
-    layer_norm = problem(NORM, shape="8192x1024", dtype="bf16")
-    kernels = compile_instance(NORM, layer_norm, NORM.default(layer_norm, MI300), MI300)
-    assert len(kernels) == 2 and all("gfx942" in kernel["amdgcn"] for kernel in kernels)
+def sample(catalogue, family, count, **flags):
+    each = problem(catalogue, **flags)
+    instances = [instance for instance in ValidInstances(catalogue, each, H100)[::7] if instance.family == family]
+    return [
+        pytest.param(each, instance, id=f"{family}-{at}")
+        for at, instance in enumerate(covering_sample(instances, count))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("each", "instance"),
+    [
+        *sample(REDUCE, "rows", 4, shape="64x4096", dims="1", dtype="int8"),
+        *sample(REDUCE, "columns", 4, shape="32x4096", dims="0", dtype="bf16"),
+    ],
+)
+def test_a_reductions_width_and_reported_steps_are_in_the_compiled_code(each, instance):
+    config, main = instance.config, compile_instance(REDUCE, each, instance)[0]
+    items = config["m_tile"] * config["k_tile"] // (32 * config["m_warps"] * config["k_warps"])
+    assert access_bytes(main["ptx"], "ld") == [config["width"] * each.x.dtype.itemsize] * (items // config["width"])
+    [threads] = threads_by_dim(main["ttgir"])
+    k_lanes = threads[3 if instance.family == "rows" else 2] // config["k_warps"]
+    assert instance.traits == {"cross_lane": k_lanes > 1, "cross_warp": main["shared"] > 0}
+
+
+@pytest.mark.parametrize(
+    ("each", "instance"), sample(TRANSFER, "tiles", 4, shape="4x64x128", permute="0,2,1", dtype="bf16")
+)
+def test_a_transfers_widths_are_in_the_compiled_code(each, instance):
+    [kernel] = compile_instance(TRANSFER, each, instance)
+    assert set(access_bytes(kernel["ptx"], "ld")) == {2 * instance.config["src_width"]}
+    assert set(access_bytes(kernel["ptx"], "st")) == {2 * instance.config["out_width"]}
+
+
+@pytest.mark.parametrize(
+    ("each", "instance"),
+    [
+        *sample(TRANSFER, "lanes", 3, shape="8x1024x3", permute="0,2,1", dtype="bf16"),
+        *sample(TRANSFER, "lanes", 2, shape="8x4x1024", permute="0,2,1"),
+    ],
+)
+def test_lanes_shuffles_and_uses_no_shared_memory(each, instance):
+    [kernel] = compile_instance(TRANSFER, each, instance)
+    assert "shfl.sync" in kernel["ptx"] and kernel["shared"] == 0
+    assert {*access_bytes(kernel["ptx"], "ld"), *access_bytes(kernel["ptx"], "st")} == {
+        instance.config["width"] * each.src.dtype.itemsize
+    }
+
+
+@pytest.mark.parametrize(
+    ("catalogue", "flags"),
+    [
+        (NORM, {"shape": "8192x1024"}),
+        (REDUCE, {"shape": "16x50257", "dims": "1", "kind": "max", "return_index": "true"}),
+        (TRANSFER, {"shape": "512x512", "permute": "1,0"}),
+        (TRANSFER, {"shape": "512x3", "permute": "1,0"}),
+    ],
+)
+def test_the_default_compiles_for_amd(catalogue, flags):
+    each = problem(catalogue, dtype="bf16", **flags)
+    kernels = compile_instance(catalogue, each, catalogue.default(each, MI300), MI300)
+    assert kernels and all("gfx942" in kernel["amdgcn"] for kernel in kernels)

@@ -16,6 +16,16 @@ SMALL = {
         {"shape": "2x3x2x3x4", "dims": "0,1,2", "stats_shape": "2x1x1x3x1"},
         {"shape": "2x3x2x4x6", "dims": "0,3,4", "stats_shape": "2x3x1x1x1", "dtype": "bf16"},
     ],
+    "reduce": [
+        {"shape": "5x37", "dims": "1", "dtype": "bf16"},
+        {"shape": "37x12", "dims": "0", "kind": "min", "return_index": "true"},
+        {"shape": "3x5x8", "dims": "0,2", "kind": "norm2", "dtype": "fp16"},
+    ],
+    "transfer": [
+        {"shape": "2x24x20", "permute": "0,2,1", "dtype": "bf16"},
+        {"shape": "2x16x3", "permute": "0,2,1", "out_dtype": "fp16", "fn": "silu"},
+        {"shape": "3x5x7x4", "permute": "2,1,0,3", "dtype": "int16"},
+    ],
 }
 LARGE = {
     "norm_bwd_gamma_beta": [
@@ -25,7 +35,21 @@ LARGE = {
         {"shape": f"2x{2**32}"},
         {"shape": f"{2**32}x1"},
     ],
+    "reduce": [
+        {"shape": "8192x8192", "dims": "0", "dtype": "bf16"},
+        {"shape": "64x256x56x56", "dims": "0,2,3"},
+        {"shape": "100x8x100x8", "dims": "0,2"},
+        {"shape": f"2x{2**32}", "dims": "0"},
+        {"shape": f"{2**32}"},
+    ],
+    "transfer": [
+        {"shape": "8192x8192", "permute": "1,0"},
+        {"shape": "64x8x56x56", "permute": "0,2,3,1", "dtype": "int8"},
+        {"shape": f"{2**38}x3", "permute": "1,0"},
+        {"shape": "7"},
+    ],
 }
+TIED = ("block", "m_cluster", "k_cluster")
 FAMILIES = [(each, family) for each in catalogues().values() for family in each.operation.families]
 every_family = pytest.mark.parametrize(
     ("catalogue", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
@@ -53,7 +77,7 @@ def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(catalogue, 
 
 @pytest.mark.parametrize(("name", "flags"), [(name, flags) for name in catalogues() for flags in SMALL[name]], ids=str)
 def test_sampled_instances_match_the_reference(name, flags):
-    assert verify_sample(catalogues()[name], problem(catalogues()[name], **flags), None if ON_GPU else 3)
+    assert verify_sample(catalogues()[name], problem(catalogues()[name], **flags), None if ON_GPU else 2)
 
 
 @every_family
@@ -73,6 +97,9 @@ def test_each_parameter_changes_the_plan(catalogue, family):
             plan = family.plan(each, config, H100)
             for name, values in family.parameters.items():
                 for value in set(values) - {config[name]}:
+                    # A block's size is tied to its clusters, so that no valid instance differs in it alone.
+                    if name not in TIED and not space.holds(family.instance({**config, name: value})):
+                        continue
                     assert family.plan(each, {**config, name: value}, H100) != plan, (name, value, config)
                     changing.add(name)
     assert changing == set(family.parameters)

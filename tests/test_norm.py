@@ -17,7 +17,7 @@ from support import (
     randn,
     verify_sample,
 )
-from views import FLOATS, views
+from views import FLOATS, shapes, views
 
 from tuner import ops
 from tuner.instances.norm_bwd_gamma_beta import NormProblem, reference
@@ -85,11 +85,7 @@ def test_layouts_in_guarded_memory(dy, x):
 @settings(max_examples=25)
 @given(st.data())
 def test_random_ranks_dims_strides_offsets_dtypes_and_empty_dims(data):
-    shape = data.draw(
-        st.lists(st.sampled_from([1, 2, 2, 3, 4, 8, 0]), min_size=2, max_size=6).filter(
-            lambda s: torch.Size(s).numel() < 200
-        )
-    )
+    shape = data.draw(shapes(2, 150))
     dims = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
     stats = [n if data.draw(st.booleans()) else 1 for n in shape]
     arguments = *(data.draw(views(each, data.draw(FLOATS))) for each in (shape, shape, stats, stats)), dims

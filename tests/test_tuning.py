@@ -1,12 +1,13 @@
 """Budgets, resuming, the final, and the sampler."""
 
+import dataclasses
 import random
 import sqlite3
 
 import optuna
 import planted
 import pytest
-from support import layer_norm_arguments
+from support import ON_GPU, layer_norm_arguments
 
 import tuner
 from tuner.tuning.final import choose
@@ -99,3 +100,20 @@ def test_a_search_can_use_up_its_candidates():
         asked.append(study.ask())
         study.tell(asked[-1], 1 + random.Random(len(asked)).random())
     assert sorted(each.config["a"] for each in asked) == [a for a in range(20) if a != 7]
+
+
+def test_a_family_that_is_far_behind_gets_few_trials():
+    sound = planted.dispatcher("none").operation
+
+    def family(name, effort):
+        def plan(problem, config, device):
+            return planted.plan(problem, {"fault": "none", "effort": effort}, device)
+
+        return tuner.Family(name=name, parameters={"copy": range(40)}, default=lambda *_: {"copy": 0}, plan=plan)
+
+    function = tuner.Dispatcher(dataclasses.replace(sound, families=[family("slow", 1), family("fast", 0)]))
+    tuned = function.tune(*layer_norm_arguments(), trials=40, sampler="random", quiet=True)
+    slow = [trial for trial in tuned.trials if trial.stage == "search" and trial.instance.startswith("slow")]
+    assert tuned.instance.family == "fast"
+    assert any(trial.status == "slow" for trial in slow)
+    assert len(slow) < 16 or ON_GPU  # there, many are asked for while the first binary compiles

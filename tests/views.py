@@ -1,10 +1,22 @@
 """Hypothesis strategies for tensors with awkward layouts."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 from support import LOCATION
 
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+DTYPES = FLOATS | st.sampled_from(
+    [torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+)
+
+
+def shapes(least_rank, most_elements):
+    lengths = st.sampled_from([1, 2, 2, 3, 3, 4, 4, 8, 8, 16, 37, 0])
+    return st.lists(lengths, min_size=least_rank, max_size=6).filter(
+        lambda s: math.prod(filter(None, s)) <= most_elements
+    )
 
 
 @st.composite
@@ -23,5 +35,7 @@ def views(draw, shape, dtype, broadcast=True):
             stride = strides[dim] * max(shape[dim], 1) + (kind == "padded") * draw(st.sampled_from([1, 8]))
     offset = draw(st.sampled_from([0, 0, 0, 1, 2, 4]))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    storage = torch.randint(-3, 4, (stride + offset,), generator=generator).to(LOCATION, dtype)
+    storage = torch.randint(0 if dtype == torch.uint8 else -3, 4, (stride + offset,), generator=generator).to(
+        LOCATION, dtype
+    )
     return storage.as_strided(shape, strides, offset)

@@ -103,10 +103,13 @@ def run_explain(arguments: Namespace) -> None:
         families.append(counts | {"preferred": space.size, "refused": [asdict(each) for each in space.refused]})
     about = {"operation": catalogue.operation.name, "problem": problem.label, "device": device.name}
     if arguments.json:
-        return _print_json(about | vars(selection) | {"instance": selection.instance.name, "families": families})
+        picked = {"instance": selection.instance.name, "traits": selection.instance.traits}
+        return _print_json(about | vars(selection) | picked | {"families": families})
     out = console()
     out.print("{operation} of {problem} on {device}".format(**about))
     out.print(f"picks {selection.instance.name}")
+    for trait, value in selection.instance.traits.items():
+        out.print(f"  {trait}: {value}")
     out.print(f"source: {selection.source}{' (stale)' if selection.stale else ''}, because {selection.reason}\n")
     for family in families:
         out.print("family {family}: {valid:,} of {combinations:,} valid, {preferred:,} searched".format(**family))

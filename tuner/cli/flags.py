@@ -41,12 +41,17 @@ def _dtype(text: str) -> torch.dtype:
     return dtype
 
 
+def _truth(text: str) -> bool:
+    return bool(("false", "true", "no", "yes", "0", "1").index(text.lower()) % 2)
+
+
 _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     tuple[int, ...]: (_integers, "whole numbers joined by x or commas"),
     torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
+    bool: (_truth, "true or false"),
     int: (int, "a whole number"),
     float: (float, "a number"),
-    str: (str, "text"),
+    str: (str.lower, "a name"),
 }
 
 
@@ -80,7 +85,7 @@ def flags_of(catalogue: Catalogue) -> list[Flag]:
         if isinstance(kind, UnionType):
             [kind] = set(typing.get_args(kind)) - {NoneType}
         default = parameter.default
-        if default not in (None, parameter.empty):
+        if kind is not bool and default not in (None, parameter.empty):
             text += f" (default: {dtype_name(default) if isinstance(default, torch.dtype) else default})"
         flags.append(Flag(name, kind, text, required=default is parameter.empty))
     return flags
@@ -91,7 +96,8 @@ def add_flags(parser: argparse.ArgumentParser, operation: str) -> list[str]:
     catalogue = catalogue_named(operation)
     group = parser.add_argument_group(catalogue.operation.name)
     for flag in flags_of(catalogue):
-        group.add_argument(flag.option, dest=f"flag_{flag.name}", metavar=flag.name.upper(), help=flag.help)
+        value: dict[str, Any] = {"action": "store_const", "const": "true"} if flag.kind is bool else {}
+        group.add_argument(flag.option, dest=f"flag_{flag.name}", metavar=flag.name.upper(), help=flag.help, **value)
     return [flag.option for flag in flags_of(catalogue)]
 
 

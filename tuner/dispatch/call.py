@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tuner.dispatch.destinations import refuse_self_overlap
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Operation
 from tuner.registry.problem import Problem
@@ -16,7 +17,8 @@ from tuner.registry.problem import Problem
 class Call:
     problem: Problem
     location: torch.device
-    order: tuple[int, ...]  # where each of the problem's inputs is among the call's tensors
+    given: tuple[str, ...]  # the outputs that the caller supplies
+    order: tuple[int, ...]  # where the problem's inputs, then those outputs, are among the call's tensors
 
 
 def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
@@ -25,8 +27,8 @@ def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, A
         signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{operation.name}() {error}") from None
-    given = dict(zip(signature.parameters, args, strict=False)) | dict(kwargs)
-    tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+    named = dict(zip(signature.parameters, args, strict=False)) | dict(kwargs)
+    tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
         if tensor.device.type not in ("cuda", "cpu"):
             raise ArgumentError(f"{name}: expected a tensor on a GPU or the CPU, got one on {tensor.device}")
@@ -35,11 +37,14 @@ def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, A
         if tensor.is_neg():
             raise ArgumentError(f"{name}: its negation is lazy, so call resolve_neg() on it first")
     problem = operation.problem.from_call(*args, **kwargs)
-    if unexpected := [name for name in tensors if name not in problem.inputs]:
+    given = tuple(name for name in problem.outputs if name in tensors)
+    if unexpected := [name for name in tensors if name not in (*problem.inputs, *given)]:
         raise ArgumentError(f"{unexpected[0]}: expected a plain value, got a tensor")
     devices = [tensor.device for tensor in tensors.values()]
     location = max(devices, key=devices.count)
     for name, tensor in tensors.items():
         if tensor.device != location:
             raise ArgumentError(f"{name}: expected device {location}, like the other tensors, got {tensor.device}")
-    return Call(problem, location, tuple(list(tensors).index(name) for name in problem.inputs))
+    for name in given:
+        refuse_self_overlap(name, problem.outputs[name])
+    return Call(problem, location, given, tuple(list(tensors).index(name) for name in (*problem.inputs, *given)))

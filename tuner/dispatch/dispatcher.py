@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tuner import settings
 from tuner.dispatch.call import Call, parse_call
+from tuner.dispatch.destinations import Run, guard_destinations
 from tuner.dispatch.selection import Selection, select
 from tuner.errors import ArgumentError, NotTunedError, TuningError
 from tuner.registry.family import Instance
@@ -36,7 +37,7 @@ class Dispatcher:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
         self._catalogue = Catalogue(operation)
-        self._cache: dict[Hashable, Callable[[Tensors], Tensors]] = {}
+        self._cache: dict[Hashable, Run] = {}
         self._miss_lock = threading.RLock()
         settings.on_configure(self._forget)
 
@@ -119,8 +120,8 @@ class Dispatcher:
             print_winners(console(stderr=True), [outcome.summary()])
         return outcome
 
-    def _miss(self, key: Hashable, call: Call, forced: Instance | str | None) -> Callable[[Tensors], Tensors]:
-        problem, order, device = call.problem, call.order, running_device(call.location)
+    def _miss(self, key: Hashable, call: Call, forced: Instance | str | None) -> Run:
+        problem, device = call.problem, running_device(call.location)
         with self._miss_lock:
             if forced is None:
                 instance = self._choose(call)
@@ -128,9 +129,11 @@ class Dispatcher:
                 instance = self._catalogue.resolve(forced)
                 if refusal := self._catalogue.refusal(problem, instance, device):
                     raise ArgumentError(refusal)
-            executable = bind(problem, self._catalogue.plan(problem, instance, device), device, call.location)
-            in_order = order == tuple(range(len(order)))
-            run = executable if in_order else lambda tensors: executable([tensors[at] for at in order])
+            run: Run = bind(problem, self._catalogue.plan(problem, instance, device), device, call.location, call.given)
+            if call.given:
+                run = guard_destinations(run, problem, call.given)
+            if call.order != tuple(range(len(call.order))):
+                run = _reordered(run, call.order)
             if key is not None:
                 if len(self._cache) >= CACHED_CALLS:
                     del self._cache[next(iter(self._cache))]
@@ -160,13 +163,19 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: 
     return tuple(key)
 
 
+def _reordered(run: Run, order: tuple[int, ...]) -> Run:
+    return lambda tensors: run([tensors[at] for at in order])
+
+
 class _NoGradient(torch.autograd.Function):
     """Makes a backward pass through an operation fail, where it would silently lose its gradients."""
 
     @staticmethod
-    def forward(context: Any, name: str, run: Callable[[Tensors], Tensors], *tensors: Tensor) -> Tensors:
+    def forward(context: Any, name: str, run: Run, *tensors: Tensor) -> Tensors:
         context.operation = name
-        return tuple(run(tensors))
+        outputs = tuple(run(tensors))
+        context.mark_dirty(*(output for output in outputs if any(output is tensor for tensor in tensors)))
+        return outputs
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:

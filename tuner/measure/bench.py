@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from tuner.measure.ceiling import read_ceiling
+from tuner.measure.ceiling import ceiling
 from tuner.measure.clock import Call, Clock, GraphClock, WallClock, copies_to_overflow_cache, interleave, time_once
 from tuner.measure.guarded import Guarded
 from tuner.measure.verifier import Verifier
@@ -30,7 +30,7 @@ _FINAL_ROUNDS = 15
 class Bench:
     def __init__(self, operation: Operation, problem: Problem, device: Device, location: torch.device) -> None:
         self._problem, self._device, self._location = problem, device, location
-        self.ceiling = read_ceiling(location) if device.is_gpu else None
+        self.ceiling = ceiling(problem, location) if device.is_gpu else None
         self._verifier = Verifier(operation, problem, location)
         self._best = math.inf
         copies = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1

@@ -4,8 +4,10 @@ import torch
 
 # What a long fp32 sum may lose, on top of the rounding of the output.
 _ACCUMULATION = 1e-4
-# Up to here a sum of small integers is exact in fp32 whatever its order, with room for its partial sums.
-_EXACT_LIMIT = 2**22
+# What an exact result may still lose, in a last division or square root: two units in fp32's last place.
+_LAST_STEP = 2**-22
+# Up to here a sum of small integers is exact in fp32 whatever its order, and a difference of 1 shows.
+_EXACT_LIMIT = 2**21
 
 
 def mismatch(
@@ -14,7 +16,7 @@ def mismatch(
     """What is wrong with `actual`, or None.
 
     Errors count relative to the reference's RMS: a fixed bound would pass zeros in place of small
-    values. With `exact`, each value that the output's dtype can hold must also match to the bit.
+    values. With `exact`, each value that the output's dtype can hold must also be met exactly.
     """
     if actual.shape != expected.shape:
         return f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
@@ -34,7 +36,7 @@ def mismatch(
         return _describe(far, actual, expected, "are outside the error bound")
     if (rms := float(error.square().mean().sqrt() / scale)) > tolerance:
         return f"has a relative RMS error of {rms:.2g}, over the bound of {tolerance:.2g}"
-    if exact and (inexact := differs & (rounded == expected) & (size < _EXACT_LIMIT)).any():
+    if exact and (inexact := (error > _LAST_STEP * size) & (rounded == expected) & (size < _EXACT_LIMIT)).any():
         return _describe(inexact, actual, expected, "differ on inputs whose result is exact")
     return None
 

@@ -25,6 +25,12 @@ class Instance:
 
     family: str
     config: Config
+    _traits: Callable[[Config], Mapping[str, Any]] | None = field(default=None, compare=False)
+
+    @property
+    def traits(self) -> Mapping[str, Any]:
+        """What the family reports of this config, beyond its parameters."""
+        return self._traits(self.config) if self._traits else {}
 
     @property
     def name(self) -> str:
@@ -52,6 +58,7 @@ class Family:
     default: `(problem, device)` -> the config to use without tuning.
     plan: `(problem, config, device)` -> what to launch.
     implied: for a parameter added later, its value in the names that were stored without it.
+    traits: `(config)` -> facts that follow from a config, which its instance reports.
     """
 
     name: str
@@ -61,6 +68,7 @@ class Family:
     rules: Sequence[Rule] = ()
     preferences: Sequence[Rule] = ()
     implied: Config = field(default_factory=dict)
+    traits: Callable[[Config], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         for name in (self.name, *self.parameters):
@@ -84,4 +92,4 @@ class Family:
             if str(given[name]) not in by_text:
                 raise ArgumentError(f"instance: {name} must be one of {', '.join(by_text)}, got {given[name]}")
             resolved[name] = by_text[str(given[name])]
-        return Instance(family=self.name, config=resolved)
+        return Instance(family=self.name, config=resolved, _traits=self.traits)

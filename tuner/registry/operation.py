@@ -23,8 +23,10 @@ class Operation:
 
     reference: `(problem, **inputs)` -> the outputs in float64 (or their own dtype, if integers).
     families: the first whose default passes its rules gives the operation's default.
-    eager: torch's own implementation, called like `reference`. It runs on CPU tensors, and competes
-        on a GPU as the instance `torch`. Without it, CPU tensors get the reference, cast.
+    eager: torch's own implementation, called like `reference`, and also given each output that a
+        caller may supply, to write into. It runs on CPU tensors, and competes on a GPU as the
+        instance `torch`. Without it, CPU tensors get the reference, cast.
+    eager_rules: rules that refuse the problems that `eager` cannot compute.
     tolerance: the RMS error allowed, relative to the reference's RMS, where the output dtype's own
         bound is too tight (TF32, fp8).
     """
@@ -34,6 +36,7 @@ class Operation:
     reference: Callable[..., Any]
     families: Sequence[Family]
     eager: Callable[..., Any] | None = None
+    eager_rules: Sequence[Rule] = ()
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
@@ -123,12 +126,15 @@ def _torch_family(operation: Operation) -> Family:
     return Family(
         name=TORCH.family,
         parameters={},
-        rules=[Rule(name="competes", check=competes)],
+        rules=[Rule(name="competes", check=competes), *operation.eager_rules],
         default=lambda problem, device: {},
         plan=lambda problem, config, device: plan,
     )
 
 
-def _cast_reference(reference: Callable[..., Any], problem: Problem, **inputs: torch.Tensor) -> list[torch.Tensor]:
-    outputs = as_tuple(reference(problem, **inputs))
-    return [output.to(spec.dtype) for output, spec in zip(outputs, problem.outputs.values(), strict=True)]
+def _cast_reference(reference: Callable[..., Any], problem: Problem, **tensors: torch.Tensor) -> list[torch.Tensor]:
+    results = as_tuple(reference(problem, **{name: tensors[name] for name in problem.inputs}))
+    return [
+        tensors[name].copy_(result) if name in tensors else result.to(spec.dtype)
+        for result, (name, spec) in zip(results, problem.outputs.items(), strict=True)
+    ]

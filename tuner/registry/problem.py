@@ -1,5 +1,6 @@
 """The description of one call."""
 
+import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from tuner.registry.fingerprint import fingerprint
 from tuner.registry.tensors import TensorSpec, dtype_name, stored_bytes, stored_shape
 
 Fill = Callable[[Mapping[str, torch.Tensor]], None]
@@ -17,7 +19,8 @@ Fill = Callable[[Mapping[str, torch.Tensor]], None]
 class Problem(ABC):
     """All that decides which instance is valid and fastest for a call: layouts, dtypes and options.
 
-    Subclass it as a frozen dataclass. Fields hold `TensorSpec`s, dtypes, and what JSON can hold.
+    Subclass it as a frozen dataclass. Fields hold `TensorSpec`s, dtypes, functions, and what JSON
+    can hold. A field with `compare=False` is no part of the key, so it must not matter to a kernel.
     """
 
     # A classmethod with the operation's public signature. It checks the arguments and describes them.
@@ -27,14 +30,15 @@ class Problem(ABC):
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        """The tensors that are read, named as in `from_call`. By default, the `TensorSpec` fields."""
+        """The tensors that are read, named as in `from_call`. By default, the other `TensorSpec` fields."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, TensorSpec)}
+        outputs = self.outputs
+        return {name: value for name, value in values.items() if isinstance(value, TensorSpec) and name not in outputs}
 
     @property
     @abstractmethod
     def outputs(self) -> dict[str, TensorSpec]:
-        """The tensors that a call returns, in order."""
+        """The tensors that a call returns, in order. The caller may supply one that `from_call` has a parameter for."""
 
     @property
     @abstractmethod
@@ -49,9 +53,7 @@ class Problem(ABC):
     @property
     def label(self) -> str:
         """A short name for tables. By default, the first input's shape and dtype."""
-        spec = next(iter(self.inputs.values()))
-        layout = "" if spec == TensorSpec.dense(spec.shape, spec.dtype) else " (view)"
-        return f"{'x'.join(map(str, spec.shape))} {dtype_name(spec.dtype)}{layout}"
+        return next(iter(self.inputs.values())).label
 
     def fill_random(self, inputs: Mapping[str, torch.Tensor]) -> None:
         """Fill the inputs, in place, with typical values. A broadcast dim arrives with length 1."""
@@ -64,7 +66,7 @@ class Problem(ABC):
     def exact_fills(self) -> Sequence[Fill]:
         """Functions like `fill_random` whose values make fp32 arithmetic exact, in any order.
 
-        On such inputs a candidate must match the reference to the bit, which finds errors that no
+        On such inputs a candidate must match the reference exactly, which finds errors that no
         tolerance can, such as one row missing from a long sum.
         """
         return ()
@@ -88,6 +90,11 @@ def fill_inputs(problem: Problem, inputs: Mapping[str, torch.Tensor], fill: Fill
     fill({name: inputs[name].as_strided(stored_shape(spec), spec.strides) for name, spec in problem.inputs.items()})
 
 
+def destinations(problem: Problem) -> tuple[str, ...]:
+    """The outputs that a caller may supply."""
+    return tuple(name for name in problem.outputs if name in inspect.signature(problem.from_call).parameters)
+
+
 def problem_key(problem: Problem) -> str:
     """The problem as canonical JSON."""
     return json.dumps(problem, default=_plain, sort_keys=True, separators=(",", ":"))
@@ -98,5 +105,8 @@ def _plain(value: Any) -> Any:
         return dtype_name(value)
     if is_dataclass(value):
         # Defaults are left out, so that a field added later does not orphan the stored entries.
-        return {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
+        values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
+        return {field.name: each for field, each in values.items() if each != field.default}
+    if callable(value):
+        return f"{value.__name__}@{fingerprint(value)}"
     raise TypeError(f"a problem's fields must be JSON-able, got a {type(value).__name__}")

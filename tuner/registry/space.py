@@ -78,14 +78,17 @@ class Space:
         order = [(name, names.index(name)) for name in self.family.parameters]
         for rows in itertools.product(*(table.rows for table in self._tables)):
             values = sum(rows, ())
-            yield Instance(family=self.family.name, config={name: values[at] for name, at in order})
+            yield self._instance({name: values[at] for name, at in order})
 
     def at(self, index: int) -> Instance:
         config: dict[str, Any] = {}
         for table in reversed(self._tables):
             index, row = divmod(index, len(table.rows))
             config.update(zip(table.names, table.rows[row], strict=True))
-        return Instance(family=self.family.name, config={name: config[name] for name in self.family.parameters})
+        return self._instance({name: config[name] for name in self.family.parameters})
+
+    def _instance(self, config: dict[str, Any]) -> Instance:
+        return Instance(family=self.family.name, config=config, _traits=self.family.traits)
 
     def holds(self, instance: Instance) -> bool:
         config = instance.config

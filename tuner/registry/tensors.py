@@ -49,6 +49,12 @@ class TensorSpec:
         return replace(self, shape=tuple(shape), strides=(0,) * missing + self.strides)
 
     @property
+    def label(self) -> str:
+        """Such as `8192x4096 bf16`, and `(view)` after it unless the tensor is dense and aligned."""
+        layout = "" if self == self.dense(self.shape, self.dtype) else " (view)"
+        return f"{'x'.join(map(str, self.shape)) or 'scalar'} {dtype_name(self.dtype)}{layout}"
+
+    @property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
         if 0 in self.shape:

@@ -1,7 +1,7 @@
 """A plan, compiled and bound, with nothing left to do per call but allocate and launch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from tuner.registry.device import Device
 from tuner.registry.operation import as_tuple
 from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
-from tuner.registry.problem import Problem
+from tuner.registry.problem import Problem, destinations
 from tuner.registry.tensors import TensorSpec
 from tuner.runtime.triton_api import Binary, interpret
 
@@ -25,79 +25,105 @@ def nonempty_launches(plan: Plan | TorchPlan) -> list[Launch]:
     return [launch for launch in plan.launches if math.prod(launch.grid)] if isinstance(plan, Plan) else []
 
 
-def bind(problem: Problem, plan: Plan | TorchPlan, device: Device, location: torch.device) -> "Executable":
+def bind(
+    problem: Problem, plan: Plan | TorchPlan, device: Device, location: torch.device, given: Sequence[str] = ()
+) -> "Executable":
+    """`given` names the outputs that each call brings along, after its inputs."""
     if isinstance(plan, TorchPlan):
-        return TorchCall(problem, plan)
-    return (CompiledLaunches if device.is_gpu else InterpretedLaunches)(problem, plan, device, location)
+        return TorchCall(problem, plan, location, given)
+    return (CompiledLaunches if device.is_gpu else InterpretedLaunches)(problem, plan, device, location, given)
 
 
-class TorchCall:
-    def __init__(self, problem: Problem, plan: TorchPlan) -> None:
-        self._problem, self._function, self._names = problem, plan.function, tuple(problem.inputs)
-
-    def __call__(self, inputs: Tensors) -> Tensors:
-        return as_tuple(self._function(self._problem, **dict(zip(self._names, inputs, strict=True))))
-
-
-class Launches:
+class Executable:
     """Holds no state of a call, so threads and streams can share it."""
 
-    def __init__(self, problem: Problem, plan: Plan, device: Device, location: torch.device) -> None:
-        self.workspace = plan.workspace
+    def __init__(self, brought: Sequence[str], allocated: Mapping[str, TensorSpec], location: torch.device) -> None:
+        self._names = [*brought, *allocated]
         self._location = location
-        self._specs = plan_specs(problem, plan)
-        self._launches = nonempty_launches(plan)
-        self._outputs = len(problem.outputs)
-        allocated = (*problem.outputs.values(), *plan.workspace.values())
-        self._layouts = [(spec.shape, _allocation_strides(spec), spec.dtype) for spec in allocated]
+        self._layouts = [(spec.shape, _allocation_strides(spec), spec.dtype) for spec in allocated.values()]
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def _complete(self, tensors: Tensors) -> list[torch.Tensor]:
+        """A tensor for each of `_names`."""
+        complete = list(tensors)
+        for shape, strides, dtype in self._layouts:
+            complete.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._location))
+        return complete
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        raise NotImplementedError
+
+
+class TorchCall(Executable):
+    def __init__(self, problem: Problem, plan: TorchPlan, location: torch.device, given: Sequence[str]) -> None:
+        allocated = {name: problem.outputs[name] for name in destinations(problem) if name not in given}
+        super().__init__([*problem.inputs, *given], allocated, location)
+        self._problem, self._function = problem, plan.function
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return as_tuple(self._function(self._problem, **dict(zip(self._names, self._complete(tensors), strict=True))))
+
+
+class Launches(Executable):
+    def __init__(
+        self, problem: Problem, plan: Plan, device: Device, location: torch.device, given: Sequence[str]
+    ) -> None:
+        self.workspace = {name: spec for name, spec in plan.workspace.items() if spec.span}
+        allocated = {name: spec for name, spec in problem.outputs.items() if name not in given} | self.workspace
+        super().__init__([*problem.inputs, *given], allocated, location)
+        self._outputs = [self._names.index(name) for name in problem.outputs]
+        self._specs = plan_specs(problem, plan)
+        self._steps = [self._step(launch, device) for launch in nonempty_launches(plan)]
+
+    def __call__(self, tensors: Tensors) -> Tensors:
         # torch's allocator orders memory by stream, so the workspace can be let go as soon as it is launched on.
-        location = self._location
-        new = [torch.empty_strided(n, strides, dtype=dtype, device=location) for n, strides, dtype in self._layouts]
-        self.launch([*inputs, *new])
-        return new[: self._outputs]
+        complete = self._complete(tensors)
+        self.launch(complete)
+        return [complete[at] for at in self._outputs]
+
+    def _step(self, launch: Launch, device: Device) -> Any:
+        raise NotImplementedError
 
     def launch(self, tensors: Tensors) -> None:
-        """Run on given inputs, outputs and workspace, in that order."""
+        """Run on the inputs, the outputs (the given ones first) and the workspace, in that order."""
         raise NotImplementedError
 
 
 class InterpretedLaunches(Launches):
+    def _step(self, launch: Launch, device: Device) -> Launch:
+        return launch
+
     def launch(self, tensors: Tensors) -> None:
-        named = dict(zip(self._specs, tensors, strict=True))
-        for launch in self._launches:
-            interpret(launch, named)
+        empty = {name: torch.empty(0, dtype=spec.dtype) for name, spec in self._specs.items()}
+        for launch in self._steps:
+            interpret(launch, empty | dict(zip(self._names, tensors, strict=True)))
 
 
 class CompiledLaunches(Launches):
-    def __init__(self, problem: Problem, plan: Plan, device: Device, location: torch.device) -> None:
-        super().__init__(problem, plan, device, location)
-        self._index = location.index
-        with torch.cuda.device(location):
-            self._steps = [self._step(launch, device) for launch in self._launches]
-
     def _step(self, launch: Launch, device: Device) -> tuple[Callable[..., None], list[Any], list[tuple[int, int]]]:
-        run, arguments, positions = Binary(launch, self._specs, device).load(self._index, launch.grid)
-        sources = [*self._specs, ""]
-        buffers = {name: value.name for name, value in launch.args.items() if isinstance(value, Buffer)} | {"": ""}
-        return run, arguments, [(positions[name], sources.index(buffer)) for name, buffer in buffers.items()]
+        """A launcher, its arguments, and which of a call's addresses go where among them."""
+        with torch.cuda.device(self._location):
+            run, arguments, positions = Binary(launch, self._specs, device).load(self._location.index, launch.grid)
+        slots = [(positions[""], len(self._names))]
+        for name, value in launch.args.items():
+            if isinstance(value, Buffer):
+                arguments[positions[name]] = 0  # an empty workspace stays a null pointer
+                if value.name in self._names:
+                    slots.append((positions[name], self._names.index(value.name)))
+        return run, arguments, slots
 
     def launch(self, tensors: Tensors) -> None:
-        if torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
+        index = self._location.index
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
                 return self.launch(tensors)
         # Given an address and not a tensor, the launcher skips a query of the driver.
         values = [tensor.data_ptr() for tensor in tensors]
-        values.append(torch._C._cuda_getCurrentRawStream(self._index))
+        values.append(torch._C._cuda_getCurrentRawStream(index))
         for run, template, slots in self._steps:
             arguments = template.copy()
             for position, source in slots:
                 arguments[position] = values[source]
             run(*arguments)
-
-
-Executable = TorchCall | Launches
 
 
 def _allocation_strides(spec: TensorSpec) -> tuple[int, ...]:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import triton_key
@@ -45,17 +48,29 @@ def jit_options(kernel: KernelInterface) -> dict[str, Any]:
 
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
+    with _interpreter_lock:
+        _interpret(launch, tensors)
+
+
+def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
+    from unittest.mock import patch
+
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
-    with _interpreter_lock:
-        options = builder.options
-        # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
-        builder.options = replace(options, sanitize_overflow=options.debug)
-        try:
-            launch.kernel[launch.grid](**_arguments(launch, tensors))
-        finally:
-            builder.options = options
+    options, cast = builder.options, builder.cast_impl
+
+    def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
+        # The interpreter truncates to bf16, where a GPU rounds to the nearest.
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+            return cast(source, target)
+        bits = torch.tensor(source.data.copy()).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+
+    # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
+    changes = {"options": replace(options, sanitize_overflow=options.debug), "cast_impl": cast_as_a_gpu_does}
+    with patch.multiple(builder, **changes), np.errstate(all="ignore"):
+        launch.kernel[launch.grid](**_arguments(launch, tensors))
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,9 @@ class Binary:
         self._options = {"enable_fp_fusion": True, **launch.options}
         arguments = _arguments(launch, {name: _Pointer(spec) for name, spec in specs.items()})
         self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(**arguments)
-        self.key = (id(self._kernel), repr(self._specialisation), repr(sorted(self._options.items())))
+        # Two functions can print alike, so those passed as arguments stand in the key as themselves.
+        functions = (self._kernel, *filter(is_kernel, launch.args.values()))
+        self.key = (functions, repr(self._specialisation), repr(sorted(self._options.items())))
 
     def compile(self) -> Any:
         """Compile, or fetch from Triton's cache on disk. No GPU is needed."""

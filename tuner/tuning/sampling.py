@@ -31,6 +31,7 @@ class FamilyStudy(BaseSampler):
         self._untried = np.ones(len(candidates), dtype=bool)
         self._guide, self._random = guide, np.random.default_rng(seed)
         self._asked: dict[Instance, optuna.Trial] = {}
+        self.times: list[float] = []  # what it has been told; infinite for a failure
         self._chosen = 0
         self._insisting = False
 
@@ -57,6 +58,10 @@ class FamilyStudy(BaseSampler):
     def untried(self) -> int:
         return int(self._untried.sum())
 
+    @property
+    def tried(self) -> int:
+        return len(self._candidates) - self.untried
+
     def can_ask(self, instance: Instance) -> bool:
         return instance in self._rows and bool(self._untried[self._rows[instance]])
 
@@ -71,7 +76,8 @@ class FamilyStudy(BaseSampler):
 
     def tell(self, instance: Instance, time: float | None) -> None:
         """Report a trial, asked for here or stored by an earlier run. A failure counts as the worst."""
-        value = math.inf if time is None else math.log(time)
+        self.times.append(math.inf if time is None else time)
+        value = math.log(self.times[-1])
         if instance in self._asked:
             self._study.tell(self._asked.pop(instance), value)
         elif self.can_ask(instance):

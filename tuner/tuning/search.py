@@ -1,6 +1,6 @@
 """The search: keep the compilers and the timing worker busy with what Optuna asks for."""
 
-import itertools
+import math
 import random
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -14,6 +14,8 @@ from tuner.tuning.task import Candidate, Task
 from tuner.workers.worker import Failure
 
 MOST_CANDIDATES = 200_000  # of one family; a larger space is searched through a random part of it
+_FAIR_TRIALS = 8
+_FAR_BEHIND = 1.5
 _TIMING_QUEUE = 2  # enough that the GPU does not wait while a trial is stored and the next is asked for
 
 
@@ -28,7 +30,6 @@ class Search:
                 self._studies[family.name] = FamilyStudy(
                     candidates, make_guide(options.sampler, options.seed), options.seed
                 )
-        self._turns = itertools.cycle(self._studies.values())
         earlier = {trial.instance: trial.time_us for trial in task.searched} | dict.fromkeys(task.history.wrong)
         for name, time in earlier.items():
             if (instance := task.usable(name)) and instance.family in self._studies:
@@ -78,12 +79,21 @@ class Search:
         if instance := next(first, None):
             self._studies[instance.family].ask(instance)
         else:
-            instance = next(study for study in self._turns if study.untried).ask()
+            instance = self._next_study().ask()
         self.remaining -= 1
         try:
             self._compiling.append(self._task.compile(instance))
         except Failure as failure:
             self._tell(instance, failure)
+
+    def _next_study(self) -> FamilyStudy:
+        """Families take turns, but one that is far behind after its first few trials waits for the others to end."""
+        best = min((time for study in self._studies.values() for time in study.times), default=math.inf)
+
+        def rank(study: FamilyStudy) -> tuple[bool, int]:
+            return len(study.times) >= _FAIR_TRIALS and min(study.times) > _FAR_BEHIND * best, study.tried
+
+        return min((study for study in self._studies.values() if study.untried), key=rank)
 
     def _advance(self) -> None:
         """Store what has been timed, and hand what has been compiled to the timing worker."""

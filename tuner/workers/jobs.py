@@ -47,7 +47,7 @@ def attach(state: WorkerState, location: torch.device) -> None:
 
 
 def prepare(state: WorkerState, operation: Operation, problem: Problem, device: Device) -> float | None:
-    """Draw fresh inputs for a problem. Returns the read ceiling, on a GPU."""
+    """Draw fresh inputs for a problem. Returns its ceiling, on a GPU."""
     if vars(state).pop("bench", None) and device.is_gpu:
         gc.collect(1)
         torch.cuda.empty_cache()

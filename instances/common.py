@@ -1,0 +1,97 @@
+"""Checks and arithmetic that the built-in operations share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tuner import ArgumentError, Device, IndexMap, TensorSpec
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+ALL_DTYPES = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+VECTOR_BYTES = 16
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def powers_of_two(most: int) -> tuple[int, ...]:
+    return tuple(1 << n for n in range(most.bit_length()))
+
+
+def spec_of(name: str, tensor: Any) -> TensorSpec:
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    return TensorSpec.of(tensor)
+
+
+def check_shape(shape: Sequence[int], least: int, most: int) -> None:
+    if not least <= len(shape) <= most or min(shape) < 0:
+        raise ArgumentError(f"shape: expected {least} to {most} lengths, none negative, got {tuple(shape)}")
+
+
+def check_dtypes(dtypes: Mapping[str, torch.dtype], allowed: Sequence[torch.dtype]) -> None:
+    for name, dtype in dtypes.items():
+        if dtype not in allowed:
+            names = ", ".join(str(each).removeprefix("torch.") for each in allowed)
+            raise ArgumentError(f"{name}: expected one of the dtypes {names}, got {dtype!r}")
+
+
+def vector_refusal(
+    name: str, spec: TensorSpec, width: int, *, length: int, strides: Sequence[int], where: str
+) -> str | None:
+    """Why a tensor cannot be accessed in vectors along a dim of `length`, whose stride is the last of `strides`."""
+    if width == 1:
+        return None
+    size, needs = width * spec.dtype.itemsize, f"{name}: vector width {width} needs"
+    if size > VECTOR_BYTES:
+        return f"{needs} {size} bytes of {spec.dtype}, and a vector is at most {VECTOR_BYTES}"
+    if length % width:
+        return f"{needs} a length divisible by {width} along {where}, got {length}"
+    if strides[-1] != 1:
+        return f"{needs} stride 1 along {where}, got {strides[-1]}"
+    if spec.alignment % size:
+        return f"{needs} a pointer aligned to {size} bytes, got {spec.alignment}"
+    if any(stride % width for stride in strides[:-1]):
+        return f"{needs} its other strides to be multiples of {width}, got strides {spec.strides}"
+    return None
+
+
+def last_dim_name(shape: Sequence[int], dims: Sequence[int], otherwise: str) -> str:
+    """How a refusal names the dim that a vector would run along."""
+    return next((f"dim {dim}" for dim in reversed(dims) if shape[dim] > 1), otherwise)
+
+
+def grid_refusal(name: str, programs: int) -> str | None:
+    return f"{name}: it needs {programs} programs, and a grid has under 2^31" if programs >= 2**31 else None
+
+
+def strategy_preference(strategy: str, *maps: IndexMap) -> str | None:
+    if strategy != "divmod" and all(len(each.lengths) == 1 for each in maps):
+        return "there is nothing to unravel"
+    return None
+
+
+def default_strategy(*maps: IndexMap) -> str:
+    merged = any(len(each.lengths) > 1 for each in maps)
+    return "magic" if merged and not any(each.refusal("magic", walk=1) for each in maps) else "divmod"
+
+
+def needs_wide_indices(*reaches: int) -> bool:
+    # Positions run past the end by up to a tile before they are masked.
+    return max(reaches) + 2**16 >= 2**31
+
+
+def can_overlap(device: Device) -> bool:
+    """Whether a launch can start while the kernel before it is finishing (programmatic dependent launch)."""
+    return device.backend == "cuda" and int(device.arch) >= 90
+
+
+def launch_options(threads: int, device: Device) -> dict[str, Any]:
+    return {"num_warps": threads // device.warp_size, **({"launch_pdl": True} if can_overlap(device) else {})}

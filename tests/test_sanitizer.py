@@ -1,0 +1,50 @@
+"""compute-sanitizer on a sample of each operation's instances."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+SCRIPT = """
+import sys, torch
+from support import *
+from tuner import ops
+from tuner.registry.space import ValidInstances
+
+catalogue = catalogue_named(sys.argv[1])
+each = problem(catalogue, **dict(word.split("=") for word in sys.argv[2:]))
+inputs = list(each.make_inputs(LOCATION).values())
+sample = [catalogue.default(each, DEVICE), *covering_sample(ValidInstances(catalogue, each, DEVICE), 4)]
+for instance in sample:
+    bind(each, catalogue.plan(each, instance, DEVICE), DEVICE, LOCATION)(inputs)
+torch.cuda.synchronize()
+print("launched", len(sample))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("tool", "words"),
+    [
+        ("memcheck", "norm_bwd_gamma_beta shape=301x72 dtype=bf16"),
+        ("memcheck", "reduce shape=9x4099 dims=1 kind=max return_index=true dtype=bf16"),
+        ("memcheck", "reduce shape=7x300x5x24 dims=0,1"),
+        ("racecheck", "reduce shape=300x72 dims=0 kind=min return_index=true"),
+        ("memcheck", "transfer shape=3x100x3 permute=0,2,1 dtype=bf16"),
+        ("memcheck", "transfer shape=3x72x40 permute=0,2,1 dtype=bf16"),
+        ("racecheck", "transfer shape=3x72x40 permute=0,2,1"),
+    ],
+)
+def test_the_sanitizer_finds_nothing(tool, words):
+    # Without the caching allocator each tensor is an allocation of its own, with exact bounds.
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--target-processes", "application-only"]
+    command += [sys.executable, "-c", SCRIPT, *words.split()]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "launched 5" in result.stdout and " 0 errors" in result.stdout.replace("(", " ")
