@@ -88,7 +88,7 @@ def _vectors(base: tl.tensor, offsets: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
     # contiguity only ranks the dims, since Triton versions break ties between them differently.
     BYTES: tl.constexpr = WIDTH * ((base.dtype.element_ty.primitive_bitwidth + 7) // 8)
     pointers = base + (offsets + _range_on(WIDTH, 4))
-    return tl.max_contiguous(tl.multiple_of(pointers, [1, 1, 1, 1, BYTES]), [1, 1, 2, 4, 8])
+    return tl.max_contiguous(tl.multiple_of(pointers, [1, 1, 1, 1, BYTES]), [1, 1, 2, 4, 16])
 
 
 @triton.jit

@@ -49,7 +49,6 @@ LARGE = {
         {"shape": "7"},
     ],
 }
-TIED = ("block", "m_cluster", "k_cluster")
 FAMILIES = [(each, family) for each in catalogues().values() for family in each.operation.families]
 every_family = pytest.mark.parametrize(
     ("catalogue", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
@@ -97,9 +96,9 @@ def test_each_parameter_changes_the_plan(catalogue, family):
             plan = family.plan(each, config, H100)
             for name, values in family.parameters.items():
                 for value in set(values) - {config[name]}:
-                    # A block's size is tied to its clusters, so that no valid instance differs in it alone.
-                    if name not in TIED and not space.holds(family.instance({**config, name: value})):
-                        continue
-                    assert family.plan(each, {**config, name: value}, H100) != plan, (name, value, config)
-                    changing.add(name)
+                    other = {**config, name: value}
+                    if family.plan(each, other, H100) != plan:
+                        changing.add(name)
+                    else:
+                        assert not space.holds(family.instance(other)), (name, value, config)
     assert changing == set(family.parameters)

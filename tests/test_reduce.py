@@ -181,7 +181,7 @@ def test_a_wrong_argument_is_named(name, arguments):
 def test_no_carry_is_searched_where_its_rule_allows():
     space = Space(REDUCE, "rows", problem(REDUCE, shape="64x64x56x56", dims="0,2,3", dtype="bf16"), H100)
     space.narrow()
-    assert {each.config["split"] for each in space if each.config["strategy"] == "no_carry"} == {64}
+    assert {each.config["split"] for each in space if each.config["strategy"] == "no_carry"} == {64, 128}
 
 
 CK_CASES = [

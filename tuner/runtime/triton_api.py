@@ -61,8 +61,8 @@ def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
     options, cast = builder.options, builder.cast_impl
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
-        # The interpreter truncates to bf16, where a GPU rounds to the nearest.
-        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+        # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
+        if target.scalar != tl.bfloat16 or source.dtype.scalar == tl.bfloat16:
             return cast(source, target)
         bits = torch.tensor(source.data.copy()).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)

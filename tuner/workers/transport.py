@@ -37,4 +37,6 @@ def _kernel(function: Callable[..., None], source: list[str], options: dict[str,
     # Triton reads a kernel's source, and a notebook's cells are in no file.
     name = function.__code__.co_filename
     linecache.cache[name] = (0, None, source, name)
+    # Only the globals that it uses have come along, and the interpreter looks for this module among them.
+    function.__globals__["_triton_language"] = triton.language
     return triton.jit(function, **options)

@@ -1,0 +1,43 @@
+"""The package as a user gets it: built, installed elsewhere, and used from a script."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, output_of, python
+
+
+@pytest.mark.parametrize("interpret", ["as the tests do", "0"])
+def test_an_operation_in_a_script_with_no_main_guard_is_tuned_once(interpret):
+    environment = {"TRITON_INTERPRET": "0"} if interpret == "0" else {}
+    process = python(ROOT / "examples/row_scale.py", **environment)
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    assert err.count("winner 1: blocks:") == 1 and "failed" not in err
+    assert out == "tuned\n" or (interpret, out) == ("0", "default\n")  # CPU tensors then run on torch
+
+
+def test_a_wheel_holds_tuner_alone_and_tunes_from_elsewhere(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("tuner", "kernels", "instances"):
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"tuner", "instance_tuner"}
+        wheel.extractall(site)
+
+    script = f"""
+import sys
+sys.path = [{str(site)!r}, *(entry for entry in sys.path if entry not in ("", {str(ROOT)!r}))]
+from tuner.cli.main import main
+from tuner.kernels import reduce
+assert reduce.__file__.startswith({str(site)!r})
+sys.exit(main("tune reduce --shape 4x32 --dims 1 --trials 1 --json".split()))
+"""
+    assert json.loads(output_of(python("-c", script)))[0]["instance"]
