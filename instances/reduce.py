@@ -134,7 +134,7 @@ class ReduceProblem(SplitProblem):
 
     @property
     def _unsigned(self) -> bool:
-        return not (self.x.dtype.is_signed if self.x.dtype != torch.bool else False) or self.out_dtype == torch.uint8
+        return self.x.dtype in (torch.bool, torch.uint8) or self.out_dtype == torch.uint8
 
     def _fill_signs(self, inputs: Mapping[str, torch.Tensor]) -> None:
         """Every element counts."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from tuner.tuning.result import Tuned
 
 CACHED_CALLS = 4096
 
+_requires_grad = operator.attrgetter("requires_grad")
 _database = functools.lru_cache(maxsize=8)(Database)
 
 
@@ -56,7 +58,7 @@ class Dispatcher:
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if run is None:
             run = self._miss(key, parse_call(self.operation, args, kwargs), instance)
-        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):  # noqa: C419
+        if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
             outputs = _NoGradient.apply(self.operation.name, run, *tensors)
         else:
             outputs = run(tensors)

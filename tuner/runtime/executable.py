@@ -15,6 +15,11 @@ from tuner.runtime.triton_api import Binary, interpret
 
 Tensors = Sequence[torch.Tensor]
 
+# What Inductor's generated code calls. The public forms cost a microsecond or two more each. CPU builds lack some.
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+
 
 def plan_specs(problem: Problem, plan: Plan) -> dict[str, TensorSpec]:
     """Every tensor that a plan's launches can name: inputs, then outputs, then workspace."""
@@ -74,12 +79,6 @@ class Launches(Executable):
         self._specs = plan_specs(problem, plan)
         self._steps = [self._step(launch, device) for launch in nonempty_launches(plan)]
 
-    def __call__(self, tensors: Tensors) -> Tensors:
-        # torch's allocator orders memory by stream, so the workspace can be let go as soon as it is launched on.
-        complete = self._complete(tensors)
-        self.launch(complete)
-        return [complete[at] for at in self._outputs]
-
     def _step(self, launch: Launch, device: Device) -> Any:
         raise NotImplementedError
 
@@ -91,6 +90,11 @@ class Launches(Executable):
 class InterpretedLaunches(Launches):
     def _step(self, launch: Launch, device: Device) -> Launch:
         return launch
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        complete = self._complete(tensors)
+        self.launch(complete)
+        return [complete[at] for at in self._outputs]
 
     def launch(self, tensors: Tensors) -> None:
         empty = {name: torch.empty(0, dtype=spec.dtype) for name, spec in self._specs.items()}
@@ -111,14 +115,21 @@ class CompiledLaunches(Launches):
                     slots.append((positions[name], self._names.index(value.name)))
         return run, arguments, slots
 
+    def __call__(self, tensors: Tensors) -> Tensors:
+        if _current_device() != self._location.index:
+            with torch.cuda.device(self._location):
+                return self(tensors)
+        # torch's allocator orders memory by stream, so the workspace can be let go as soon as it is launched on.
+        complete = list(tensors)
+        for layout in self._layouts:
+            complete.append(_empty_on_current_device(*layout))
+        self.launch(complete)
+        return [complete[at] for at in self._outputs]
+
     def launch(self, tensors: Tensors) -> None:
-        index = self._location.index
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return self.launch(tensors)
+        """The tensors' device must be the current one."""
         # Given an address and not a tensor, the launcher skips a query of the driver.
-        values = [tensor.data_ptr() for tensor in tensors]
-        values.append(torch._C._cuda_getCurrentRawStream(index))
+        values = [*map(torch.Tensor.data_ptr, tensors), _current_stream(self._location.index)]
         for run, template, slots in self._steps:
             arguments = template.copy()
             for position, source in slots:
