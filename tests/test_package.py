@@ -1,13 +1,17 @@
 """The package as a user gets it: built, installed elsewhere, and used from a script."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from support import ROOT, output_of, python
+from support import ON_GPU, ROOT, output_of, python
+
+from tuner import ops
+from tuner.cli.workload import read_workload
 
 
 @pytest.mark.parametrize("interpret", ["as the tests do", "0"])
@@ -41,3 +45,20 @@ assert reduce.__file__.startswith({str(site)!r})
 sys.exit(main("tune reduce --shape 4x32 --dims 1 --trials 1 --json".split()))
 """
     assert json.loads(output_of(python("-c", script)))[0]["instance"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/dispatch.md", "docs/transfer.md"])
+def test_the_python_examples_in_the_docs_run(page):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    if not ON_GPU:  # the interpreter would take minutes over the README's full search
+        example = example.replace("64, 1000", "4, 16").replace("True)  # search", "True, trials=1)  # search")
+    names = {}
+    exec(example, names)
+    assert names["ops"] is ops
+
+
+def test_the_workloads_in_the_docs_are_read(tmp_path):
+    blocks = re.findall(r"```(?:csv|json)\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
+    for block, count in zip(blocks, (3, 1), strict=True):
+        (tmp_path / "workload").write_text(block)
+        assert len(read_workload(tmp_path / "workload")) == count

@@ -18,7 +18,7 @@ Tensors = Sequence[torch.Tensor]
 # What Inductor's generated code calls. The public forms cost a microsecond or two more each. CPU builds lack some.
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+_empty_on_current_device: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def plan_specs(problem: Problem, plan: Plan) -> dict[str, TensorSpec]:
