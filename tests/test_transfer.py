@@ -11,6 +11,7 @@ from support import H100, LOCATION, ON_GPU, TRANSFER, covering_sample, interpret
 from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
+from tuner.instances.common import ALL_DTYPES
 from tuner.instances.transfer import EXACT_FUNCTIONS, FUNCTIONS, TransferProblem
 from tuner.language import inter_row_exchange
 from tuner.registry.space import Space
@@ -20,11 +21,12 @@ def whole_storage(tensor):
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
 
 
-@settings(max_examples=100)
-@given(st.data())
-def test_random_ranks_strides_offsets_dtypes_and_empty_dims(data):
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@settings(max_examples=14)
+@given(data=st.data())
+def test_random_ranks_strides_offsets_dtypes_and_empty_dims(dtype, data):
     shape = data.draw(shapes(0, 5000 if ON_GPU else 300))
-    src, out_dtype = data.draw(views(shape, data.draw(DTYPES))), data.draw(DTYPES)
+    src, out_dtype = data.draw(views(shape, dtype)), data.draw(DTYPES)
     fn = None if src.dtype == torch.bool else data.draw(st.sampled_from([None, None, *EXACT_FUNCTIONS]))
     if out_dtype == torch.uint8 and src.is_floating_point():  # a negative float has no uint8
         fn = "abs"

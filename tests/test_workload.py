@@ -22,7 +22,7 @@ def read(tmp_path, content):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.upper(),
+        CLEAN.upper().replace(",3", ",3.0E+00"),
         "Shapes of our model, March\n\n" + CLEAN.replace("3\n", '3\n,,,,\n\n# a remark, "with a quote\n'),
         f"sep=;\nOperation;Shape;Dims;Dtype;Calls;;\n{OP};8 x 16;;bfloat16;3,0;;\n{OP};2x4x8;0,2;torch.float16\n",
         f"calls\tdtype\tshape\toperation\tdims\n"

@@ -6,10 +6,9 @@ import torch
 from hypothesis import strategies as st
 from support import LOCATION
 
-FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
-DTYPES = FLOATS | st.sampled_from(
-    [torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-)
+from tuner.instances import common
+
+FLOATS, DTYPES = st.sampled_from(common.FLOATS), st.sampled_from(common.ALL_DTYPES)
 
 
 def shapes(least_rank, most_elements):

@@ -102,7 +102,12 @@ def _request(cells: list[tuple[str, str]]) -> Request:
         if text and fields.setdefault(name, text) != text:
             raise ArgumentError(f"{name}: given twice")
     catalogue = catalogue_named(fields.pop("operation", ""))
-    calls = fields.pop("calls", "1")
-    if not (count := re.fullmatch(r"([1-9]\d{0,17})(?:[.,]0{1,2})?", calls)):
-        raise ArgumentError(f"calls: expected a whole number from 1 up, in digits alone, got {calls[:60]!r}")
-    return Request(catalogue, problem_from_texts(catalogue, fields), int(count[1]))
+    calls = _count(fields.pop("calls", "1"))
+    return Request(catalogue, problem_from_texts(catalogue, fields), calls)
+
+
+def _count(text: str) -> int:
+    """Also as a spreadsheet writes it, 25,0 or 1.2E+07. Not 1.000, which may be one or a thousand."""
+    if not re.fullmatch(r"[1-9]\d{0,17}([.,]0{1,2})?|[1-9]([.,]\d+)?[eE]\+?[01]?\d", text):
+        raise ArgumentError(f"calls: expected a whole number from 1 up, with no separators, got {text[:60]!r}")
+    return round(float(text.replace(",", ".")))
