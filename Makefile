@@ -11,8 +11,8 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 demo: $(VENV)/installed
-	$(BIN)/tuner tune norm_bwd_gamma_beta --shape 64x64 --dtype bf16 --trials 8 --force $(DEMO)
-	$(BIN)/tuner explain norm_bwd_gamma_beta --shape 64x64 --dtype bf16 $(DEMO)
+	$(BIN)/tuner tune norm_bwd_gamma_beta --shape 32x64 --dtype bf16 --trials 6 --force $(DEMO)
+	$(BIN)/tuner explain norm_bwd_gamma_beta --shape 32x64 --dtype bf16 $(DEMO)
 
 test: $(VENV)/installed
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -335,6 +335,8 @@ def _reads_are_long(fast: str, problem: ReduceProblem, config: Config, device: D
     run = (2048 if fast == "k" else 64) // problem.x.dtype.itemsize
     if config[f"{fast}_tile"] < min(run, power_of_two(getattr(problem, fast).length) // 2):
         return "it reads in short runs"
+    if fast == "m" and config["m_warps"] > 1 and problem.k.length >= LANES:
+        return "warps along M leave more partial results"
     return None if config["m_tile"] < 2 * problem.m.length else "half of the tile is idle"
 
 
@@ -344,18 +346,27 @@ def _device_is_filled(problem: ReduceProblem, config: Config, device: Device) ->
 
 
 def _default(fast: str, problem: ReduceProblem, device: Device) -> Config:
-    """Four warps with four loads in flight, in a tile that is no larger than the problem needs."""
+    """What is near the best on an H100, in a tile that is no larger than the problem needs."""
     slow, width = _other(fast), _widest(fast, problem, device)
     lengths = {axis: power_of_two(getattr(problem, axis).length) for axis in "mk"}
-    loads = 4 if width > 1 else 8
-    along = max(min(lengths[fast], width * (4 * LANES * loads if fast == "k" else 16 if width > 1 else LANES)), width)
-    warps = 4 if along >= 4 * LANES * width else 1
-    threads_across = 4 * LANES // min(along // width, warps * LANES)
-    across = max(min(4 * LANES * loads * width // along, lengths[slow]), threads_across)
-    config = {f"{fast}_warps": warps, f"{slow}_warps": 4 // warps, f"{fast}_tile": along, f"{slow}_tile": across}
-    sizes = {name: config[name] for name in ("m_tile", "k_tile")}
-    split = split_k.default_split(problem, device, threads=768, block=4 * LANES, **sizes)
-    return config | {"width": width, "split": split, "strategy": common.default_strategy(problem.k)}
+    if fast == "k":
+        block, loads, per_processor = 4 * LANES, 4 if width > 1 else 8, 768
+        vectors = block * loads
+    else:
+        block, loads, per_processor = 2 * LANES, 8, 512
+        vectors = 8 if width > 1 else LANES
+    along = max(min(lengths[fast], vectors * width), width)
+    warps = block // LANES if along >= block * width else 1
+    threads_across = block // min(along // width, warps * LANES)
+    across = max(min(block * loads * width // along, lengths[slow]), threads_across)
+    sizes = {f"{fast}_tile": along, f"{slow}_tile": across}
+    return sizes | {
+        f"{fast}_warps": warps,
+        f"{slow}_warps": block // LANES // warps,
+        "width": width,
+        "split": split_k.default_split(problem, device, threads=per_processor, block=block, **sizes),
+        "strategy": common.default_strategy(problem.k),
+    }
 
 
 def _lowest(dtype: torch.dtype) -> float:
@@ -405,9 +416,11 @@ def _plan(fast: str, problem: ReduceProblem, config: Config, device: Device) -> 
         "WIDE": wide,
         "OVERLAP": common.can_overlap(device),
     }
-    grid = cdiv(m.length, config["m_tile"]), split
+    options = common.launch_options(_block(config), device)
+    if device.backend == "cuda":
+        options["maxnreg"] = 128  # given no budget, ptxas saves registers by waiting for one load before the next
     launches = [
-        Launch(kernel=reduce_tiles, grid=grid, args=arguments, options=common.launch_options(_block(config), device))
+        Launch(kernel=reduce_tiles, grid=(cdiv(m.length, config["m_tile"]), split), args=arguments, options=options)
     ]
     if split > 1:
         launches.append(_second_launch(problem, arguments, split, device))

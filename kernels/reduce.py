@@ -1,8 +1,9 @@
 """Reductions along K: a pre-map, a combine and a post-map.
 
 The input is read once and the output is small, so the time is that of the read, provided that the
-loop does little for each element. It therefore keeps an accumulator for every element of the tile,
-and leaves all work across lanes and warps to the end.
+loop does little for each element and has many loads in flight. It therefore folds each thread's K
+slice into one accumulator, which leaves the registers to the loads, and keeps all work across lanes
+and warps for the end.
 
 A split reduction launches the kernel twice. The first launch pre-maps and leaves partial results;
 the second combines them in a fixed order and post-maps. `OVERLAP` lets each launch start while the
@@ -49,6 +50,35 @@ def _combine(a: tl.tensor, b: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
         return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
     else:
         return tl.maximum(a, b)
+
+
+@triton.jit
+def _beats(later: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    """Greater, or the first NaN."""
+    return ~(later <= earlier) & (earlier == earlier)
+
+
+@triton.jit
+def _pairs(tile: tl.tensor) -> tl.tuple:
+    """The even and the odd items of each thread's K slice."""
+    tile = tl.reshape(tile, (tile.shape[0] // 2, 2, tile.shape[1], tile.shape[2], tile.shape[3]))
+    return tl.split(tl.permute(tile, (0, 2, 3, 4, 1)))
+
+
+@triton.jit
+def _fold_slice(values: tl.tensor, items: tl.tensor, SPAN: tl.constexpr, COMBINE: tl.constexpr) -> tl.tuple:
+    """Combine each thread's K slice pairwise, with the item of its maximum. Each value stands for `SPAN` items."""
+    if values.shape[0] == 1:
+        return values, items
+    else:
+        even, odd = _pairs(values)
+        even_item, odd_item = _pairs(items)
+        if COMBINE == "argmax":
+            later = _beats(odd, even)
+            values, items = tl.where(later, odd, even), tl.where(later, odd_item + SPAN, even_item)
+        else:
+            values, items = _combine(even, odd, COMBINE), even_item
+        return _fold_slice(values, items, 2 * SPAN, COMBINE)
 
 
 @triton.jit
@@ -144,37 +174,46 @@ def reduce_tiles(
         loose = tl.where(loose < head, loose, loose + body)
         ends = load_tile(x, rows + k_first + loose, in_m & (loose < k_count), SCALAR, PADDING, COMPUTE)
 
-    totals = full_tile(TILE, TILE.k_slice, IDENTITY, COMPUTE)
-    found = full_tile(TILE, TILE.k_slice, 0, INDEX)
+    # Until the end, `found` counts among the items that this thread reads, unless `x_index` gives positions.
+    totals, found = full_tile(TILE, 1, IDENTITY, COMPUTE), full_tile(TILE, 1, 0, INDEX)
     walked = tl.zeros_like(k_first)
     while walked < k_count:
         offsets = body_rows + merged_offset(k_first, walked + k, k_divisors, k_strides, STRATEGY)
-        values = _map(load_tile(x, offsets, in_m & (walked + k < body), ACCESS, PADDING, COMPUTE), count, PRE)
+        mask = in_m & (walked + k < body)
+        values = _map(load_tile(x, offsets, mask, ACCESS, PADDING, COMPUTE), count, PRE)
+        if x_index is None:
+            no_items = full_tile(TILE, TILE.k_slice, 0, tl.int32)
+            values, item = _fold_slice(values, no_items, 1, COMBINE if index is None else "argmax")
+            item += walked // TILE.k_cluster
+        else:
+            values, item = _fold_slice(values, load_tile(x_index, offsets, mask, ACCESS, 0, INDEX), 0, "argmax")
         if index is None:
             totals = _combine(totals, values, COMBINE)
         else:
-            better = ~(values <= totals) & (totals == totals)  # greater, or the first NaN
-            totals, found = tl.where(better, values, totals), tl.where(better, walked, found)
+            later = _beats(values, totals)
+            totals, found = tl.where(later, values, totals), tl.where(later, item, found)
         walked += TILE.k_cluster * TILE.k_slice
     if OVERLAP:
         gdc_launch_dependents()
 
-    items = _comparable(totals, COMBINE)
-    own = _fold(items, 0, COMBINE)
+    totals = _comparable(totals, COMBINE)
+    own = totals
     if ENDS is not None:
         end_items = _comparable(_map(ends, count, PRE), COMBINE)
         own = _combine(own, _fold(end_items, 0, COMBINE), COMBINE)
     total = _fold(own, ACROSS, COMBINE)
 
     if index is not None:
-        position = _first(items, total, found + per_item(k_positions(TILE, 1)), 0)
-        if ENDS is not None:
-            position = tl.where(position < k_count, position + per_item(head), position)
+        position = found
+        if x_index is None:
+            own_run = per_item(k_positions(TILE, TILE.k_slice))
+            position = found // TILE.k_run * (TILE.k_cluster * TILE.k_run) + own_run + found % TILE.k_run
+        if ENDS is None:
+            position = _first(totals, total, position, 0)
+        else:
+            position = _first(totals, total, position + per_item(head), 0)
             position = tl.minimum(position, _first(end_items, total, per_item(loose), 0))
         position = k_first + tl.min(position, ACROSS, keep_dims=True)
-        if x_index is not None:
-            column = m_first + per_item(m_positions(TILE, 1))
-            position = tl.load(x_index + position * m_length + column, column < m_length)
     if total.dtype != COMPUTE:
         total = _mirror_negatives(total).to(COMPUTE, bitcast=True)
 

@@ -90,6 +90,7 @@ def fastest_triton(request: Request, database: str) -> tuple[str, bool]:
 
 def measure(request: Request, database: str) -> Iterator[Row]:
     operation, problem = request.catalogue.operation, request.problem
+    about = {"operation": operation.name, "problem": problem.label}
     instance, won = fastest_triton(request, database)
     ours, eager, expression = calls(operation.name, problem)
     torch.compiler.reset()
@@ -105,12 +106,12 @@ def measure(request: Request, database: str) -> Iterator[Row]:
     for name, function in functions.items():
         for actual, wanted in zip(reversed(as_tuple(function(*inputs[0]))), reversed(expected), strict=False):
             if fault := mismatch(actual, wanted, exact=False):
-                raise SystemExit(f"{problem.label}: the result of {name} {fault}")
+                print(f"WRONG: {problem.label}: the result of {name} {fault}")
+                yield about | {"implementation": name, "measure": "wrong", "value": 1}
 
     floor = 1e6 * problem.min_bytes / ceiling(problem, GPU)
     turns = math.ceil(GRAPH_US / (floor * len(inputs)))
     clocks = [GraphClock([partial(function, *each) for each in inputs] * turns) for function in functions.values()]
-    about = {"operation": operation.name, "problem": problem.label}
     yield about | {"measure": "bytes", "value": problem.min_bytes}
     yield about | {"implementation": "ceiling", "measure": "time_us", "value": floor}
     for name, samples in zip(functions, interleave(clocks, ROUNDS), strict=True):

@@ -88,17 +88,20 @@ def _assembly(state, launch, specs, device):
     return {**compiled.asm, "shared": compiled.metadata.shared}
 
 
-def compile_instance(catalogue, problem, instance, device=H100):
-    """Each launch's compiled forms. A worker compiles, since this process may be interpreting."""
-    assert catalogue.refusal(problem, instance, device) is None
-    plan = catalogue.plan(problem, instance, device)
+def in_compiling_worker(job, *arguments):
+    """Do a job in a process that compiles, since this one may be interpreting."""
     worker = Worker(helper(interpret=False))
     try:
-        return [
-            worker.call(300, _assembly, each, plan_specs(problem, plan), device) for each in nonempty_launches(plan)
-        ]
+        return worker.call(300, job, *arguments)
     finally:
         worker.stop()
+
+
+def compile_instance(catalogue, problem, instance, device=H100):
+    """Each launch's compiled forms."""
+    assert catalogue.refusal(problem, instance, device) is None
+    plan = catalogue.plan(problem, instance, device)
+    return [in_compiling_worker(_assembly, each, plan_specs(problem, plan), device) for each in nonempty_launches(plan)]
 
 
 def python(*arguments, **environment):

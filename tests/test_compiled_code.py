@@ -5,10 +5,12 @@ import re
 
 import pytest
 import torch
-from support import H100, MI300, NORM, REDUCE, TRANSFER, compile_instance, covering_sample, problem
+from support import H100, MI300, NORM, REDUCE, TRANSFER, compile_instance, covering_sample, in_compiling_worker, problem
 
 from tuner.instances.norm_bwd_gamma_beta import NormProblem
 from tuner.registry.space import ValidInstances
+from tuner.runtime.executable import plan_specs
+from tuner.runtime.triton_api import Binary
 
 
 def threads_by_dim(ttgir):
@@ -149,3 +151,17 @@ def test_the_default_compiles_for_amd(catalogue, flags):
     each = problem(catalogue, dtype="bf16", **flags)
     kernels = compile_instance(catalogue, each, catalogue.default(each, MI300), MI300)
     assert kernels and all("gfx942" in kernel["amdgcn"] for kernel in kernels)
+
+
+def distinct_binaries(state, launches):
+    return len({Binary(launch, specs, H100).key for launch, specs in launches})
+
+
+def test_splits_and_similar_shapes_share_a_binary_and_other_alignments_do_not():
+    config = {**NORM.default(problem(NORM, shape="4096x768"), H100).config}
+    launches = []
+    for shape, split in (("4096x768", 1), ("4096x768", 32), ("12345x2048", 6), ("4096x772", 1)):
+        each = problem(NORM, shape=shape)
+        plan = NORM.families["tiled"].plan(each, config | {"split": split}, H100)
+        launches.append((plan.launches[0], plan_specs(each, plan)))
+    assert [in_compiling_worker(distinct_binaries, part) for part in (launches[:3], launches)] == [1, 2]

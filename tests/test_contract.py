@@ -1,9 +1,12 @@
 """What every built-in family promises."""
 
+import math
 import random
 
 import pytest
-from support import H100, ON_GPU, problem, verify_sample
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
 
 from tuner.cli.flags import catalogues
 from tuner.registry.space import Space, ValidInstances
@@ -65,6 +68,24 @@ def test_the_default_is_a_valid_triton_instance(catalogue):
     for each in problems(catalogue):
         default = catalogue.default(each, H100)
         assert default.family != "torch" and default in ValidInstances(catalogue, each, H100)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_every_shape_has_a_triton_default(data):
+    lengths = st.sampled_from([0, 1, 2, 3, 4, 5, 8, 16, 31, 32, 64, 100, 128, 1000, 4096, 50257])
+    shape = data.draw(st.lists(lengths, min_size=2, max_size=4).filter(lambda shape: math.prod(shape) < 2**36))
+    order = data.draw(st.permutations(range(len(shape))))
+    dims = order[: data.draw(st.integers(1, len(shape)))]
+    dtypes = st.sampled_from(["int8", "bf16", "fp32", "fp64"])
+    for catalogue, flags in (
+        (NORM, {"dims": dims, "dtype": data.draw(st.sampled_from(["bf16", "fp32"]))}),
+        (REDUCE, {"dims": dims, "dtype": data.draw(dtypes)}),
+        (TRANSFER, {"permute": order, "dtype": data.draw(dtypes), "out_dtype": data.draw(dtypes)}),
+    ):
+        each = problem(catalogue, shape=str(shape), **{name: str(value) for name, value in flags.items()})
+        for device in (H100, MI300):
+            assert catalogue.plan(each, catalogue.default(each, device), device).launches
 
 
 @every_family

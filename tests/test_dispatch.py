@@ -214,6 +214,12 @@ def test_a_backward_pass_raises_and_does_not_drop_gradients():
         (outputs[0].sum() + x.sum()).backward()
 
 
+def test_a_call_works_inside_a_compiled_function():
+    function = torch.compile(lambda x: ops.reduce(x + 1, "sum", dims=0) * 2, backend="eager")
+    for x in (randn(4, 8), randn(4, 8), randn(5, 8)):
+        torch.testing.assert_close(function(x), 2 * (x + 1).sum(0))
+
+
 def test_threads_on_their_own_streams_share_a_split_instance(db):
     shape = (2400, 512) if ON_GPU else (24, 32)
     store_winner(db, layer_norm_arguments(*shape))

@@ -7,7 +7,7 @@ import sqlite3
 import optuna
 import planted
 import pytest
-from support import ON_GPU, layer_norm_arguments
+from support import ON_GPU, layer_norm_arguments, randn
 
 import tuner
 from tuner.tuning.final import choose
@@ -117,3 +117,9 @@ def test_a_family_that_is_far_behind_gets_few_trials():
     assert tuned.instance.family == "fast"
     assert any(trial.status == "slow" for trial in slow)
     assert len(slow) < 16 or ON_GPU  # there, many are asked for while the first binary compiles
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (4, 0)])
+def test_a_problem_with_no_elements_can_be_tuned(shape):
+    tuned = tuner.ops.reduce.tune(randn(*shape), "sum", dims=0, trials=2, quiet=True)
+    assert tuned.summary()["failures"] == [] and tuned.time_us > 0

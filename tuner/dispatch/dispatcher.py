@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tuner import settings
 from tuner.dispatch.call import Call, parse_call
@@ -49,6 +50,8 @@ class Dispatcher:
         self.__name__, self.__doc__ = operation.name, operation.problem.from_call.__doc__
 
     def __call__(self, *args: Any, instance: Instance | str | None = None, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # it cannot follow a launch by address, so the call runs between two graphs
+            return torch.compiler.disable(self.__call__)(*args, instance=instance, **kwargs)
         tensors: list[Tensor] = []
         try:
             key = _key(args, kwargs, instance, tensors)

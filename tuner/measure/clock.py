@@ -41,7 +41,8 @@ class GraphClock:
             self._graph.replay()
             event.record()
         events[-1].synchronize()
-        return [1000 * start.elapsed_time(end) / self._calls for start, end in itertools.pairwise(events)]
+        # A problem with no elements launches nothing, and no time may be 0.
+        return [max(1000 * start.elapsed_time(end), 1) / self._calls for start, end in itertools.pairwise(events)]
 
 
 class WallClock:
