@@ -1,7 +1,7 @@
 """Checks and arithmetic that the built-in operations share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,6 +10,8 @@ from tuner import ArgumentError, Device, IndexMap, TensorSpec
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 ALL_DTYPES = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 VECTOR_BYTES = 16
+
+Value = TypeVar("Value")
 
 
 def cdiv(a: int, b: int) -> int:
@@ -29,6 +31,18 @@ def spec_of(name: str, tensor: Any) -> TensorSpec:
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     return TensorSpec.of(tensor)
+
+
+def dense_in_order(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorSpec:
+    """A dense, aligned tensor whose dims lie in memory in this order, the fastest last."""
+    strides = TensorSpec.dense([shape[dim] for dim in order], dtype).strides
+    return TensorSpec(shape=tuple(shape), strides=tuple(strides[order.index(d)] for d in range(len(shape))), dtype=dtype)
+
+
+def chosen(name: str, choice: Any, choices: Mapping[str, Value]) -> Value:
+    if not isinstance(choice, str) or choice not in choices:
+        raise ArgumentError(f"{name}: expected one of {', '.join(choices)}, got {choice!r}")
+    return choices[choice]
 
 
 def check_shape(shape: Sequence[int], least: int, most: int) -> None:
@@ -95,3 +109,8 @@ def can_overlap(device: Device) -> bool:
 
 def launch_options(threads: int, device: Device) -> dict[str, Any]:
     return {"num_warps": threads // device.warp_size, **({"launch_pdl": True} if can_overlap(device) else {})}
+
+
+def loads_first(device: Device) -> dict[str, Any]:
+    """The option that keeps a thread's loads together. Without a limit, ptxas saves registers by waiting for each."""
+    return {"maxnreg": 128} if device.backend == "cuda" else {}

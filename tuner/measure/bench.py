@@ -30,9 +30,10 @@ _FINAL_ROUNDS = 15
 class Bench:
     def __init__(self, operation: Operation, problem: Problem, device: Device, location: torch.device) -> None:
         self._problem, self._device, self._location = problem, device, location
-        self.ceiling = ceiling(problem, location) if device.is_gpu else None
+        self.ceiling = ceiling(operation, problem, location) if device.is_gpu else None
         self._verifier = Verifier(operation, problem, location)
         self._best = math.inf
+        torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
         copies = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1
         self._inputs = [list(problem.make_inputs(location).values()) for _ in range(copies)]
         self._outputs = [[Guarded(spec, location).tensor for spec in problem.outputs.values()] for _ in range(copies)]
@@ -53,13 +54,20 @@ class Bench:
         return time, False
 
     def look_for_races(self, plan: Plan | TorchPlan) -> None:
-        self._verifier.verify(bind(self._problem, plan, self._device, self._location), RACE_RUNS)
+        """torch is only verified: its kernels are not ours to doubt, and can be a hundred times slower."""
+        repeats = RACE_RUNS if isinstance(plan, Plan) else 0
+        self._verifier.verify(bind(self._problem, plan, self._device, self._location), repeats)
 
     def final(self, plans: Sequence[Plan | TorchPlan]) -> list[list[float]]:
-        """Interleaved samples of each plan's time."""
+        """Interleaved samples of each plan's time. A hopeless one gets two plain launches."""
         calls = [self._calls(plan) for plan in plans]  # these own the memory that the graphs use
-        clocks = [self._clock(each, self._time_once(each), _FINAL_GRAPH_US) for each in calls]
-        return interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3)
+        samples = [[self._time_once(each) for _ in range(2)] for each in calls]
+        limit = _HOPELESS * min(map(min, samples)) + _LAUNCH_US
+        close = [at for at, once in enumerate(samples) if min(once) <= limit]
+        clocks = [self._clock(calls[at], min(samples[at]), _FINAL_GRAPH_US) for at in close]
+        for at, each in zip(close, interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3), strict=True):
+            samples[at] = each
+        return samples
 
     def _calls(self, plan: Plan | TorchPlan) -> list[Call]:
         """A call on each copy of the tensors."""

@@ -1,26 +1,44 @@
-"""The fastest that this GPU can move a problem's bytes, from a measured read and a measured copy."""
+"""The fastest that this GPU can do a problem, from measured rates of moving bytes and of arithmetic."""
 
 import functools
 
 import torch
 
-from tuner.kernels.bandwidth import copy_all, read_all
-from tuner.measure.clock import GraphClock
+from tuner.errors import ArgumentError
+from tuner.kernels.yardsticks import add_all, copy_all, read_all
+from tuner.measure.clock import Call, GraphClock
+from tuner.registry.operation import Operation
 from tuner.registry.problem import Problem
 from tuner.registry.tensors import stored_bytes
 
 _READ_BLOCK, _COPY_BLOCK = 8192, 1024  # int32 elements a program
+_ADD_BLOCK, _ADD_ROUNDS, _ADDS_A_ROUND = 2048, 128, 64
+_MATRIX_SIDE = 4096
+_MATRIX_UNITS = {"tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def ceiling(problem: Problem, location: torch.device) -> float:
-    """Bytes a second. Each byte written, with one read, goes at the copy's rate; the rest at the read's."""
-    read, copy = _rates(location)
-    copied = min(2 * sum(map(stored_bytes, problem.outputs.values())) / max(problem.min_bytes, 1), 1)
-    return 1 / (copied / copy + (1 - copied) / read)
+def ceiling(operation: Operation, problem: Problem, location: torch.device) -> float:
+    """The problem's bytes a second, at the least time that both its bytes and its arithmetic allow.
+
+    Each byte written, with one read, goes at the copy's rate; the rest at the read's.
+    """
+    read, copy = _memory_rates(location)
+    size = max(problem.min_bytes, 1)
+    copied = min(2 * sum(map(stored_bytes, problem.outputs.values())), size)
+    seconds = copied / copy + (size - copied) / read
+    if operation.arithmetic:
+        unit, work = operation.arithmetic(problem)
+        seconds = max(seconds, work / (_fp32_rate(location) if unit == "fp32" else _matrix_rate(unit, location)))
+    return size / seconds
+
+
+def _least_seconds(call: Call) -> float:
+    call()
+    return min(GraphClock([call] * 2).sample(5)) / 1e6
 
 
 @functools.cache
-def _rates(location: torch.device) -> tuple[float, float]:
+def _memory_rates(location: torch.device) -> tuple[float, float]:
     """Over 2 GiB of random data, where there is room."""
     free, _ = torch.cuda.mem_get_info(location)
     programs = min(2**31, free // 4) // (4 * _READ_BLOCK)
@@ -34,7 +52,30 @@ def _rates(location: torch.device) -> tuple[float, float]:
     def copy() -> None:
         copy_all[(len(source) // _COPY_BLOCK,)](source, target, _COPY_BLOCK, num_warps=8, enable_fp_fusion=True)
 
-    read()
-    copy()
-    read_rate, copy_rate = (data.nbytes / min(GraphClock([each] * 2).sample(5)) * 1e6 for each in (read, copy))
-    return read_rate, copy_rate
+    return data.nbytes / _least_seconds(read), data.nbytes / _least_seconds(copy)
+
+
+@functools.cache
+def _fp32_rate(location: torch.device) -> float:
+    """Instructions a second, summed over the threads."""
+    programs = 16 * torch.cuda.get_device_properties(location).multi_processor_count
+    data = torch.randn(programs * _ADD_BLOCK, device=location)
+
+    def add() -> None:
+        add_all[(programs,)](data, _ADD_ROUNDS, _ADDS_A_ROUND, _ADD_BLOCK, num_warps=8, enable_fp_fusion=True)
+
+    return len(data) * _ADD_ROUNDS * _ADDS_A_ROUND / _least_seconds(add)
+
+
+@functools.cache
+def _matrix_rate(unit: str, location: torch.device) -> float:
+    """The FLOPs a second of torch's product of two random matrices."""
+    if unit not in _MATRIX_UNITS:
+        raise ArgumentError(f"arithmetic: expected the unit fp32, {', '.join(_MATRIX_UNITS)}, got {unit!r}")
+    a, b, c = torch.randn(3, _MATRIX_SIDE, _MATRIX_SIDE, dtype=_MATRIX_UNITS[unit], device=location)
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        return 2 * _MATRIX_SIDE**3 / _least_seconds(lambda: torch.mm(a, b.T, out=c))
+    finally:
+        matmul.fp32_precision = before

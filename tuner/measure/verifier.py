@@ -32,6 +32,7 @@ class Verifier:
 
     def __init__(self, operation: Operation, problem: Problem, location: torch.device) -> None:
         self._operation, self._problem, self._location = operation, problem, location
+        self._tolerance = operation.tolerance(problem) if callable(operation.tolerance) else operation.tolerance
         self._cases = [self._case(problem.fill_random, False), *(self._case(f, True) for f in problem.exact_fills())]
         self._checksums = self._input_checksums()
 
@@ -73,7 +74,9 @@ class Verifier:
         for (name, spec), actual, expected in zip(self._problem.outputs.items(), outputs, case.expected, strict=True):
             if actual.dtype != spec.dtype:
                 raise WrongResult(f"{name} has dtype {actual.dtype}, expected {spec.dtype}")
-            if fault := mismatch(actual, expected, exact=case.exact, tolerance=self._operation.tolerance):
+            # torch may take a route that rounds even on small integers, such as Winograd's.
+            exact = case.exact and name in written
+            if fault := mismatch(actual, expected, exact=exact, tolerance=self._tolerance):
                 if name in written and (unwritten := int((written[name].unwritten() & (actual != expected)).sum())):
                     fault = f"has {unwritten} of {actual.numel()} elements left unwritten"
                 raise WrongResult(f"{name} {fault}{when}")

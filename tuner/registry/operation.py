@@ -1,6 +1,6 @@
 """An operation, and the questions about its instances that need no launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -28,7 +28,10 @@ class Operation:
         instance `torch`. Without it, CPU tensors get the reference, cast.
     eager_rules: rules that refuse the problems that `eager` cannot compute.
     tolerance: the RMS error allowed, relative to the reference's RMS, where the output dtype's own
-        bound is too tight (TF32, fp8).
+        bound is too tight (TF32, fp8). A function of the problem may give it, or None.
+    arithmetic: `(problem)` -> the least work, where that can take longer than moving the bytes:
+        `("fp32", instructions)`, or `(unit, flops)` on the matrix units "tf32", "fp16" or "bf16".
+    settings: `()` -> the global settings that `from_call` reads. A cached call holds while they stay.
     """
 
     name: str
@@ -37,7 +40,9 @@ class Operation:
     families: Sequence[Family]
     eager: Callable[..., Any] | None = None
     eager_rules: Sequence[Rule] = ()
-    tolerance: float | None = None
+    tolerance: float | Callable[[Any], float | None] | None = None
+    arithmetic: Callable[[Any], tuple[str, int]] | None = None
+    settings: Callable[[], Hashable] | None = None
 
     def __post_init__(self) -> None:
         names = [family.name for family in self.families]

@@ -58,7 +58,8 @@ def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
-    options, cast = builder.options, builder.cast_impl
+    options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
+    patch_tensor = interpreter._patch_lang_tensor
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
         # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
@@ -67,9 +68,27 @@ def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
         bits = torch.tensor(source.data.copy()).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)
 
+    def dot_of_values(a: Any, b: Any, *rest: Any) -> Any:
+        # The interpreter multiplies the bits of bf16 operands as integers.
+        return dot(*(cast(each, tl.float32) if each.dtype.scalar == tl.bfloat16 else each for each in (a, b)), *rest)
+
+    def maximum_of_numbers(a: Any, b: Any) -> Any:
+        # A GPU's maximum skips NaN, and the interpreter's returns it.
+        return builder.binary_op(a, b, np.fmax)
+
+    def allow_run_time_loops(tensor: Any, scope: Any) -> None:
+        # Triton 3.6 takes int() of a one-element array, which numpy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
-    changes = {"options": replace(options, sanitize_overflow=options.debug), "cast_impl": cast_as_a_gpu_does}
-    with patch.multiple(builder, **changes), np.errstate(all="ignore"):
+    options = replace(options, sanitize_overflow=options.debug)
+    mended = {"cast_impl": cast_as_a_gpu_does, "create_dot": dot_of_values, "create_maxnumf": maximum_of_numbers}
+    with (
+        patch.multiple(builder, options=options, **mended),
+        patch.object(interpreter, "_patch_lang_tensor", allow_run_time_loops),
+        np.errstate(all="ignore"),
+    ):
         launch.kernel[launch.grid](**_arguments(launch, tensors))
 
 
@@ -109,7 +128,7 @@ class Binary:
         options, signature, constants, attributes = self._kernel._pack_args(
             make_backend(self._target), dict(self._options), self._bound, self._specialisation, self._options
         )
-        source = ASTSource(self._kernel, signature, constants, attributes)
+        source = _source_type(self._kernel)(self._kernel, signature, constants, attributes)
         return triton.compile(source, target=self._target, options=vars(options))
 
     def load(self, index: int, grid: tuple[int, ...]) -> tuple[Callable[..., None], list[Any], dict[str, int]]:
@@ -125,6 +144,14 @@ class Binary:
         head = [*(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None]
         positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}
         return run, [*head, *self._bound.values()], positions
+
+
+def _source_type(kernel: JITFunction) -> type[ASTSource]:
+    if not kernel.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
 
 
 @functools.cache

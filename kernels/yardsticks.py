@@ -1,4 +1,4 @@
-"""The yardsticks for memory-bound kernels."""
+"""The kernels that measure the ceilings."""
 
 import triton
 import triton.language as tl
@@ -15,3 +15,14 @@ def read_all(data: tl.tensor, totals: tl.tensor, BLOCK: tl.constexpr) -> None:
 def copy_all(source: tl.tensor, target: tl.tensor, BLOCK: tl.constexpr) -> None:
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(target + offsets, tl.load(source + offsets))
+
+
+@triton.jit
+def add_all(data: tl.tensor, rounds: tl.tensor, ADDS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """One fp32 instruction after another, in several independent chains a thread."""
+    pointers = data + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(pointers)
+    for _ in range(rounds):
+        for _add in tl.static_range(ADDS):
+            values = 0.75 - tl.abs(values)
+    tl.store(pointers, values)

@@ -1,0 +1,246 @@
+"""The families for depthwise convolutions and small groups, which keep all taps in a thread's registers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tuner import Buffer, Config, Device, Family, IndexMap, Launch, Plan, Rule
+from tuner.instances import common
+from tuner.instances.common import cdiv, power_of_two, powers_of_two
+from tuner.instances.conv2d_bwd_weight import splits
+from tuner.instances.conv2d_bwd_weight.problem import ConvProblem
+from tuner.kernels.conv2d_bwd_weight.direct import Axis, Threads, slide
+from tuner.kernels.tiles import Access
+
+MOST_ACCUMULATORS = 176
+MOST_GROUP_WEIGHTS = 64  # output x input channels of a group; beyond it the tensor cores win
+_MOST_MULTIPLIES = 4096  # in the unrolled loop
+
+
+# The geometry of an instance. That of `depthwise` has one slice, of channels that are groups.
+
+
+def _is_depthwise(problem: ConvProblem) -> bool:
+    return problem.group_out == problem.group_in == 1
+
+
+def _slices(problem: ConvProblem, config: Config) -> tuple[int, int]:
+    return (config["slice"],) * 2 if _is_depthwise(problem) else (config["out_slice"], config["in_slice"])
+
+
+def _weights_a_thread(problem: ConvProblem, config: Config) -> int:
+    """For each tap."""
+    return config["slice"] if _is_depthwise(problem) else math.prod(_slices(problem, config))
+
+
+def _channel_threads(problem: ConvProblem, config: Config) -> int:
+    return math.prod(problem.weight_shape[:2]) // _weights_a_thread(problem, config)
+
+
+def _patches(problem: ConvProblem, config: Config) -> IndexMap:
+    images, _, height, width = problem.dy.shape
+    return IndexMap(lengths=(images, cdiv(height, config["patch_rows"]), cdiv(width, config["patch_columns"])), strides={})
+
+
+def _sizes(problem: ConvProblem, config: Config) -> dict[str, int]:
+    return {
+        "tiles": cdiv(_channel_threads(problem, config), config["channel_threads"]),
+        "steps": cdiv(_patches(problem, config).length, config["block"] // config["channel_threads"]),
+    }
+
+
+def _multiplies(problem: ConvProblem, config: Config) -> int:
+    return problem.taps * _weights_a_thread(problem, config) * config["patch_rows"] * config["patch_columns"]
+
+
+# Rules
+
+
+def _groups_are_single(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    if not _is_depthwise(problem):
+        return f"weight_shape: it needs groups of 1 x 1 channels, got {problem.group_out} x {problem.group_in}"
+    return None
+
+
+def _groups_are_small(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    outputs, inputs = problem.group_out, problem.group_in
+    if problem.groups == 1 or not 1 < outputs * inputs <= MOST_GROUP_WEIGHTS:
+        needs = f"several groups of 2 to {MOST_GROUP_WEIGHTS} pairs of channels"
+        return f"weight_shape: it needs {needs}, got {problem.groups} of {outputs} x {inputs}"
+    return None
+
+
+def _slices_divide(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    grouped = {"out_slice": problem.group_out, "in_slice": problem.group_in}
+    for name, channels in ({"slice": problem.groups} if _is_depthwise(problem) else grouped).items():
+        if channels % config[name]:
+            return f"{name}: {config[name]} does not divide the {channels} channels"
+    return None
+
+
+def _registers_suffice(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    if (count := problem.taps * _weights_a_thread(problem, config)) > MOST_ACCUMULATORS:
+        return f"weight_shape: its taps need {count} accumulators a thread, and registers hold {MOST_ACCUMULATORS}"
+    return None
+
+
+def _loop_is_short(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    if (count := _multiplies(problem, config)) > _MOST_MULTIPLIES:
+        return f"patch_rows: the patch unrolls to {count} multiply-adds, and the limit is {_MOST_MULTIPLIES}"
+    return None
+
+
+def _waves_split(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    return splits.waves_refusal(config["waves"], device, **_sizes(problem, config))
+
+
+RULES = (
+    Rule(name="slices", check=_slices_divide),
+    Rule(name="registers", check=_registers_suffice),
+    Rule(name="unrolling", check=_loop_is_short),
+    Rule(name="waves", check=_waves_split),
+)
+
+
+# Where to search, and what to run without searching
+
+
+def _patch_pays(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    rows, columns = config["patch_rows"], config["patch_columns"]
+    if rows > power_of_two(problem.dy.shape[2]) or columns > power_of_two(problem.dy.shape[3]):
+        return "the patch is larger than the image"
+    return None if rows * columns >= 4 and 256 <= _multiplies(problem, config) <= 2400 else "too little reuse, or too much code"
+
+
+def _lanes_follow_memory(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    threads, needed = config["channel_threads"], _channel_threads(problem, config)
+    if not problem.channels_last:
+        return None if threads <= 4 else "its lanes read far apart"
+    if threads < min(16, power_of_two(needed)) or cdiv(needed, threads) * threads > max(1.2 * needed, 16):
+        return "its lanes read far apart, or have no channel"
+    return None
+
+
+def _resident(problem: ConvProblem, config: Config) -> int:
+    """About how many programs an SM holds at once."""
+    return 2**16 // (config["block"] * min(problem.taps * _weights_a_thread(problem, config) + 96, 256))
+
+
+def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    resident, sizes = _resident(problem, config), _sizes(problem, config)
+    wanted = {splits.least_waves(waves, device, **sizes) for waves in (resident, resident + 1, 2 * resident)}
+    return None if config["waves"] in wanted else "it leaves the device idle, or writes more partial sums than it must"
+
+
+PREFERENCES = (
+    Rule(name="patch_pays", check=_patch_pays),
+    Rule(name="near_lanes", check=_lanes_follow_memory),
+    Rule(name="resident_waves", check=_waves_are_resident),
+)
+
+
+def _default(problem: ConvProblem, device: Device, slices: Mapping[str, int]) -> Config:
+    config = {**slices, "block": 128, "patch_rows": 1, "patch_columns": 1, "channel_threads": 1, "waves": 0}
+    if not math.prod(problem.weight_shape) or _is_depthwise(problem) != ("slice" in slices):
+        return config  # the rules refuse it
+    for name, length in [("patch_columns", problem.dy.shape[3]), ("patch_rows", problem.dy.shape[2])] * 2:
+        if config[name] < length and _multiplies(problem, config) <= 800:
+            config[name] *= 2
+    if problem.channels_last:
+        needed = max(_channel_threads(problem, config), 1)
+        config["channel_threads"] = min(32 if needed % 32 == 0 else 16, power_of_two(needed))
+    return config | {"waves": splits.least_waves(_resident(problem, config), device, **_sizes(problem, config))}
+
+
+def _depthwise_default(problem: ConvProblem, device: Device) -> Config:
+    most = max(each for each in powers_of_two(4) if each == 1 or each * problem.taps <= 100)
+    return _default(problem, device, {"slice": math.gcd(problem.groups, most) if problem.channels_last else 1})
+
+
+def _grouped_default(problem: ConvProblem, device: Device) -> Config:
+    most = max(each for each in powers_of_two(16) if each == 1 or each * problem.taps <= 144)
+    in_slice = math.gcd(problem.group_in, most, 4)
+    return _default(problem, device, {"out_slice": math.gcd(problem.group_out, most // in_slice, 4), "in_slice": in_slice})
+
+
+# The plan
+
+
+def _axis(problem: ConvProblem, dim: int, patch: int) -> Axis:
+    taps, stride, dilation = problem.weight_shape[2 + dim], problem.stride[dim], problem.dilation[dim]
+    places = sorted({at * stride + tap * dilation for at in range(patch) for tap in range(taps)})
+    return Axis(taps, patch, stride, dilation, tuple(places))
+
+
+def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
+    patches, sizes = _patches(problem, config), _sizes(problem, config)
+    steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
+    strategy, patch_threads = common.default_strategy(patches), config["block"] // config["channel_threads"]
+    one = common.dense_in_order(problem.weight_shape, torch.float32, (2, 3, 0, 1))
+    slices = _slices(problem, config)
+    tensors: dict[str, Any] = {}
+    for name, length in zip(("dy", "x"), slices, strict=True):
+        spec = problem.inputs[name]
+        image, channel, row, column = spec.strides
+        tensors |= {
+            name: Buffer(name=name),
+            name.upper(): Access(splits.widest(spec, length, (image, row, column, channel)), along_k=False),
+            f"{name}_strides": (image, channel, row),
+            f"{name.upper()}_COLUMN_STRIDE": column,
+        }
+    launch = Launch(
+        kernel=slide,
+        grid=(sizes["tiles"], count),
+        args={
+            **tensors,
+            "partials": Buffer(name="partials"),
+            "patches": patches.length,
+            "walk": steps * patch_threads,
+            "groups": problem.groups,
+            **dict(zip(("height", "width"), problem.x.shape[2:], strict=True)),
+            **dict(zip(("out_height", "out_width"), problem.dy.shape[2:], strict=True)),
+            "padding": problem.padding,
+            "divisors": patches.divisors(strategy),
+            "GROUP_OUT": problem.group_out,
+            "GROUP_IN": problem.group_in,
+            "ROWS": _axis(problem, 0, config["patch_rows"]),
+            "COLUMNS": _axis(problem, 1, config["patch_columns"]),
+            "THREADS": Threads(
+                config["channel_threads"], patch_threads, problem.channels_last, *slices, _is_depthwise(problem)
+            ),
+            "STRATEGY": strategy,
+            "WIDE": common.needs_wide_indices(problem.x.span, problem.dy.span, count * one.span, problem.positions),
+            "OVERLAP": common.can_overlap(device),
+        },
+        options=common.launch_options(config["block"], device),
+    )
+    return splits.finished(problem, device, Plan(launches=[launch]), count, one)
+
+
+_SHARED = {
+    "patch_rows": (1, 2, 4, 7),
+    "patch_columns": (1, 2, 4, 7, 8),
+    "block": (64, 128, 256),
+    "channel_threads": powers_of_two(64),
+    "waves": splits.WAVES,
+}
+
+DEPTHWISE = Family(
+    name="depthwise",
+    parameters={"slice": powers_of_two(8), **_SHARED},
+    rules=(Rule(name="single_channels", check=_groups_are_single), *RULES),
+    preferences=PREFERENCES,
+    default=_depthwise_default,
+    plan=plan,
+)
+
+GROUPED = Family(
+    name="grouped",
+    parameters={"out_slice": powers_of_two(8), "in_slice": powers_of_two(8), **_SHARED},
+    rules=(Rule(name="small_groups", check=_groups_are_small), *RULES),
+    preferences=PREFERENCES,
+    default=_grouped_default,
+    plan=plan,
+)

@@ -1,0 +1,265 @@
+"""The implicit matrix product, which takes any call."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from tuner import Buffer, Config, Device, Family, IndexMap, Launch, Plan, Rule, TensorSpec
+from tuner.instances import common
+from tuner.instances.common import cdiv, power_of_two
+from tuner.instances.conv2d_bwd_weight import splits
+from tuner.instances.conv2d_bwd_weight.problem import CHANNELS_LAST, ConvProblem
+from tuner.kernels.conv2d_bwd_weight.gemm import multiply
+from tuner.kernels.vectors import Vectors
+
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for a block; other NVIDIA GPUs have 99, AMD's 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operands:
+    """Where the elements of the two matrices lie. Each map has one tensor, under the name ""."""
+
+    x_positions: IndexMap
+    x_taps: IndexMap
+    dy_positions: IndexMap
+    x: Vectors  # in a tile [K, N]
+    dy: Vectors  # in a tile [M, K]
+
+
+def _map(lengths: tuple[int, ...], strides: tuple[int, ...], collapse: bool = True) -> IndexMap:
+    if collapse:
+        return IndexMap.merge(shape=lengths, dims=range(3), strides={"": strides})
+    return IndexMap(lengths=lengths, strides={"": strides})
+
+
+def _vectors(spec: TensorSpec, axes: tuple[IndexMap, IndexMap], other_stride: int, usable: tuple[bool, bool]) -> Vectors:
+    """Along the axis with the smaller stride."""
+    axis = int((axes[1].strides[""][-1] or math.inf) <= (axes[0].strides[""][-1] or math.inf))
+    strides = (other_stride, *axes[1 - axis].strides[""], *axes[axis].strides[""])
+    return Vectors(axis, splits.widest(spec, axes[axis].lengths[-1], strides) if usable[axis] else 1)
+
+
+@lru_cache(maxsize=64)
+def operands(problem: ConvProblem) -> Operands:
+    x, dy, padded = problem.x, problem.dy, any(problem.padding)
+    image, channel, row, column = x.strides
+    positions = (dy.shape[0], *dy.shape[2:])
+    # Padding needs each position's and each tap's row and column, so then nothing collapses.
+    x_positions = _map(positions, (image, row * problem.stride[0], column * problem.stride[1]), not padded)
+    taps = (row * problem.dilation[0], column * problem.dilation[1], channel)
+    x_taps = _map((*problem.weight_shape[2:], problem.group_in), taps, not padded)
+    dy_positions = _map(positions, (dy.strides[0], *dy.strides[2:]))
+    dy_channels = IndexMap(lengths=(problem.group_out,), strides={"": (dy.strides[1],)})
+    grouped = problem.groups > 1
+    others = math.gcd(grouped * problem.group_in * channel, padded * row, padded * column)
+    return Operands(
+        x_positions=x_positions,
+        x_taps=x_taps,
+        dy_positions=dy_positions,
+        x=_vectors(x, (x_positions, x_taps), others, (not padded, True)),
+        dy=_vectors(dy, (dy_channels, dy_positions), 0, (True, True)),
+    )
+
+
+def _n_length(problem: ConvProblem) -> int:
+    return problem.taps * problem.group_in
+
+
+def _sizes(problem: ConvProblem, config: Config) -> dict[str, int]:
+    n_tiles = cdiv(_n_length(problem), config["n_tile"] * config["n_parts"])
+    tiles = problem.groups * cdiv(problem.group_out, config["m_tile"]) * n_tiles
+    return {"tiles": tiles, "steps": cdiv(problem.positions, config["k_tile"])}
+
+
+def _accumulators(config: Config, device: Device) -> float:
+    """For each thread."""
+    return config["m_tile"] * config["n_tile"] * config["n_parts"] / (config["warps"] * device.warp_size)
+
+
+def _shared_bytes(problem: ConvProblem, config: Config) -> int:
+    stage = (config["m_tile"] + config["n_tile"] * config["n_parts"]) * config["k_tile"] * problem.x.dtype.itemsize
+    return config["stages"] * stage
+
+
+def _shared_limit(device: Device) -> int:
+    return 1024 * (64 if device.backend == "hip" else _SHARED_KIB.get(int(device.arch), 99))
+
+
+# Rules
+
+
+def _registers_suffice(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    if (count := _accumulators(config, device)) > 192:
+        return f"warps: {config['warps']} leave each thread {count:g} accumulators, and registers hold 192"
+    return None
+
+
+def _stages_fit(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    if (size := _shared_bytes(problem, config)) > _shared_limit(device):
+        return f"stages: they need {size >> 10} KiB of shared memory, and a block has {_shared_limit(device) >> 10}"
+    return None
+
+
+def _waves_split(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    return splits.waves_refusal(config["waves"], device, **_sizes(problem, config))
+
+
+def _strategy_is_valid(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    strategy, maps = config["strategy"], operands(problem)
+    walk = 1
+    if strategy == "no_carry":
+        steps, _ = splits.walk_and_splits(config["waves"], device, **_sizes(problem, config))
+        walk = min(steps * config["k_tile"], max(problem.positions, 1))
+    return maps.x_positions.refusal(strategy, walk=walk) or maps.dy_positions.refusal(strategy, walk=walk)
+
+
+RULES = (
+    Rule(name="registers", check=_registers_suffice),
+    Rule(name="shared_memory", check=_stages_fit),
+    Rule(name="waves", check=_waves_split),
+    Rule(name="strategy", check=_strategy_is_valid),
+)
+
+
+# Where to search, and what to run without searching
+
+
+def _default_strategy(problem: ConvProblem) -> str:
+    return common.default_strategy(operands(problem).x_positions, operands(problem).dy_positions)
+
+
+def _strategy_is_cheap(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    usual = _default_strategy(problem)
+    cheap = (usual, "no_carry") if usual == "magic" else (usual,)
+    return None if config["strategy"] in cheap else "another strategy does less work"
+
+
+def _tile_fits(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    m, n, wide = problem.group_out, _n_length(problem), config["n_tile"] * config["n_parts"]
+    if config["m_tile"] >= max(2 * m, 128) or cdiv(n, wide) * wide > max(1.4 * n, power_of_two(n), 16):
+        return "much of the tile is idle"
+    return None
+
+
+def _tile_is_large(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    m, n = (min(64, power_of_two(length)) for length in (problem.group_out, _n_length(problem)))
+    return None if config["m_tile"] >= m and config["n_tile"] >= n else "a small tile reads its operands too often"
+
+
+def _warps_have_work(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    return None if config["warps"] == 4 or _accumulators(config, device) >= 48 else "a warp has too little work"
+
+
+def _pipeline_is_deep(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    depth = (config["stages"] - 1) * config["k_tile"] * problem.x.dtype.itemsize
+    return None if config["stages"] > 2 and 192 <= depth <= 512 else "too few or too many loads are in flight"
+
+
+def _resident(problem: ConvProblem, config: Config, device: Device) -> int:
+    """About how many programs an SM holds at once."""
+    registers = min(_accumulators(config, device) + 64, 255) * config["warps"] * device.warp_size
+    return max(int(min(2**16 // registers, _shared_limit(device) // _shared_bytes(problem, config))), 1)
+
+
+def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    sizes = _sizes(problem, config)
+    resident = min(_resident(problem, config, device), 8)
+    wanted = {splits.least_waves(waves, device, **sizes) for waves in (resident, resident - 1 or 1)}
+    if sizes["tiles"] * 4 > device.processors * resident:  # whole multiples of so many tiles fit the SMs badly
+        wanted.add(splits.least_waves(2 * resident, device, **sizes))
+    return None if config["waves"] in wanted else "it leaves the device idle, or writes more partial sums than it must"
+
+
+PREFERENCES = (
+    Rule(name="cheap_strategy", check=_strategy_is_cheap),
+    Rule(name="tile_fits", check=_tile_fits),
+    Rule(name="large_tile", check=_tile_is_large),
+    Rule(name="busy_warps", check=_warps_have_work),
+    Rule(name="deep_pipeline", check=_pipeline_is_deep),
+    Rule(name="resident_waves", check=_waves_are_resident),
+)
+
+
+def default(problem: ConvProblem, device: Device) -> Config:
+    half = problem.x.dtype.itemsize == 2
+    config = {
+        "m_tile": min(max(power_of_two(problem.group_out), 16), 128 if half else 64),
+        "n_tile": min(max(power_of_two(_n_length(problem)), 16), 128 if half else 64),
+        "n_parts": 1,
+        "k_tile": 64 if half and device.backend != "hip" else 32,
+        "warps": 4,
+        "stages": 3,
+        "strategy": _default_strategy(problem),
+    }
+    waves = min(_resident(problem, config, device), 4)
+    return config | {"waves": splits.least_waves(waves, device, **_sizes(problem, config))}
+
+
+# The plan
+
+
+def product(
+    problem: ConvProblem, config: Config, device: Device, x: str = "x", dy: str = "dy"
+) -> tuple[Launch, int, TensorSpec]:
+    """The launch that multiplies the buffers named, the number of partial results, and the layout of one."""
+    maps, sizes, strategy = operands(problem), _sizes(problem, config), config["strategy"]
+    steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
+    one = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST)
+    has_tf32 = device.arch == "gfx942" or (device.backend == "cuda" and int(device.arch) >= 80)
+    reach = max(problem.positions, *(length + 2 * pad for length, pad in zip(problem.x.shape[2:], problem.padding, strict=True)))
+    launch = Launch(
+        kernel=multiply,
+        grid=(sizes["tiles"], count),
+        args={
+            "x": Buffer(name=x),
+            "dy": Buffer(name=dy),
+            "partials": Buffer(name="partials"),
+            "m_length": problem.group_out,
+            "n_length": _n_length(problem),
+            "k_length": problem.positions,
+            "k_walk": steps * config["k_tile"],
+            "height": problem.x.shape[2],
+            "width": problem.x.shape[3],
+            "x_positions": (maps.x_positions.divisors(strategy), maps.x_positions.strides[""]),
+            "x_taps": (maps.x_taps.divisors("magic"), maps.x_taps.strides[""], *problem.x.strides[2:]),
+            "dy_positions": (maps.dy_positions.divisors(strategy), maps.dy_positions.strides[""]),
+            "strides": (problem.group_in * problem.x.strides[1], problem.dy.strides[1]),
+            "window": (problem.stride, problem.padding, problem.dilation),
+            **{name.upper(): config[name] for name in ("m_tile", "n_tile", "n_parts", "k_tile", "strategy")},
+            "X": maps.x,
+            "DY": maps.dy,
+            "PARTIALS": Vectors(1, math.gcd(_n_length(problem), 4)),
+            "PADDED": any(problem.padding),
+            "PRECISION": "tf32" if problem.tf32 and has_tf32 else "ieee",
+            "WIDE": common.needs_wide_indices(problem.x.span, problem.dy.span, count * one.span, reach),
+            "OVERLAP": common.can_overlap(device),
+        },
+        options=common.launch_options(config["warps"] * device.warp_size, device) | {"num_stages": config["stages"]},
+    )
+    return launch, count, one
+
+
+def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
+    launch, count, one = product(problem, config, device)
+    return splits.finished(problem, device, Plan(launches=[launch]), count, one)
+
+
+GEMM = Family(
+    name="gemm",
+    parameters={
+        "m_tile": (16, 32, 64, 128, 256),
+        "n_tile": (16, 32, 64, 128, 256),
+        "n_parts": (1, 3),
+        "k_tile": (16, 32, 64, 128),
+        "warps": (4, 8),
+        "stages": (2, 3, 4, 5, 6),
+        "waves": splits.WAVES,
+        "strategy": IndexMap.STRATEGIES,
+    },
+    rules=RULES,
+    preferences=PREFERENCES,
+    default=default,
+    plan=plan,
+)

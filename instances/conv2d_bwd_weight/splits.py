@@ -1,0 +1,77 @@
+"""What all families share: the sum over the positions is split between programs, and a last launch adds the parts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tuner import Buffer, Device, IndexMap, Launch, Plan, TensorSpec
+from tuner.instances import common
+from tuner.instances.common import cdiv
+from tuner.instances.conv2d_bwd_weight.problem import ConvProblem
+from tuner.kernels.conv2d_bwd_weight.passes import add_splits
+from tuner.kernels.vectors import Vectors
+
+# The sum is split until there are this many programs for each SM, which a fixed list of splits would miss.
+WAVES = (0, 1, 2, 3, 4, 6, 8, 12, 16)
+
+
+def walk_and_splits(waves: int, device: Device, *, tiles: int, steps: int) -> tuple[int, int]:
+    """How many of a loop's `steps` each program takes, and how many programs then share a tile."""
+    walk = max(cdiv(steps, max(waves * device.processors // max(tiles, 1), 1)), 1)
+    return walk, max(cdiv(steps, walk), 1)
+
+
+def waves_refusal(waves: int, device: Device, *, tiles: int, steps: int) -> str | None:
+    if waves:
+        fewer = WAVES[WAVES.index(waves) - 1]
+        before, now = (walk_and_splits(each, device, tiles=tiles, steps=steps) for each in (fewer, waves))
+        if before == now:
+            return f"waves: {waves} give the same {now[1]} splits as {fewer}"
+    return None
+
+
+def least_waves(waves: int, device: Device, *, tiles: int, steps: int) -> int:
+    """The valid value that splits as `waves` does."""
+    return max(each for each in WAVES if each <= waves and not waves_refusal(each, device, tiles=tiles, steps=steps))
+
+
+def widest(spec: TensorSpec, length: int, strides: Sequence[int]) -> int:
+    """The widest vector along a dim of `length` whose stride is the last of `strides`."""
+    widths = common.powers_of_two(common.VECTOR_BYTES)
+    return max(w for w in widths if not common.vector_refusal("", spec, w, length=length, strides=strides, where=""))
+
+
+def finished(problem: ConvProblem, device: Device, plan: Plan, splits: int, one: TensorSpec) -> Plan:
+    """Add the launch that sums `splits` partial results, each laid out as `one`, whose dims are the weights'."""
+    dw = problem.outputs["dw"]
+    partials = TensorSpec.dense((splits, one.span), torch.float32)
+    order = sorted(range(4), key=lambda dim: -one.strides[dim])
+    weights = IndexMap.merge(shape=dw.shape, dims=order, strides={"partials": one.strides, "dw": dw.strides})
+    strategy = common.default_strategy(weights)
+    read = widest(partials, weights.lengths[-1], (one.span, *weights.strides["partials"]))
+    written = min(read, widest(dw, weights.lengths[-1], weights.strides["dw"]))
+    at_once = min(max(common.power_of_two(splits), 4), 128)
+    block = 4096 // at_once  # eight vectors a thread
+    last = Launch(
+        kernel=add_splits,
+        grid=(cdiv(math.prod(dw.shape), block),),
+        args={
+            "partials": Buffer(name="partials"),
+            "dw": Buffer(name="dw"),
+            "size": weights.length,
+            "splits": splits,
+            "split_stride": one.span,
+            "divisors": weights.divisors(strategy),
+            "strides": (weights.strides["partials"], weights.strides["dw"]),
+            "SPLITS": at_once,
+            "BLOCK": block,
+            "PARTIALS": Vectors(1, read),
+            "DW": Vectors(1, written),
+            "STRATEGY": strategy,
+            "WIDE": common.needs_wide_indices(partials.span),
+            "OVERLAP": common.can_overlap(device),
+        },
+        options=common.launch_options(128, device) | common.loads_first(device),
+    )
+    return Plan(launches=[*plan.launches, last], workspace={**plan.workspace, "partials": partials})

@@ -1,0 +1,333 @@
+"""The two families. They differ in how threads are named and how tiles reach them, and share the rest."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+
+from tuner import Buffer, Config, Device, Family, Launch, Plan, Rule, TensorSpec
+from tuner.instances import common
+from tuner.instances.common import cdiv, power_of_two, powers_of_two
+from tuner.instances.pairwise_distance.problem import METRICS, DistanceProblem
+from tuner.kernels.pairwise_distance import metrics, plain
+from tuner.kernels.tiles import Access
+from tuner.kernels.vectors import Vectors
+
+try:
+    from tuner.kernels.pairwise_distance import staged
+
+    _NO_GLUON = None
+except (ImportError, AttributeError) as error:  # Gluon is experimental
+    _NO_GLUON = str(error)
+
+WIDTHS = powers_of_two(8)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+WORKSPACE_BYTES = 16 * 2**20
+_SIDES = {"a": "m", "b": "n"}
+
+
+# The geometry of an instance
+
+
+def _threads(config: Config, side: str) -> int:
+    if f"{side}_threads" in config.keys():
+        return config[f"{side}_threads"]
+    return config[f"{side}_lanes"] * config[f"{side}_warps"]
+
+
+def _block(config: Config) -> int:
+    return _threads(config, "m") * _threads(config, "n")
+
+
+def _tile(config: Config, side: str) -> int:
+    return _threads(config, side) * config[f"{side}_slice"]
+
+
+def _tiles(problem: DistanceProblem, config: Config) -> int:
+    return cdiv(problem.lengths[0], _tile(config, "m")) * cdiv(problem.lengths[1], _tile(config, "n"))
+
+
+def _walk(problem: DistanceProblem, split: int) -> int:
+    """The coordinates of one split. No vector straddles two."""
+    return max(cdiv(problem.lengths[2], split * max(WIDTHS)), 1) * max(WIDTHS)
+
+
+def _axis(spec: TensorSpec) -> int:
+    """The dim with the smaller stride, along which vectors run."""
+    return int((spec.strides[1] or math.inf) <= (spec.strides[0] or math.inf))
+
+
+# Rules
+
+
+def _gluon_builds(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    if _NO_GLUON:
+        return f"instance: the Gluon of Triton {triton.__version__} cannot build this family ({_NO_GLUON})"
+    return None if device.is_gpu else "instance: Gluon does not run on Triton's interpreter"
+
+
+def _lanes_are_a_warp(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    m, n = config["m_lanes"], config["n_lanes"]
+    return None if m * n == device.warp_size else f"m_lanes: {m} x {n} lanes are not a warp of {device.warp_size}"
+
+
+def _block_is_valid(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    if not device.warp_size <= (block := _block(config)) <= 512:
+        return f"instance: a block needs {device.warp_size} to 512 threads, got {block}"
+    return None
+
+
+def _registers_suffice(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    m, n = config["m_slice"], config["n_slice"]
+    return None if m * n <= 128 else f"m_slice: {m} x {n} accumulators are more than the 128 that registers hold"
+
+
+def _layout_holds_vectors(name: str, problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    spec = problem.inputs[name]
+    axis = _axis(spec)
+    strides = spec.strides[1 - axis], spec.strides[axis]
+    width = config[f"{name}_width"]
+    return common.vector_refusal(name, spec, width, length=spec.shape[axis], strides=strides, where=f"dim {axis}")
+
+
+def _slice_holds_vectors(name: str, problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    width, along = config[f"{name}_width"], "k_step" if _axis(problem.inputs[name]) else f"{_SIDES[name]}_slice"
+    if config[along] % width:
+        return f"{name}: vector width {width} needs {along} to be a multiple of {width}, got {config[along]}"
+    return None
+
+
+def _splits_have_work(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    split, k = config["split"], problem.lengths[2]
+    if (split - 1) * _walk(problem, split) >= max(k, 1):
+        return f"split: {split} parts of {_walk(problem, split)} leave some of them none of K = {k}"
+    return None
+
+
+def _workspace_is_small(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    split, (m, n, _) = config["split"], problem.lengths
+    if split > 1 and 4 * split * m * n > WORKSPACE_BYTES:
+        return f"split: {split} partial results of {m}x{n} take more than {WORKSPACE_BYTES >> 20} MiB"
+    return None
+
+
+def _grid_fits(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    huge = math.prod(problem.lengths[:2]) >= 2**31  # only then is the tile read, which joins its tables
+    return common.grid_refusal("m_slice", _tiles(problem, config)) if huge else None
+
+
+RULES = (
+    Rule(name="block", check=_block_is_valid),
+    Rule(name="registers", check=_registers_suffice),
+    *(
+        Rule(name=f"{name}_{kind}", check=partial(check, name))
+        for name in _SIDES
+        for kind, check in (("vector", _layout_holds_vectors), ("slice", _slice_holds_vectors))
+    ),
+    Rule(name="split", check=_splits_have_work),
+    Rule(name="workspace", check=_workspace_is_small),
+    Rule(name="grid", check=_grid_fits),
+)
+
+
+# Where to search, and what to run without searching
+
+
+def _widest(name: str, problem: DistanceProblem, config: Config, device: Device) -> int:
+    def valid(width: int) -> bool:
+        trial = {f"{name}_width": width} | {each: config[each] for each in ("k_step", f"{_SIDES[name]}_slice")}
+        return not any(check(name, problem, trial, device) for check in (_layout_holds_vectors, _slice_holds_vectors))
+
+    return max(filter(valid, WIDTHS))
+
+
+def _vectors_are_widest(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    widest = all(config[f"{name}_width"] == _widest(name, problem, config, device) for name in _SIDES)
+    return None if widest else "a wider vector is valid"
+
+
+def _is_cheap(problem: DistanceProblem) -> bool:
+    return METRICS[problem.metric].instructions == 2
+
+
+def _slices_pay(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    least, most = (4, 8) if _is_cheap(problem) else (2, 4)
+    for side, length in zip("mn", problem.lengths, strict=False):
+        if not min(least, power_of_two(length)) <= config[f"{side}_slice"] <= most:
+            return "its loads outweigh its arithmetic, or its registers leave few warps"
+    return None
+
+
+def _step_pays(steps: tuple[int, ...], problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    fitting = {min(step, max(power_of_two(problem.lengths[2]), min(steps))) for step in steps}
+    return None if config["k_step"] in fitting else "its K step is too short to hide its loads, or too long"
+
+
+def _tile_fits(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    sides = [min(_tile(config, side), length) for side, length in zip("mn", problem.lengths, strict=False)]
+    if 2 * math.prod(sides) <= _tile(config, "m") * _tile(config, "n"):
+        return "half of the tile is idle"
+    return None
+
+
+def _block_is_compact(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    m, n = _threads(config, "m"), _threads(config, "n")
+    narrow = min(problem.lengths[:2]) < 32
+    return None if m * n <= 256 and (narrow or max(m, n) <= 4 * min(m, n)) else "its block is large or lopsided"
+
+
+def _warp_is_compact(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    return None if config["n_lanes"] == 8 or min(problem.lengths[:2]) < 32 else "its warp reads or writes apart"
+
+
+def _fill(problem: DistanceProblem, config: Config, device: Device, split: int) -> float:
+    """Threads for each SM."""
+    return _tiles(problem, config) * _block(config) * split / device.processors
+
+
+def _device_is_filled(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    fill, split = _fill(problem, config, device, config["split"]), config["split"]
+    if split > 1 and fill > 1024:
+        return "it is split further than fills the device"
+    return "it leaves the device idle" if fill < 120 and _walk(problem, split) > 32 else None
+
+
+def _preferences(steps: tuple[int, ...], *own: Rule) -> tuple[Rule, ...]:
+    return (
+        Rule(name="slices_pay", check=_slices_pay),
+        Rule(name="step_pays", check=partial(_step_pays, steps)),
+        Rule(name="widest_vectors", check=_vectors_are_widest),
+        *own,
+        Rule(name="compact_block", check=_block_is_compact),
+        Rule(name="tile_fits", check=_tile_fits),
+        Rule(name="device_filled", check=_device_is_filled),
+    )
+
+
+def _completed(problem: DistanceProblem, config: Config, device: Device) -> Config:
+    """With the widest vectors, and the largest split that gives an SM at most 512 threads."""
+    refusals = _splits_have_work, _workspace_is_small
+    splits = [
+        split
+        for split in SPLITS
+        if _fill(problem, config, device, split) <= 512
+        and _walk(problem, split) >= 64
+        and not any(check(problem, {"split": split}, device) for check in refusals)
+    ]
+    widths = {f"{name}_width": _widest(name, problem, config, device) for name in _SIDES}
+    return {**config, **widths, "split": max(splits, default=1)}
+
+
+def _default_slices(problem: DistanceProblem, device: Device, most: int) -> dict[str, int]:
+    m, n, _ = problem.lengths
+    most = most if _is_cheap(problem) and m * n >= 64 * 128 * device.processors else 4
+    return {"m_slice": min(most, power_of_two(cdiv(m, 8))), "n_slice": min(most, power_of_two(cdiv(n, 8)))}
+
+
+def _staged_default(problem: DistanceProblem, device: Device) -> Config:
+    m, n, k = problem.lengths
+    config = _default_slices(problem, device, 8) | {"m_lanes": device.warp_size // 8, "n_lanes": 8}
+    config["n_warps"] = min(2, power_of_two(cdiv(n, 8 * config["n_slice"])))
+    config["m_warps"] = min(4 // config["n_warps"], power_of_two(cdiv(m, config["m_lanes"] * config["m_slice"])))
+    return _completed(problem, config | {"k_step": min(8, power_of_two(k))}, device)
+
+
+def _plain_default(problem: DistanceProblem, device: Device) -> Config:
+    config = _default_slices(problem, device, 4) | {"m_threads": 16, "n_threads": 8}
+    return _completed(problem, config | {"k_step": min(4, power_of_two(problem.lengths[2]))}, device)
+
+
+# Plans
+
+
+def _plan(problem: DistanceProblem, config: Config, device: Device, kernel: Any, own: Mapping[str, Any]) -> Plan:
+    (m, n, k), metric, split = problem.lengths, METRICS[problem.metric], config["split"]
+    step = metrics.powers_on_nvidia if metric.step is metrics.powers and device.backend == "cuda" else metric.step
+    shared = {"k_length": k, "p": problem.p or 0.0, "FINISH": metric.finish, "OVERLAP": common.can_overlap(device)}
+    first = Launch(
+        kernel=kernel,
+        grid=(_tiles(problem, config), split),
+        args={
+            **shared,
+            **own,
+            **{name: Buffer(name=name) for name in _SIDES},
+            **{name.upper(): config[name] for name in ("m_slice", "n_slice", "k_step")},
+            "out": Buffer(name="distances" if split == 1 else "partials"),
+            "m_length": m,
+            "n_length": n,
+            "k_walk": _walk(problem, split),
+            "strides": (*problem.a.strides, *problem.b.strides),
+            "STEP": step,
+            "WIDE": common.needs_wide_indices(m * n, k + _walk(problem, split), problem.a.span, problem.b.span),
+        },
+        options=common.launch_options(_block(config), device),
+    )
+    if split == 1:
+        return Plan(launches=[first])
+    at_once = 4 if split <= 8 else 16
+    second = Launch(
+        kernel=plain.combine_splits,
+        grid=(cdiv(m * n, 2048 // at_once),),
+        args={
+            **shared,
+            "partials": Buffer(name="partials"),
+            "out": Buffer(name="distances"),
+            "size": m * n,
+            "splits": split,
+            "LARGEST": metric.largest,
+            "SPLITS": at_once,
+            "BLOCK": 2048 // at_once,
+        },
+        options=common.launch_options(128, device),
+    )
+    return Plan(launches=[first, second], workspace={"partials": TensorSpec.dense((split, m, n), torch.float32)})
+
+
+def _out_width(problem: DistanceProblem, config: Config) -> int:
+    return math.gcd(problem.lengths[1], config["n_slice"], 4)
+
+
+def _staged_plan(problem: DistanceProblem, config: Config, device: Device) -> Plan:
+    own = {name.upper(): config[name] for name in ("m_lanes", "n_lanes", "m_warps", "n_warps")}
+    own |= {name.upper(): Vectors(_axis(spec), config[f"{name}_width"]) for name, spec in problem.inputs.items()}
+    return _plan(problem, config, device, staged.distances, own | {"OUT": Vectors(1, _out_width(problem, config))})
+
+
+def _plain_plan(problem: DistanceProblem, config: Config, device: Device) -> Plan:
+    own = {name.upper(): config[name] for name in ("m_threads", "n_threads")}
+    own |= {name.upper(): Access(config[f"{name}_width"], bool(_axis(spec))) for name, spec in problem.inputs.items()}
+    return _plan(problem, config, device, plain.distances, own | {"OUT_WIDTH": _out_width(problem, config)})
+
+
+def _parameters(threads: Mapping[str, tuple[int, ...]], longest_step: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "m_slice": powers_of_two(16),
+        "n_slice": powers_of_two(16),
+        **{f"{side}_{kind}": values for kind, values in threads.items() for side in "mn"},
+        "k_step": powers_of_two(longest_step),
+        "a_width": WIDTHS,
+        "b_width": WIDTHS,
+        "split": SPLITS,
+    }
+
+
+STAGED = Family(
+    name="gluon",
+    parameters=_parameters({"lanes": powers_of_two(32), "warps": powers_of_two(8)}, 32),
+    rules=(Rule(name="gluon", check=_gluon_builds), Rule(name="lanes", check=_lanes_are_a_warp), *RULES),
+    preferences=_preferences((8, 16, 32), Rule(name="compact_warp", check=_warp_is_compact)),
+    default=_staged_default,
+    plan=_staged_plan,
+)
+
+PLAIN = Family(
+    name="plain",
+    parameters=_parameters({"threads": powers_of_two(128)}, 8),
+    rules=RULES,
+    preferences=_preferences((4, 8)),
+    default=_plain_default,
+    plan=_plain_plan,
+)

@@ -1,0 +1,1 @@
+"""Distances between all rows of two matrices: a matrix product's tiling, with another step than multiply-add."""

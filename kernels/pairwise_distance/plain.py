@@ -1,0 +1,136 @@
+"""The kernel in plain Triton, and the launch that combines splits for both families.
+
+Each thread loads its own rows of a and b, so nothing passes through shared memory, and threads that
+want the same row meet in L1. The loads have the shape of `tiles`, with the M threads as the slower
+cluster and the N threads as the faster. That gives each thread a register tile of accumulators.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..tiles import _range_on, _vectors, load_tile
+
+
+@triton.jit
+def _positions(SLICE: tl.constexpr, THREADS: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
+    """Where in the tile each `EVERY`-th of a thread's rows lies. They come in runs of adjacent ones."""
+    item = _range_on(SLICE // EVERY, 1) * EVERY
+    return (item // RUN * THREADS + _range_on(THREADS, DIM)) * RUN + item % RUN
+
+
+@triton.jit
+def _load(
+    matrix: tl.tuple, k: tl.tensor, k_end: tl.tensor, rows: tl.tensor, K_STEP: tl.constexpr, ACCESS: tl.constexpr
+) -> tl.tensor:
+    """[rows, M threads, N threads, K step]"""
+    base, length, row_stride, k_stride = matrix
+    EVERY: tl.constexpr = ACCESS.width if ACCESS.along_k else 1
+    columns = k + _range_on(K_STEP // EVERY, 0) * EVERY
+    mask = (rows < length) & (columns < k_end)
+    return tl.permute(load_tile(base, rows * row_stride + columns * k_stride, mask, ACCESS, 0, tl.float32), (1, 2, 3, 0))
+
+
+@triton.jit
+def _take(total: tl.tensor, a: tl.tensor, b: tl.tensor, p: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """Step through the last dim, which lies in registers, by halving it."""
+    K: tl.constexpr = a.shape[3]
+    if K == 1:
+        a = tl.reshape(a, (a.shape[0], 1, a.shape[1], a.shape[2]))
+        b = tl.reshape(b, (1, b.shape[0], b.shape[1], b.shape[2]))
+        return STEP(total, a, b, p)
+    else:
+        a_low, a_high = _halves(a)
+        b_low, b_high = _halves(b)
+        return _take(_take(total, a_low, b_low, p, STEP), a_high, b_high, p, STEP)
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    x = tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2], 2, x.shape[3] // 2))
+    return tl.split(tl.permute(x, (0, 1, 2, 4, 3)))
+
+
+@triton.jit(do_not_specialize=["m_length", "n_length", "k_length", "k_walk"])
+def distances(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    m_length: tl.tensor,
+    n_length: tl.tensor,
+    k_length: tl.tensor,
+    k_walk: tl.tensor,
+    strides: tl.tuple,
+    p: tl.tensor,
+    M_THREADS: tl.constexpr,
+    N_THREADS: tl.constexpr,
+    M_SLICE: tl.constexpr,
+    N_SLICE: tl.constexpr,
+    K_STEP: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    FINISH: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Program (i, j) takes tile i over the j-th `k_walk` coordinates. `out` is [splits, M, N]."""
+    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    n_tiles = tl.cdiv(n_length, N_THREADS * N_SLICE)
+    m_first = (tl.program_id(0) // n_tiles).to(INDEX) * (M_THREADS * M_SLICE)
+    n_first = (tl.program_id(0) % n_tiles).to(INDEX) * (N_THREADS * N_SLICE)
+    split = tl.program_id(1).to(INDEX)
+    k_end = tl.minimum((split + 1) * k_walk, k_length)
+
+    M_RUN: tl.constexpr = 1 if A.along_k else A.width
+    B_RUN: tl.constexpr = 1 if B.along_k else B.width
+    N_RUN: tl.constexpr = max(B_RUN, OUT_WIDTH)
+    block = 0 * (_range_on(M_THREADS, 2) + _range_on(N_THREADS, 3))
+    a_rows = m_first + _positions(M_SLICE, M_THREADS, 2, M_RUN, M_RUN) + block
+    b_rows = n_first + _positions(N_SLICE, N_THREADS, 3, N_RUN, B_RUN) + block
+    if OVERLAP:
+        gdc_wait()
+
+    total = tl.zeros((M_SLICE, N_SLICE, M_THREADS, N_THREADS), tl.float32)
+    for k in range(split * k_walk, k_end, K_STEP):
+        a_tile = _load((a, m_length, strides[0], strides[1]), k, k_end, a_rows, K_STEP, A)
+        b_tile = _load((b, n_length, strides[2], strides[3]), k, k_end, b_rows, K_STEP, B)
+        total = _take(total, a_tile, b_tile, p, STEP)
+    if OVERLAP:
+        gdc_launch_dependents()
+
+    if tl.num_programs(1) == 1:
+        total = FINISH(total, k_length, p)
+    total = tl.reshape(total, (M_SLICE, N_SLICE // OUT_WIDTH, OUT_WIDTH, M_THREADS, N_THREADS))
+    m = m_first + tl.permute(_positions(M_SLICE, M_THREADS, 2, M_RUN, 1), (1, 0, 2, 3, 4))
+    n = n_first + _positions(N_SLICE, N_THREADS, 3, N_RUN, OUT_WIDTH)
+    pointers = _vectors(out, (split * m_length + m) * n_length + n, OUT_WIDTH)
+    tl.store(pointers, tl.permute(total, (0, 1, 3, 4, 2)), mask=(m < m_length) & (n < n_length))
+
+
+@triton.jit(do_not_specialize=["splits", "k_length"])
+def combine_splits(
+    partials: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    splits: tl.tensor,
+    k_length: tl.tensor,
+    p: tl.tensor,
+    LARGEST: tl.constexpr,
+    FINISH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Add up the totals of the splits, or take the `LARGEST`, in a fixed order, and finish them."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if OVERLAP:
+        gdc_wait()
+    totals = tl.zeros((SPLITS, BLOCK), tl.float32)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[:, None]
+        tile = tl.load(partials + split * size + at[None, :], mask=(split < splits) & (at < size)[None, :], other=0.0)
+        totals = tl.maximum(totals, tile) if LARGEST else totals + tile
+    total = tl.max(totals, 0) if LARGEST else tl.sum(totals, 0)
+    tl.store(out + at, FINISH(total, k_length, p), mask=at < size)
