@@ -36,7 +36,9 @@ def spec_of(name: str, tensor: Any) -> TensorSpec:
 def dense_in_order(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorSpec:
     """A dense, aligned tensor whose dims lie in memory in this order, the fastest last."""
     strides = TensorSpec.dense([shape[dim] for dim in order], dtype).strides
-    return TensorSpec(shape=tuple(shape), strides=tuple(strides[order.index(d)] for d in range(len(shape))), dtype=dtype)
+    return TensorSpec(
+        shape=tuple(shape), strides=tuple(strides[order.index(d)] for d in range(len(shape))), dtype=dtype
+    )
 
 
 def chosen(name: str, choice: Any, choices: Mapping[str, Value]) -> Value:

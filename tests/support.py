@@ -27,6 +27,7 @@ ON_GPU = DEVICE.is_gpu
 H100 = Device(name="H100", backend="cuda", arch=90, processors=132)
 MI300 = Device(name="MI300", backend="hip", arch="gfx942", processors=304, warp_size=64)
 NORM, REDUCE, TRANSFER = map(catalogue_named, ("norm_bwd_gamma_beta", "reduce", "transfer"))
+DISTANCE, CONV = map(catalogue_named, ("pairwise_distance", "conv2d_bwd_weight"))
 
 
 def problem(catalogue, **flags):
@@ -61,13 +62,20 @@ def covering_sample(instances, count=None, seed=0):
     return chosen
 
 
+def family_defaults(catalogue, problem):
+    """The default of each Triton family that can run the problem here."""
+    defaults = (family.instance(family.default(problem, DEVICE)) for family in catalogue.operation.families)
+    return [each for each in defaults if not catalogue.refusal(problem, each, DEVICE)]
+
+
 def interpretable(instances):
-    """On the interpreter, about a thousand of the instances, leaving out those with huge tiles."""
+    """On the interpreter, about a thousand of the instances, leaving out huge tiles and needless programs."""
     if ON_GPU:
         return instances
     sizes = ("m_tile", "k_tile", "rows", "columns")
     spread = instances[:: len(instances) // 1000 + 1]
-    return [each for each in spread if math.prod(each.config.get(name, 1) for name in sizes) <= 1024]
+    small = [each for each in spread if math.prod(each.config.get(name, 1) for name in sizes) <= 1024]
+    return [each for each in small if each.config.get("waves", 0) <= 3]
 
 
 def verify_sample(catalogue, problem, count=None):

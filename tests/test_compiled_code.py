@@ -5,7 +5,19 @@ import re
 
 import pytest
 import torch
-from support import H100, MI300, NORM, REDUCE, TRANSFER, compile_instance, covering_sample, in_compiling_worker, problem
+from support import (
+    CONV,
+    DISTANCE,
+    H100,
+    MI300,
+    NORM,
+    REDUCE,
+    TRANSFER,
+    compile_instance,
+    covering_sample,
+    in_compiling_worker,
+    problem,
+)
 
 from tuner.instances.norm_bwd_gamma_beta import NormProblem
 from tuner.registry.space import ValidInstances
@@ -138,9 +150,53 @@ def test_lanes_shuffles_and_uses_no_shared_memory(each, instance):
     }
 
 
+@pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "gluon", 3, shape="256x256x64", dtype="bf16"))
+def test_gluon_has_exactly_the_accumulators_and_lanes_named(each, instance):
+    config, main = instance.config, compile_instance(DISTANCE, each, instance)[0]
+    lanes, warps = ([config[f"{side}_{kind}"] for side in "mn"] for kind in ("lanes", "warps"))
+    [layout] = set(re.findall(r"scf\.yield .* : tensor<\d+x\d+xf32, (#\w+)>", main["ttgir"]))
+    assert re.search(f"{layout} = .*" + re.escape(f"threadsPerWarp = {lanes}, warpsPerCTA = {warps}"), main["ttgir"])
+    assert main["ptx"].count("abs.f32") == config["m_slice"] * config["n_slice"] * config["k_step"]
+    assert set(access_bytes(main["ptx"], "ld")) == {2 * config["a_width"], 2 * config["b_width"]}
+
+
+@pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "plain", 3, shape="256x256x64", layout="column_major"))
+def test_plain_distances_have_a_register_tile_and_use_no_shared_memory(each, instance):
+    config, main = instance.config, compile_instance(DISTANCE, each, instance)[0]
+    assert main["ptx"].count("abs.f32") == config["m_slice"] * config["n_slice"] * config["k_step"]
+    assert set(access_bytes(main["ptx"], "ld")) == {4 * config["a_width"], 4 * config["b_width"]}
+    assert main["shared"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "launch"),
+    [
+        ({"shape": "8x64x14x14", "weight_shape": "64x64x3x3", "padding": "1"}, 0),
+        ({"shape": "8x3x64x64", "weight_shape": "64x3x7x7", "padding": "3", "stride": "2"}, 1),
+    ],
+    ids=["gemm", "packed"],
+)
+def test_the_product_is_pipelined_in_whole_vectors_on_the_tensor_cores(flags, launch):
+    each = problem(CONV, layout="nhwc", dtype="bf16", **flags)
+    ptx = compile_instance(CONV, each, CONV.default(each, H100))[launch]["ptx"]
+    assert "wgmma.mma_async" in ptx and not access_bytes(ptx, "ld")
+    assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global .*?\], (\w+),", ptx)) == {"0x10"}
+
+
+def test_a_depthwise_window_is_loaded_once_and_stays_in_registers():
+    each = problem(CONV, shape="8x32x16x16", weight_shape="32x1x3x3", groups="32", layout="nhwc", dtype="bf16")
+    instance = CONV.resolve("depthwise:slice=4,patch_rows=2,patch_columns=2,block=64,channel_threads=8,waves=1")
+    ptx = compile_instance(CONV, each, instance)[0]["ptx"]
+    assert access_bytes(ptx, "ld") == [8] * (2 * 2 + 4 * 4)
+    assert ".shared" not in ptx[: ptx.rindex("fma.rn")]
+
+
 @pytest.mark.parametrize(
     ("catalogue", "flags"),
     [
+        (DISTANCE, {"shape": "512x512x64", "metric": "minkowski", "p": "3"}),
+        (CONV, {"shape": "8x3x64x64", "weight_shape": "64x3x3x3", "padding": "1"}),
+        (CONV, {"shape": "8x8x4x4", "weight_shape": "8x2x2x2", "groups": "4", "layout": "nhwc"}),
         (NORM, {"shape": "8192x1024"}),
         (REDUCE, {"shape": "16x50257", "dims": "1", "kind": "max", "return_index": "true"}),
         (TRANSFER, {"shape": "512x512", "permute": "1,0"}),

@@ -6,13 +6,32 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
+from support import CONV, DISTANCE, H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
 
 from tuner.cli.flags import catalogues
+from tuner.registry.device import INTERPRETER
 from tuner.registry.space import Space, ValidInstances
 
 # Small and ragged problems, which are run, and larger ones, which only the rules and plans see.
 SMALL = {
+    "conv2d_bwd_weight": [
+        {"shape": "2x8x5x7", "weight_shape": "24x8x3x2", "padding": "1,0", "layout": "nhwc", "dtype": "bf16"},
+        {"shape": "2x3x9x8", "weight_shape": "8x3x3x3", "stride": "2", "padding": "1", "dtype": "fp16"},
+        {
+            "shape": "1x6x5x6",
+            "weight_shape": "6x1x2x3",
+            "groups": "6",
+            "padding": "1",
+            "layout": "nhwc",
+            "dtype": "bf16",
+        },
+        {"shape": "2x4x6x5", "weight_shape": "4x2x2x2", "groups": "2", "dilation": "2,1", "precision": "ieee"},
+    ],
+    "pairwise_distance": [
+        {"shape": "13x12x24", "dtype": "bf16"},
+        {"shape": "16x9x13", "metric": "chebyshev", "layout": "column_major"},
+        {"shape": "5x18x10", "metric": "minkowski", "p": "1.5", "dtype": "fp16"},
+    ],
     "norm_bwd_gamma_beta": [
         {"shape": "37x24", "dtype": "bf16"},
         {"shape": "9x13", "dtype": "fp16", "out_dtype": "fp32"},
@@ -31,6 +50,16 @@ SMALL = {
     ],
 }
 LARGE = {
+    "conv2d_bwd_weight": [
+        {"shape": "1x8x4x1024", "weight_shape": "8x8x3x3", "padding": "1", "layout": "nhwc", "dtype": "bf16"},
+        {"shape": "64x96x56x56", "weight_shape": "96x1x7x7", "groups": "96", "layout": "nhwc", "dtype": "bf16"},
+        {"shape": "64x128x56x56", "weight_shape": "128x4x3x3", "groups": "32", "layout": "nhwc", "dtype": "bf16"},
+    ],
+    "pairwise_distance": [
+        {"shape": "1024x1024x1024"},
+        {"shape": "64x64x4096", "layout": "column_major", "dtype": "bf16"},
+        {"shape": f"{2**20}x{2**20}x2"},
+    ],
     "norm_bwd_gamma_beta": [
         {"shape": "4096x768", "dtype": "bf16"},
         {"shape": "12345x1001"},
@@ -88,6 +117,34 @@ def test_every_shape_has_a_triton_default(data):
             assert catalogue.plan(each, catalogue.default(each, device), device).launches
 
 
+@settings(max_examples=150)
+@given(st.data())
+def test_every_distance_and_convolution_has_a_triton_default(data):
+    def draw(*values):
+        return data.draw(st.sampled_from(values))
+
+    def shape(*lengths):
+        return "x".join(map(str, lengths))
+
+    dtype, groups, inputs, taps = draw("bf16", "fp32"), draw(1, 2, 96), draw(0, 1, 3, 4, 64), draw(1, 3, 7, 31)
+    convolution = {
+        "shape": shape(draw(0, 1, 64), groups * inputs, draw(31, 224), draw(31, 56)),
+        "weight_shape": shape(groups * draw(0, 1, 2, 4, 200), inputs, taps, draw(1, taps)),
+        "stride": str(draw(1, 2, 16)),
+        "padding": str(draw(0, 3)),
+        "groups": str(groups),
+        "layout": draw("nchw", "nhwc"),
+    }
+    distance = {
+        "shape": shape(*(draw(0, 1, 3, 32, 1021, 48000) for _ in "mnk")),
+        "layout": draw("row_major", "column_major"),
+    }
+    for catalogue, flags in ((CONV, convolution), (DISTANCE, distance)):
+        each = problem(catalogue, dtype=dtype, **flags)
+        for device in (H100, MI300):
+            assert catalogue.plan(each, catalogue.default(each, device), device).launches
+
+
 @every_family
 def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(catalogue, family):
     for each in problems(catalogue):
@@ -102,7 +159,8 @@ def test_sampled_instances_match_the_reference(name, flags):
 
 @every_family
 def test_each_rule_refuses_something_and_says_what(catalogue, family):
-    refused = [item for each in problems(catalogue) for item in Space(catalogue, family.name, each, H100).refused]
+    cases = [*((each, H100) for each in problems(catalogue)), (problems(catalogue)[0], INTERPRETER)]
+    refused = [item for case in cases for item in Space(catalogue, family.name, *case).refused]
     assert {item.rule for item in refused if item.count} == {rule.name for rule in family.rules}
     assert all(": " in item.example for item in refused if item.count)
 

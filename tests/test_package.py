@@ -58,7 +58,10 @@ sys.exit(main("tune reduce --shape 4x32 --dims 1 --trials 1 --json".split()))
     assert json.loads(output_of(python("-c", script)))[0]["instance"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/dispatch.md", "docs/transfer.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/dispatch.md", "docs/transfer.md", "docs/pairwise_distance.md", "docs/conv2d_bwd_weight.md"],
+)
 def test_the_python_examples_in_the_docs_run(page):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     if not ON_GPU:  # the interpreter would take minutes over the README's full search

@@ -17,7 +17,7 @@ from tuner.registry.space import ValidInstances
 catalogue = catalogue_named(sys.argv[1])
 each = problem(catalogue, **dict(word.split("=") for word in sys.argv[2:]))
 inputs = list(each.make_inputs(LOCATION).values())
-sample = [catalogue.default(each, DEVICE), *covering_sample(ValidInstances(catalogue, each, DEVICE), 4)]
+sample = [*family_defaults(catalogue, each), *covering_sample(ValidInstances(catalogue, each, DEVICE), 4)][:5]
 for instance in sample:
     bind(each, catalogue.plan(each, instance, DEVICE), DEVICE, LOCATION)(inputs)
 torch.cuda.synchronize()
@@ -36,6 +36,12 @@ print("launched", len(sample))
         ("racecheck", "reduce shape=300x72 dims=0 kind=min return_index=true"),
         ("memcheck", "transfer shape=3x100x3 permute=0,2,1 dtype=bf16"),
         ("memcheck", "transfer shape=3x72x40 permute=0,2,1 dtype=bf16"),
+        ("memcheck", "pairwise_distance shape=131x68x100 dtype=bf16"),
+        ("racecheck", "pairwise_distance shape=72x37x45 layout=column_major metric=chebyshev"),
+        ("memcheck", "conv2d_bwd_weight shape=3x3x21x19 weight_shape=24x3x7x7 stride=2 padding=3 dtype=bf16"),
+        ("racecheck", "conv2d_bwd_weight shape=3x24x9x11 weight_shape=72x24x3x3 padding=1 layout=nhwc dtype=bf16"),
+        ("memcheck", "conv2d_bwd_weight shape=3x6x9x11 weight_shape=6x1x3x3 padding=2 groups=6 layout=nhwc dtype=bf16"),
+        ("racecheck", "conv2d_bwd_weight shape=3x12x9x11 weight_shape=12x4x3x3 padding=1 groups=3 layout=nhwc"),
         ("racecheck", "transfer shape=3x72x40 permute=0,2,1"),
     ],
 )

@@ -1,14 +1,13 @@
 """The families for depthwise convolutions and small groups, which keep all taps in a thread's registers."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tuner import Buffer, Config, Device, Family, IndexMap, Launch, Plan, Rule
 from tuner.instances import common
-from tuner.instances.common import cdiv, power_of_two, powers_of_two
+from tuner.instances.common import cdiv, powers_of_two
 from tuner.instances.conv2d_bwd_weight import splits
 from tuner.instances.conv2d_bwd_weight.problem import ConvProblem
 from tuner.kernels.conv2d_bwd_weight.direct import Axis, Threads, slide
@@ -41,7 +40,9 @@ def _channel_threads(problem: ConvProblem, config: Config) -> int:
 
 def _patches(problem: ConvProblem, config: Config) -> IndexMap:
     images, _, height, width = problem.dy.shape
-    return IndexMap(lengths=(images, cdiv(height, config["patch_rows"]), cdiv(width, config["patch_columns"])), strides={})
+    return IndexMap(
+        lengths=(images, cdiv(height, config["patch_rows"]), cdiv(width, config["patch_columns"])), strides={}
+    )
 
 
 def _sizes(problem: ConvProblem, config: Config) -> dict[str, int]:
@@ -107,20 +108,49 @@ RULES = (
 # Where to search, and what to run without searching
 
 
+def _default_slices(problem: ConvProblem) -> dict[str, int]:
+    if _is_depthwise(problem):
+        pairs = problem.channels_last and problem.groups % 2 == 0 and 2 * problem.taps <= 100
+        return {"slice": 2 if pairs else 1}
+    most = max(each for each in powers_of_two(16) if each == 1 or each * problem.taps <= 144)
+    in_slice = math.gcd(problem.group_in, most, 4)
+    return {"out_slice": math.gcd(problem.group_out, most // in_slice, 4), "in_slice": in_slice}
+
+
+def _channel_lanes(problem: ConvProblem, config: Config) -> int:
+    """For channels last: the most lanes along the channels that leave few of them idle."""
+    needed = _channel_threads(problem, config)
+    return max(lanes for lanes in powers_of_two(32) if cdiv(needed, lanes) * lanes <= 1.15 * needed)
+
+
+def _slices_pay(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    usual = _default_slices(problem)
+    if _is_depthwise(problem):
+        return (
+            None if usual["slice"] <= 2 * config["slice"] <= 4 * usual["slice"] else "its slice is far from the usual"
+        )
+    if config["in_slice"] != usual["in_slice"] or not usual["out_slice"] <= 2 * config["out_slice"]:
+        return "it uses each value that it loads too little"
+    return None
+
+
 def _patch_pays(problem: ConvProblem, config: Config, device: Device) -> str | None:
     rows, columns = config["patch_rows"], config["patch_columns"]
-    if rows > power_of_two(problem.dy.shape[2]) or columns > power_of_two(problem.dy.shape[3]):
-        return "the patch is larger than the image"
-    return None if rows * columns >= 4 and 256 <= _multiplies(problem, config) <= 2400 else "too little reuse, or too much code"
+    height, width = problem.dy.shape[2:]
+    if cdiv(height, rows) * rows * cdiv(width, columns) * columns > 1.35 * height * width:
+        return "much of the patch hangs over the edge"
+    if not (rows <= columns <= 4 * rows and min(16 * problem.taps, 500) <= _multiplies(problem, config) <= 2048):
+        return "it uses each value that it loads too little, or is more code than the instruction cache holds"
+    return None
 
 
 def _lanes_follow_memory(problem: ConvProblem, config: Config, device: Device) -> str | None:
-    threads, needed = config["channel_threads"], _channel_threads(problem, config)
-    if not problem.channels_last:
-        return None if threads <= 4 else "its lanes read far apart"
-    if threads < min(16, power_of_two(needed)) or cdiv(needed, threads) * threads > max(1.2 * needed, 16):
-        return "its lanes read far apart, or have no channel"
-    return None
+    wanted = (_channel_lanes(problem, config),) if problem.channels_last else (1, 2)
+    return None if config["channel_threads"] in wanted else "its lanes read far apart, or have no channel"
+
+
+def _block_is_large(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    return None if config["block"] >= 128 else "it shares little of L1, and writes more partial sums than it must"
 
 
 def _resident(problem: ConvProblem, config: Config) -> int:
@@ -135,34 +165,25 @@ def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) ->
 
 
 PREFERENCES = (
+    Rule(name="slices_pay", check=_slices_pay),
     Rule(name="patch_pays", check=_patch_pays),
     Rule(name="near_lanes", check=_lanes_follow_memory),
+    Rule(name="large_block", check=_block_is_large),
     Rule(name="resident_waves", check=_waves_are_resident),
 )
 
 
-def _default(problem: ConvProblem, device: Device, slices: Mapping[str, int]) -> Config:
-    config = {**slices, "block": 128, "patch_rows": 1, "patch_columns": 1, "channel_threads": 1, "waves": 0}
-    if not math.prod(problem.weight_shape) or _is_depthwise(problem) != ("slice" in slices):
-        return config  # the rules refuse it
-    for name, length in [("patch_columns", problem.dy.shape[3]), ("patch_rows", problem.dy.shape[2])] * 2:
-        if config[name] < length and _multiplies(problem, config) <= 800:
+def _default(problem: ConvProblem, device: Device) -> Config:
+    """With the slices of both families, since the one that does not fit is asked too, before its rule refuses."""
+    config = {"patch_rows": 1, "patch_columns": 1, "block": 128, "channel_threads": 1, **_default_slices(problem)}
+    height, width = problem.dy.shape[2:]
+    for name, length in [("patch_columns", width), ("patch_rows", height)] * 2 + [("patch_columns", width // 2)]:
+        if config[name] < min(length, 8) and _multiplies(problem, config) <= 800:
             config[name] *= 2
     if problem.channels_last:
-        needed = max(_channel_threads(problem, config), 1)
-        config["channel_threads"] = min(32 if needed % 32 == 0 else 16, power_of_two(needed))
-    return config | {"waves": splits.least_waves(_resident(problem, config), device, **_sizes(problem, config))}
-
-
-def _depthwise_default(problem: ConvProblem, device: Device) -> Config:
-    most = max(each for each in powers_of_two(4) if each == 1 or each * problem.taps <= 100)
-    return _default(problem, device, {"slice": math.gcd(problem.groups, most) if problem.channels_last else 1})
-
-
-def _grouped_default(problem: ConvProblem, device: Device) -> Config:
-    most = max(each for each in powers_of_two(16) if each == 1 or each * problem.taps <= 144)
-    in_slice = math.gcd(problem.group_in, most, 4)
-    return _default(problem, device, {"out_slice": math.gcd(problem.group_out, most // in_slice, 4), "in_slice": in_slice})
+        config["channel_threads"] = _channel_lanes(problem, config)
+    waves = splits.least_waves(_resident(problem, config), device, **_sizes(problem, config))
+    return {"slice": 1, "out_slice": 1, "in_slice": 1, **config, "waves": waves}
 
 
 # The plan
@@ -178,6 +199,8 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
     patches, sizes = _patches(problem, config), _sizes(problem, config)
     steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
     strategy, patch_threads = common.default_strategy(patches), config["block"] // config["channel_threads"]
+    lanes = device.warp_size // config["channel_threads"] if problem.channels_last else device.warp_size
+    patch_lanes = min(max(lanes, 1), patch_threads)
     one = common.dense_in_order(problem.weight_shape, torch.float32, (2, 3, 0, 1))
     slices = _slices(problem, config)
     tensors: dict[str, Any] = {}
@@ -208,10 +231,15 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
             "ROWS": _axis(problem, 0, config["patch_rows"]),
             "COLUMNS": _axis(problem, 1, config["patch_columns"]),
             "THREADS": Threads(
-                config["channel_threads"], patch_threads, problem.channels_last, *slices, _is_depthwise(problem)
+                config["channel_threads"],
+                patch_threads,
+                patch_lanes,
+                problem.channels_last,
+                *slices,
+                _is_depthwise(problem),
             ),
             "STRATEGY": strategy,
-            "WIDE": common.needs_wide_indices(problem.x.span, problem.dy.span, count * one.span, problem.positions),
+            "WIDE": splits.needs_wide_indices(problem, count),
             "OVERLAP": common.can_overlap(device),
         },
         options=common.launch_options(config["block"], device),
@@ -219,28 +247,23 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
     return splits.finished(problem, device, Plan(launches=[launch]), count, one)
 
 
-_SHARED = {
-    "patch_rows": (1, 2, 4, 7),
-    "patch_columns": (1, 2, 4, 7, 8),
-    "block": (64, 128, 256),
-    "channel_threads": powers_of_two(64),
-    "waves": splits.WAVES,
-}
+def _family(name: str, fits: Rule, *slices: str) -> Family:
+    parameters = {
+        **dict.fromkeys(slices, powers_of_two(8)),
+        "patch_rows": (1, 2, 4, 7),
+        "patch_columns": (1, 2, 4, 7, 8),
+        "block": (64, 128, 256),
+        "channel_threads": powers_of_two(64),
+        "waves": splits.WAVES,
+    }
 
-DEPTHWISE = Family(
-    name="depthwise",
-    parameters={"slice": powers_of_two(8), **_SHARED},
-    rules=(Rule(name="single_channels", check=_groups_are_single), *RULES),
-    preferences=PREFERENCES,
-    default=_depthwise_default,
-    plan=plan,
-)
+    def own_default(problem: ConvProblem, device: Device) -> Config:
+        return {name: value for name, value in _default(problem, device).items() if name in parameters}
 
-GROUPED = Family(
-    name="grouped",
-    parameters={"out_slice": powers_of_two(8), "in_slice": powers_of_two(8), **_SHARED},
-    rules=(Rule(name="small_groups", check=_groups_are_small), *RULES),
-    preferences=PREFERENCES,
-    default=_grouped_default,
-    plan=plan,
-)
+    return Family(
+        name=name, parameters=parameters, rules=(fits, *RULES), preferences=PREFERENCES, default=own_default, plan=plan
+    )
+
+
+DEPTHWISE = _family("depthwise", Rule(name="single_channels", check=_groups_are_single), "slice")
+GROUPED = _family("grouped", Rule(name="small_groups", check=_groups_are_small), "out_slice", "in_slice")

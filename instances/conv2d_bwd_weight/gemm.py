@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -34,7 +35,9 @@ def _map(lengths: tuple[int, ...], strides: tuple[int, ...], collapse: bool = Tr
     return IndexMap(lengths=lengths, strides={"": strides})
 
 
-def _vectors(spec: TensorSpec, axes: tuple[IndexMap, IndexMap], other_stride: int, usable: tuple[bool, bool]) -> Vectors:
+def _vectors(
+    spec: TensorSpec, axes: tuple[IndexMap, IndexMap], other_stride: int, usable: tuple[bool, bool]
+) -> Vectors:
     """Along the axis with the smaller stride."""
     axis = int((axes[1].strides[""][-1] or math.inf) <= (axes[0].strides[""][-1] or math.inf))
     strides = (other_stride, *axes[1 - axis].strides[""], *axes[axis].strides[""])
@@ -49,7 +52,7 @@ def operands(problem: ConvProblem) -> Operands:
     # Padding needs each position's and each tap's row and column, so then nothing collapses.
     x_positions = _map(positions, (image, row * problem.stride[0], column * problem.stride[1]), not padded)
     taps = (row * problem.dilation[0], column * problem.dilation[1], channel)
-    x_taps = _map((*problem.weight_shape[2:], problem.group_in), taps, not padded)
+    x_taps = _map((*problem.weight_shape[2:], max(problem.group_in, 1)), taps, not padded)
     dy_positions = _map(positions, (dy.strides[0], *dy.strides[2:]))
     dy_channels = IndexMap(lengths=(problem.group_out,), strides={"": (dy.strides[1],)})
     grouped = problem.groups > 1
@@ -154,22 +157,22 @@ def _warps_have_work(problem: ConvProblem, config: Config, device: Device) -> st
 
 def _pipeline_is_deep(problem: ConvProblem, config: Config, device: Device) -> str | None:
     depth = (config["stages"] - 1) * config["k_tile"] * problem.x.dtype.itemsize
-    return None if config["stages"] > 2 and 192 <= depth <= 512 else "too few or too many loads are in flight"
+    return None if config["stages"] > 2 and 256 <= depth <= 512 else "too few or too many loads are in flight"
 
 
 def _resident(problem: ConvProblem, config: Config, device: Device) -> int:
-    """About how many programs an SM holds at once."""
+    """About how many programs an SM holds at once, up to the four that hide all latency."""
     registers = min(_accumulators(config, device) + 64, 255) * config["warps"] * device.warp_size
-    return max(int(min(2**16 // registers, _shared_limit(device) // _shared_bytes(problem, config))), 1)
+    return max(int(min(2**16 // registers, _shared_limit(device) // _shared_bytes(problem, config), 4)), 1)
 
 
 def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) -> str | None:
-    sizes = _sizes(problem, config)
-    resident = min(_resident(problem, config, device), 8)
-    wanted = {splits.least_waves(waves, device, **sizes) for waves in (resident, resident - 1 or 1)}
-    if sizes["tiles"] * 4 > device.processors * resident:  # whole multiples of so many tiles fit the SMs badly
-        wanted.add(splits.least_waves(2 * resident, device, **sizes))
-    return None if config["waves"] in wanted else "it leaves the device idle, or writes more partial sums than it must"
+    sizes, resident = _sizes(problem, config), _resident(problem, config, device)
+    coarse = 4 * sizes["tiles"] > device.processors * resident  # whole multiples of so many tiles fit the SMs badly
+    most = splits.least_waves(resident * (1 + coarse), device, **sizes)
+    if splits.least_waves(1, device, **sizes) <= config["waves"] <= most:
+        return None
+    return "it leaves the device idle, or writes more partial sums than it must"
 
 
 PREFERENCES = (
@@ -183,17 +186,23 @@ PREFERENCES = (
 
 
 def default(problem: ConvProblem, device: Device) -> Config:
-    half = problem.x.dtype.itemsize == 2
-    config = {
-        "m_tile": min(max(power_of_two(problem.group_out), 16), 128 if half else 64),
-        "n_tile": min(max(power_of_two(_n_length(problem)), 16), 128 if half else 64),
-        "n_parts": 1,
-        "k_tile": 64 if half and device.backend != "hip" else 32,
-        "warps": 4,
-        "stages": 3,
+    """On an H100 one program an SM, with a large tile and four stages, is within a few percent of the best."""
+    half, n = problem.x.dtype.itemsize == 2, _n_length(problem)
+    thirds = half and cdiv(n, 192) * 192 <= cdiv(n, 128) * 128
+    m_tile = min(max(power_of_two(problem.group_out), 16), 128 if half else 64)
+    config: dict[str, Any] = {
+        "m_tile": m_tile,
+        "n_tile": min(max(power_of_two(n), 16), 128 if half and not thirds else 64),
+        "n_parts": 3 if thirds else 1,
+        "k_tile": 64 if half else 32,
+        "warps": 8 if m_tile == 128 else 4,
+        "stages": 4,
         "strategy": _default_strategy(problem),
     }
-    waves = min(_resident(problem, config, device), 4)
+    for smaller in ({"k_tile": 32}, {"stages": 3}):
+        if _stages_fit(problem, config, device):
+            config |= smaller
+    waves = 1 if half and m_tile >= 64 else _resident(problem, config, device)
     return config | {"waves": splits.least_waves(waves, device, **_sizes(problem, config))}
 
 
@@ -208,7 +217,6 @@ def product(
     steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
     one = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST)
     has_tf32 = device.arch == "gfx942" or (device.backend == "cuda" and int(device.arch) >= 80)
-    reach = max(problem.positions, *(length + 2 * pad for length, pad in zip(problem.x.shape[2:], problem.padding, strict=True)))
     launch = Launch(
         kernel=multiply,
         grid=(sizes["tiles"], count),
@@ -233,7 +241,7 @@ def product(
             "PARTIALS": Vectors(1, math.gcd(_n_length(problem), 4)),
             "PADDED": any(problem.padding),
             "PRECISION": "tf32" if problem.tf32 and has_tf32 else "ieee",
-            "WIDE": common.needs_wide_indices(problem.x.span, problem.dy.span, count * one.span, reach),
+            "WIDE": splits.needs_wide_indices(problem, count),
             "OVERLAP": common.can_overlap(device),
         },
         options=common.launch_options(config["warps"] * device.warp_size, device) | {"num_stages": config["stages"]},

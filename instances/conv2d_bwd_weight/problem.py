@@ -3,7 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -18,11 +19,12 @@ Pair = tuple[int, int]
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": CHANNELS_LAST, "contiguous": (0, 1, 2, 3), "channels_last": CHANNELS_LAST}
+_CUDNN: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _PIECE = 2**26  # elements of x or dy that the reference holds in float64 at a time
 
 
 def allows_tf32() -> bool:
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return _CUDNN.fp32_precision == "tf32"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,10 +134,9 @@ class ConvProblem(Problem):
         return " ".join([*words, dtype, layout if dense else "(view)"])
 
     def fill_random(self, inputs: Mapping[str, Tensor]) -> None:
-        # The small bias keeps a lone sum away from 0. The scale keeps a long one within fp16's range.
-        terms = max(self.positions, 1)
+        # The small bias keeps a lone sum away from 0, next to which any rounding would look large.
         inputs["x"].normal_(1)
-        inputs["dy"].normal_(4 / math.sqrt(terms))
+        inputs["dy"].normal_(4 / math.sqrt(max(self.positions, 1)))
 
     def exact_fills(self) -> Sequence[Any]:
         return self._fill_signs, self._fill_sparse
@@ -225,9 +226,20 @@ def eager(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
     weight = torch.empty(problem.weight_shape, dtype=x.dtype, device=x.device, memory_format=layout)
     if not (x.numel() and dy.numel()):
         return weight.zero_()
-    if x.dtype == torch.float32 and problem.tf32 != allows_tf32():
-        # Only in a tuning worker, which has torch's default. In a caller the problem is made from the setting.
-        torch.backends.cudnn.conv.fp32_precision = "tf32" if problem.tf32 else "ieee"  # type: ignore[attr-defined]
     window = problem.stride, problem.padding, problem.dilation, False, (0, 0), problem.groups
-    _, dw, _ = torch.ops.aten.convolution_backward(dy, x, weight, None, *window, (False, True, False))
+    with _precision_of(problem):
+        _, dw, _ = torch.ops.aten.convolution_backward(dy, x, weight, None, *window, (False, True, False))
     return dw.contiguous(memory_format=layout)
+
+
+@contextmanager
+def _precision_of(problem: ConvProblem) -> Iterator[None]:
+    """A caller's problem is made from torch's setting, so only a tuning worker ever has to change that."""
+    if problem.x.dtype != torch.float32 or problem.tf32 == allows_tf32():
+        yield
+        return
+    before, _CUDNN.fp32_precision = _CUDNN.fp32_precision, "tf32" if problem.tf32 else "ieee"
+    try:
+        yield
+    finally:
+        _CUDNN.fp32_precision = before

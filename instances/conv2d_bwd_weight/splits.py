@@ -42,6 +42,13 @@ def widest(spec: TensorSpec, length: int, strides: Sequence[int]) -> int:
     return max(w for w in widths if not common.vector_refusal("", spec, w, length=length, strides=strides, where=""))
 
 
+def needs_wide_indices(problem: ConvProblem, splits: int) -> bool:
+    """An offset that overflows is harmless where it is masked. A row, a column or a position must not."""
+    rows_and_columns = 2 * max(problem.x.shape[2:]) + 4 * max(problem.padding) + 8 * max(problem.stride)
+    sizes = problem.x.span, problem.dy.span, splits * math.prod(problem.weight_shape)
+    return common.needs_wide_indices(*sizes, 2 * problem.positions, rows_and_columns)
+
+
 def finished(problem: ConvProblem, device: Device, plan: Plan, splits: int, one: TensorSpec) -> Plan:
     """Add the launch that sums `splits` partial results, each laid out as `one`, whose dims are the weights'."""
     dw = problem.outputs["dw"]

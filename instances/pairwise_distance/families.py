@@ -33,7 +33,7 @@ _SIDES = {"a": "m", "b": "n"}
 
 
 def _threads(config: Config, side: str) -> int:
-    if f"{side}_threads" in config.keys():
+    if f"{side}_threads" in config:
         return config[f"{side}_threads"]
     return config[f"{side}_lanes"] * config[f"{side}_warps"]
 
@@ -153,16 +153,20 @@ def _is_cheap(problem: DistanceProblem) -> bool:
     return METRICS[problem.metric].instructions == 2
 
 
+def _is_narrow(problem: DistanceProblem) -> bool:
+    return min(problem.lengths[:2]) < 32
+
+
 def _slices_pay(problem: DistanceProblem, config: Config, device: Device) -> str | None:
     least, most = (4, 8) if _is_cheap(problem) else (2, 4)
     for side, length in zip("mn", problem.lengths, strict=False):
         if not min(least, power_of_two(length)) <= config[f"{side}_slice"] <= most:
             return "its loads outweigh its arithmetic, or its registers leave few warps"
-    return None
+    return None if config["m_slice"] >= config["n_slice"] or _is_narrow(problem) else "its transpose reads less"
 
 
-def _step_pays(steps: tuple[int, ...], problem: DistanceProblem, config: Config, device: Device) -> str | None:
-    fitting = {min(step, max(power_of_two(problem.lengths[2]), min(steps))) for step in steps}
+def _step_pays(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    fitting = {min(step, power_of_two(problem.lengths[2])) for step in (8, 16)}
     return None if config["k_step"] in fitting else "its K step is too short to hide its loads, or too long"
 
 
@@ -175,12 +179,11 @@ def _tile_fits(problem: DistanceProblem, config: Config, device: Device) -> str 
 
 def _block_is_compact(problem: DistanceProblem, config: Config, device: Device) -> str | None:
     m, n = _threads(config, "m"), _threads(config, "n")
-    narrow = min(problem.lengths[:2]) < 32
-    return None if m * n <= 256 and (narrow or max(m, n) <= 4 * min(m, n)) else "its block is large or lopsided"
+    return None if m * n <= 128 and (_is_narrow(problem) or n <= 2 * m <= 8 * n) else "its block is large or lopsided"
 
 
-def _warp_is_compact(problem: DistanceProblem, config: Config, device: Device) -> str | None:
-    return None if config["n_lanes"] == 8 or min(problem.lengths[:2]) < 32 else "its warp reads or writes apart"
+def _lanes_pay(name: str, best: int, problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    return None if config[name] == best or _is_narrow(problem) else "its warp reads or writes more lines than it must"
 
 
 def _fill(problem: DistanceProblem, config: Config, device: Device, split: int) -> float:
@@ -195,12 +198,13 @@ def _device_is_filled(problem: DistanceProblem, config: Config, device: Device) 
     return "it leaves the device idle" if fill < 120 and _walk(problem, split) > 32 else None
 
 
-def _preferences(steps: tuple[int, ...], *own: Rule) -> tuple[Rule, ...]:
+def _preferences(lanes: str, best: int) -> tuple[Rule, ...]:
+    """`lanes` is the parameter that counts a warp's lanes along N, and `best` its value on an H100."""
     return (
         Rule(name="slices_pay", check=_slices_pay),
-        Rule(name="step_pays", check=partial(_step_pays, steps)),
+        Rule(name="step_pays", check=_step_pays),
         Rule(name="widest_vectors", check=_vectors_are_widest),
-        *own,
+        Rule(name="lanes_pay", check=partial(_lanes_pay, lanes, best)),
         Rule(name="compact_block", check=_block_is_compact),
         Rule(name="tile_fits", check=_tile_fits),
         Rule(name="device_filled", check=_device_is_filled),
@@ -221,23 +225,26 @@ def _completed(problem: DistanceProblem, config: Config, device: Device) -> Conf
     return {**config, **widths, "split": max(splits, default=1)}
 
 
-def _default_slices(problem: DistanceProblem, device: Device, most: int) -> dict[str, int]:
-    m, n, _ = problem.lengths
-    most = most if _is_cheap(problem) and m * n >= 64 * 128 * device.processors else 4
-    return {"m_slice": min(most, power_of_two(cdiv(m, 8))), "n_slice": min(most, power_of_two(cdiv(n, 8)))}
+def _default_tile(problem: DistanceProblem, n_slice: int) -> dict[str, int]:
+    m, n, k = problem.lengths
+    most = (8, n_slice) if _is_cheap(problem) and m * n * k >= 2**27 else (4, 4)
+    slices = {
+        f"{side}_slice": min(cap, power_of_two(cdiv(length, 8)))
+        for side, cap, length in zip("mn", most, (m, n), strict=True)
+    }
+    return slices | {"k_step": min(8, power_of_two(k))}
 
 
 def _staged_default(problem: DistanceProblem, device: Device) -> Config:
-    m, n, k = problem.lengths
-    config = _default_slices(problem, device, 8) | {"m_lanes": device.warp_size // 8, "n_lanes": 8}
+    m, n, _ = problem.lengths
+    config = _default_tile(problem, 4) | {"m_lanes": device.warp_size // 8, "n_lanes": 8}
     config["n_warps"] = min(2, power_of_two(cdiv(n, 8 * config["n_slice"])))
     config["m_warps"] = min(4 // config["n_warps"], power_of_two(cdiv(m, config["m_lanes"] * config["m_slice"])))
-    return _completed(problem, config | {"k_step": min(8, power_of_two(k))}, device)
+    return _completed(problem, config, device)
 
 
 def _plain_default(problem: DistanceProblem, device: Device) -> Config:
-    config = _default_slices(problem, device, 4) | {"m_threads": 16, "n_threads": 8}
-    return _completed(problem, config | {"k_step": min(4, power_of_two(problem.lengths[2]))}, device)
+    return _completed(problem, _default_tile(problem, 8) | {"m_threads": 16, "n_threads": 4}, device)
 
 
 # Plans
@@ -318,7 +325,7 @@ STAGED = Family(
     name="gluon",
     parameters=_parameters({"lanes": powers_of_two(32), "warps": powers_of_two(8)}, 32),
     rules=(Rule(name="gluon", check=_gluon_builds), Rule(name="lanes", check=_lanes_are_a_warp), *RULES),
-    preferences=_preferences((8, 16, 32), Rule(name="compact_warp", check=_warp_is_compact)),
+    preferences=_preferences("n_lanes", 8),
     default=_staged_default,
     plan=_staged_plan,
 )
@@ -327,7 +334,7 @@ PLAIN = Family(
     name="plain",
     parameters=_parameters({"threads": powers_of_two(128)}, 8),
     rules=RULES,
-    preferences=_preferences((4, 8)),
+    preferences=_preferences("n_threads", 4),
     default=_plain_default,
     plan=_plain_plan,
 )

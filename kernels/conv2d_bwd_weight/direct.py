@@ -6,7 +6,8 @@ and each value that it loads serves every tap that touches it: a 4x4 patch under
 116 loads for 784 multiply-adds. Windows overlap, and neighbouring threads meet in L1.
 
 The patch and the window are one load each, taken apart in registers, since Triton's time to choose
-layouts grows with the loads times the square of the operations. Tensors are [output slice, input slice, slower cluster, faster cluster], as `tiles` lays them out.
+layouts grows with the loads times the square of the operations. Tensors are
+[output slice, input slice, slower cluster, faster cluster], as `tiles` lays them out.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..index_maps import merged_offset
-from ..tiles import _Constants, _range_on, load_tile
+from ..registers import stack, unstack
+from ..tiles import Access, _Constants, _range_on, load_tile
 from .gemm import inside
 
 
@@ -37,6 +39,7 @@ class Threads(_Constants):
 
     channels: int
     patches: int
+    patch_lanes: int  # of those, within one warp
     channels_fastest: bool
     out_slice: int
     in_slice: int
@@ -58,6 +61,11 @@ def _first(count: int) -> tuple[int, ...]:
     return tuple(range(count))
 
 
+@triton.constexpr_function
+def _halved(read: Access) -> Access:
+    return Access(int(read.width) // 2, along_k=False)
+
+
 @triton.jit
 def _look_up(PLACES: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """The index runs over a thread's registers, so all of this is folded into constants."""
@@ -66,34 +74,6 @@ def _look_up(PLACES: tl.constexpr, index: tl.tensor) -> tl.tensor:
         if PLACES[i] != i:
             place = tl.where(index == i, PLACES[i], place)
     return place
-
-
-@triton.jit
-def _unstack(values: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The first `COUNT` slices along the last of five dims."""
-    A: tl.constexpr = values.shape[0]
-    B: tl.constexpr = values.shape[1]
-    C: tl.constexpr = values.shape[2]
-    D: tl.constexpr = values.shape[3]
-    if values.shape[4] == 1:
-        return (tl.reshape(values, (A, B, C, D)),)
-    else:
-        even, odd = tl.split(tl.reshape(values, (A, B, C, D, values.shape[4] // 2, 2)))
-        halves = (_unstack(even, values.shape[4] // 2), _unstack(odd, values.shape[4] // 2))
-        slices = ()
-        for i in tl.static_range(COUNT):
-            slices += (halves[i % 2][i // 2],)
-        return slices
-
-
-@triton.jit
-def _stack(slices: tl.tuple, FIRST: tl.constexpr, EVERY: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """`COUNT` of the slices along a fifth dim, with zeros past their end."""
-    if COUNT == 1:
-        return tl.expand_dims(slices[FIRST] if FIRST < len(slices) else tl.zeros_like(slices[0]), 4)
-    else:
-        pair = tl.join(_stack(slices, FIRST, 2 * EVERY, COUNT // 2), _stack(slices, FIRST + EVERY, 2 * EVERY, COUNT // 2))
-        return tl.reshape(pair, (pair.shape[0], pair.shape[1], pair.shape[2], pair.shape[3], COUNT))
 
 
 @triton.jit
@@ -107,7 +87,7 @@ def _load(
     READ: tl.constexpr,
     OUTER: tl.constexpr,
 ) -> tl.tuple:
-    """A slice of channels at each of the places `ROWS` x `COLUMNS`, along the first dim if `OUTER`."""
+    """For each of `ROWS`, for each of `COLUMNS`, a slice of channels: along the first dim if `OUTER`."""
     top, height, row_stride = rows
     left, width, column_stride = columns
     COUNT: tl.constexpr = _count(ROWS) * _count(COLUMNS)
@@ -116,9 +96,26 @@ def _load(
     column = _look_up(COLUMNS, place % _count(COLUMNS))
     mask = (place < COUNT) & inside(left + column, tl.where(valid & inside(row, height), width, 0))
     start += row * row_stride + left * column_stride
-    values = load_tile(start, column.to(left.dtype) * column_stride, mask, READ, 0, tl.float32)
-    values = tl.expand_dims(tl.permute(values, (1, 2, 3, 0)), 1 if OUTER else 0)
-    return _unstack(values, COUNT)
+    offsets = column.to(left.dtype) * column_stride
+    if start.dtype.element_ty == tl.bfloat16 and READ.width > 1:
+        # As words, each value costs one instruction. A cast would first take the pairs apart.
+        words = load_tile(start.to(tl.pointer_type(tl.uint32)), offsets // 2, mask, _halved(READ), 0, tl.uint32)
+        values = tl.permute(tl.join(words << 16, words & 0xFFFF0000).to(tl.float32, bitcast=True), (0, 1, 4, 2, 3))
+        values = tl.reshape(values, (words.shape[0], 2 * words.shape[1], words.shape[2], words.shape[3]))
+    else:
+        values = load_tile(start, offsets, mask, READ, 0, tl.float32)
+    SLICE: tl.constexpr = values.shape[1]
+    SHAPE: tl.constexpr = (
+        SLICE if OUTER else 1,
+        1 if OUTER else SLICE,
+        values.shape[2],
+        values.shape[3],
+        values.shape[0],
+    )
+    slices, table = unstack(tl.reshape(tl.permute(values, (1, 2, 3, 0)), SHAPE)), ()
+    for i in tl.static_range(_count(ROWS)):
+        table += (slices[i * _count(COLUMNS) : (i + 1) * _count(COLUMNS)],)
+    return table
 
 
 @triton.jit
@@ -127,17 +124,29 @@ def _filter_row(totals: tl.tuple, dy_row: tl.tuple, x_row: tl.tuple, COLUMNS: tl
     for tap in tl.static_range(COLUMNS.taps):
         total = totals[tap]
         for at in tl.static_range(COLUMNS.patch):
-            total = tl.fma(dy_row[at], x_row[_index(COLUMNS.places, at * COLUMNS.stride + tap * COLUMNS.dilation)], total)
+            value = x_row[_index(COLUMNS.places, at * COLUMNS.stride + tap * COLUMNS.dilation)]
+            total = tl.fma(dy_row[at], value, total)
         updated += (total,)
     return updated
 
 
 @triton.jit
-def _row_of(values: tl.tuple, ROW: tl.constexpr, LENGTH: tl.constexpr, like: tl.tensor) -> tl.tuple:
-    row = ()
-    for i in tl.static_range(LENGTH):
-        row += (tl.broadcast_to(values[ROW * LENGTH + i], like.shape),)
-    return row
+def _block_sum(totals: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """Add up the threads along the patches, in a tensor with a fifth dim.
+
+    Lanes meet by shuffles. Warps meet by a change of layout, which moves whole vectors through shared
+    memory, where `tl.sum` would take a store, a load and a shuffle for each value.
+    """
+    totals = tl.permute(totals, (0, 1, 3, 4, 2) if THREADS.channels_fastest else (0, 1, 2, 4, 3))
+    A: tl.constexpr = totals.shape[0]
+    B: tl.constexpr = totals.shape[1]
+    TAPS: tl.constexpr = totals.shape[3]
+    WARPS: tl.constexpr = THREADS.patches // THREADS.patch_lanes
+    warps = unstack(tl.sum(tl.reshape(totals, (A, B, THREADS.channels, TAPS, WARPS, THREADS.patch_lanes)), 5))
+    total = warps[0]
+    for i in tl.static_range(1, WARPS):
+        total += warps[i]
+    return tl.expand_dims(total, 2 if THREADS.channels_fastest else 3)
 
 
 @triton.jit(do_not_specialize=["patches", "walk", "groups", "height", "width", "out_height", "out_width"])
@@ -232,13 +241,12 @@ def slide(
             False,
         )
         for i in tl.static_range(_count(ROWS.places)):
-            x_row = _row_of(x_values, i, _count(COLUMNS.places), zeros)
             updated = ()
             for tap in tl.static_range(ROWS.taps):
                 taps = totals[tap]
                 for at in tl.static_range(ROWS.patch):
                     if at * ROWS.stride + tap * ROWS.dilation == ROWS.places[i]:
-                        taps = _filter_row(taps, _row_of(dy_values, at, COLUMNS.patch, zeros), x_row, COLUMNS)
+                        taps = _filter_row(taps, dy_values[at], x_values[i], COLUMNS)
                 updated += (taps,)
             totals = updated
     if OVERLAP:
@@ -250,5 +258,5 @@ def slide(
     column = _range_on(TAPS, 4)
     pointers = partials + (split * (ROWS.taps * COLUMNS.taps) + column) * weights + weight
     for i in tl.static_range(ROWS.taps):
-        sums = tl.sum(_stack(totals[i], 0, 1, TAPS), PATCH_DIM, keep_dims=True)
+        sums = _block_sum(stack(totals[i]), THREADS)
         tl.store(pointers + i * COLUMNS.taps * weights, sums, mask=active & (column < COLUMNS.taps))

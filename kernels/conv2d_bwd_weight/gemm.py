@@ -58,6 +58,7 @@ def multiply(
     `strides` are those of x's groups and of dy's channels. `window` is (stride, padding, dilation).
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    UNRAVEL: tl.constexpr = "divmod" if WIDE else "magic"  # for the taps, outside the loop
     group_stride, channel_stride = strides
     stride, padding, dilation = window
     m_tiles, n_tiles = tl.cdiv(m_length, M_TILE), tl.cdiv(n_length, N_PARTS * N_TILE)
@@ -73,11 +74,11 @@ def multiply(
     taps, totals = (), ()
     for part in tl.static_range(N_PARTS):
         n = part * N_TILE + tl.arange(0, N_TILE)[None, :]
-        offset = group * group_stride + merged_offset(n_first, n, x_taps[0], x_taps[1], "magic")
+        offset = group * group_stride + merged_offset(n_first, n, x_taps[0], x_taps[1], UNRAVEL)
         row, column = 0, 0
         if PADDED:
-            row = merged_offset(n_first, n, x_taps[0], (dilation[0], 0, 0), "magic") - padding[0]
-            column = merged_offset(n_first, n, x_taps[0], (0, dilation[1], 0), "magic") - padding[1]
+            row = merged_offset(n_first, n, x_taps[0], (dilation[0], 0, 0), UNRAVEL) - padding[0]
+            column = merged_offset(n_first, n, x_taps[0], (0, dilation[1], 0), UNRAVEL) - padding[1]
             row = tl.where(n_first + n < n_length, row, height)
             offset -= padding[0] * tl.cast(x_taps[2], INDEX) + padding[1] * tl.cast(x_taps[3], INDEX)
         taps += ((n_first + n, offset, row, column),)

@@ -9,11 +9,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..registers import unstack
 from ..tiles import _range_on, _vectors, load_tile
 
 
 @triton.jit
-def _positions(SLICE: tl.constexpr, THREADS: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
+def _positions(
+    SLICE: tl.constexpr, THREADS: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, EVERY: tl.constexpr
+) -> tl.tensor:
     """Where in the tile each `EVERY`-th of a thread's rows lies. They come in runs of adjacent ones."""
     item = _range_on(SLICE // EVERY, 1) * EVERY
     return (item // RUN * THREADS + _range_on(THREADS, DIM)) * RUN + item % RUN
@@ -22,33 +25,14 @@ def _positions(SLICE: tl.constexpr, THREADS: tl.constexpr, DIM: tl.constexpr, RU
 @triton.jit
 def _load(
     matrix: tl.tuple, k: tl.tensor, k_end: tl.tensor, rows: tl.tensor, K_STEP: tl.constexpr, ACCESS: tl.constexpr
-) -> tl.tensor:
-    """[rows, M threads, N threads, K step]"""
+) -> tl.tuple:
+    """For each coordinate of the step, a thread's rows as [1, rows, M threads, N threads]."""
     base, length, row_stride, k_stride = matrix
     EVERY: tl.constexpr = ACCESS.width if ACCESS.along_k else 1
     columns = k + _range_on(K_STEP // EVERY, 0) * EVERY
     mask = (rows < length) & (columns < k_end)
-    return tl.permute(load_tile(base, rows * row_stride + columns * k_stride, mask, ACCESS, 0, tl.float32), (1, 2, 3, 0))
-
-
-@triton.jit
-def _take(total: tl.tensor, a: tl.tensor, b: tl.tensor, p: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """Step through the last dim, which lies in registers, by halving it."""
-    K: tl.constexpr = a.shape[3]
-    if K == 1:
-        a = tl.reshape(a, (a.shape[0], 1, a.shape[1], a.shape[2]))
-        b = tl.reshape(b, (1, b.shape[0], b.shape[1], b.shape[2]))
-        return STEP(total, a, b, p)
-    else:
-        a_low, a_high = _halves(a)
-        b_low, b_high = _halves(b)
-        return _take(_take(total, a_low, b_low, p, STEP), a_high, b_high, p, STEP)
-
-
-@triton.jit
-def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    x = tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2], 2, x.shape[3] // 2))
-    return tl.split(tl.permute(x, (0, 1, 2, 4, 3)))
+    tile = load_tile(base, rows * row_stride + columns * k_stride, mask, ACCESS, 0, tl.float32)
+    return unstack(tl.reshape(tl.permute(tile, (1, 2, 3, 0)), (1, tile.shape[1], tile.shape[2], tile.shape[3], K_STEP)))
 
 
 @triton.jit(do_not_specialize=["m_length", "n_length", "k_length", "k_walk"])
@@ -96,7 +80,8 @@ def distances(
     for k in range(split * k_walk, k_end, K_STEP):
         a_tile = _load((a, m_length, strides[0], strides[1]), k, k_end, a_rows, K_STEP, A)
         b_tile = _load((b, n_length, strides[2], strides[3]), k, k_end, b_rows, K_STEP, B)
-        total = _take(total, a_tile, b_tile, p, STEP)
+        for i in tl.static_range(K_STEP):
+            total = STEP(total, tl.permute(a_tile[i], (1, 0, 2, 3)), b_tile[i], p)
     if OVERLAP:
         gdc_launch_dependents()
 

@@ -54,7 +54,7 @@ class Dispatcher:
             return torch.compiler.disable(self.__call__)(*args, instance=instance, **kwargs)
         tensors: list[Tensor] = []
         try:
-            key = _key(args, kwargs, instance, tensors)
+            key = _key(args, kwargs, instance, tensors, self.operation.settings)
             run = self._cache.get(key)
         except (TypeError, RuntimeError):  # unhashable, or not a strided tensor: the checks will say which
             key = run = None
@@ -76,7 +76,7 @@ class Dispatcher:
         """What the database now says for these arguments, and so what the next such call runs."""
         call = parse_call(self.operation, args, kwargs)
         with self._miss_lock:
-            self._cache.pop(_key(args, kwargs, None, []), None)
+            self._cache.pop(_key(args, kwargs, None, [], self.operation.settings), None)
             return self._select(call)
 
     def tune(
@@ -156,9 +156,9 @@ class Dispatcher:
         return selection.instance
 
 
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: list[Tensor]) -> Hashable:
-    """All that can change the problem. The tensors are collected in the same pass."""
-    key = [instance, *kwargs]
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: list[Tensor], read: Any) -> Hashable:
+    """All that can change the problem. `read` gives the global settings. The tensors are collected in the same pass."""
+    key = [instance, read and read(), *kwargs]
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             tensors.append(value)

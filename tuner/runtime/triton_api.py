@@ -83,7 +83,11 @@ def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
 
     # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
     options = replace(options, sanitize_overflow=options.debug)
-    mended = {"cast_impl": cast_as_a_gpu_does, "create_dot": dot_of_values, "create_maxnumf": maximum_of_numbers}
+    mended: dict[str, Any] = {
+        "cast_impl": cast_as_a_gpu_does,
+        "create_dot": dot_of_values,
+        "create_maxnumf": maximum_of_numbers,
+    }
     with (
         patch.multiple(builder, options=options, **mended),
         patch.object(interpreter, "_patch_lang_tensor", allow_run_time_loops),
