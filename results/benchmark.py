@@ -25,7 +25,7 @@ import tuner
 from tuner import ops
 from tuner.cli.workload import read_workload
 from tuner.measure.ceiling import ceiling
-from tuner.measure.clock import GraphClock, copies_to_overflow_cache, interleave, spread
+from tuner.measure.clock import GraphClock, copies_to_overflow_cache, interleave, spread, time_once
 from tuner.measure.compare import mismatch
 from tuner.registry.operation import as_tuple
 from tuner.runtime.devices import running_device, toolchain
@@ -38,6 +38,8 @@ WORKLOADS = {
     "norm_bwd_gamma_beta": HERE.parent / "examples/models.csv",
     "reduce": HERE / "workloads/reduce.csv",
     "transfer": HERE / "workloads/transfer.csv",
+    "pairwise_distance": HERE / "workloads/pairwise_distance.csv",
+    "conv2d_bwd_weight": HERE / "workloads/conv2d_bwd_weight.csv",
 }
 COLUMNS = ("operation", "problem", "implementation", "measure", "value", "instance", "device", "toolchain")
 GPU = torch.device("cuda", 0)
@@ -47,8 +49,18 @@ GRAPH_US = 2000
 Row = dict[str, Any]
 
 
-def calls(name: str, problem: Any) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+def calls(name: str, problem: Any) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any] | None]:
     """Ours, what an eager program would call, and what torch.compile is given. Each takes the inputs in order."""
+    if name == "pairwise_distance":
+        return ops.pairwise_distance, partial(torch.cdist, p=1), lambda a, b: (a[:, None] - b[None]).abs().sum(2)
+    if name == "conv2d_bwd_weight":
+
+        def gradient(x: torch.Tensor, dy: torch.Tensor, **forced: str) -> torch.Tensor:
+            window = problem.stride, problem.padding, problem.dilation, problem.groups
+            return ops.conv2d_bwd_weight(x, problem.weight_shape, dy, *window, **forced)
+
+        # Inductor has no kernel of its own for it, and calls cuDNN too.
+        return gradient, partial(ops.conv2d_bwd_weight.operation.eager, problem), None
     if name == "norm_bwd_gamma_beta":
 
         def expression(*inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -94,11 +106,9 @@ def measure(request: Request, database: str) -> Iterator[Row]:
     instance, won = fastest_triton(request, database)
     ours, eager, expression = calls(operation.name, problem)
     torch.compiler.reset()
-    functions = {
-        "tuner": ours if won else partial(ours, instance=instance),
-        "eager": eager,
-        "compiled": torch.compile(expression, mode="max-autotune-no-cudagraphs", dynamic=False),
-    }
+    functions = {"tuner": ours if won else partial(ours, instance=instance), "eager": eager}
+    if expression:
+        functions["compiled"] = torch.compile(expression, mode="max-autotune-no-cudagraphs", dynamic=False)
     copies = [problem.make_inputs(GPU) for _ in range(copies_to_overflow_cache(problem.min_bytes, GPU))]
     expected = as_tuple(operation.reference(problem, **copies[0]))
     # As a model passes them: a broadcast dim has length 1.
@@ -109,12 +119,16 @@ def measure(request: Request, database: str) -> Iterator[Row]:
                 print(f"WRONG: {problem.label}: the result of {name} {fault}")
                 yield about | {"implementation": name, "measure": "wrong", "value": 1}
 
-    floor = 1e6 * problem.min_bytes / ceiling(problem, GPU)
+    floor = 1e6 * problem.min_bytes / ceiling(operation, problem, GPU)
     turns = math.ceil(GRAPH_US / (floor * len(inputs)))
-    clocks = [GraphClock([partial(function, *each) for each in inputs] * turns) for function in functions.values()]
+    graphs = {name: [partial(function, *each) for each in inputs] * turns for name, function in functions.items()}
+    # One call of `torch.cdist` outlasts the others' whole graphs, and would let the GPU cool between their replays.
+    long = {name: graphs.pop(name)[:1] for name in functions if time_once(graphs[name][0]) > GRAPH_US / 2}
+    times = dict(zip(graphs, interleave([GraphClock(each) for each in graphs.values()], ROUNDS), strict=True))
+    times |= {name: GraphClock(each).sample(5) for name, each in long.items()}
     yield about | {"measure": "bytes", "value": problem.min_bytes}
     yield about | {"implementation": "ceiling", "measure": "time_us", "value": floor}
-    for name, samples in zip(functions, interleave(clocks, ROUNDS), strict=True):
+    for name, samples in times.items():
         row = about | {"implementation": name, "instance": instance if name == "tuner" else ""}
         yield row | {"measure": "time_us", "value": statistics.median(samples)}
         yield row | {"measure": "spread_us", "value": spread(samples)}
@@ -146,10 +160,10 @@ def print_summary(rows: list[Row]) -> None:
         speedups = []
         for problem in (r["problem"] for r in rows if r["operation"] == operation and r["measure"] == "bytes"):
             names = "tuner", "eager", "compiled", "ceiling"
-            ours, eager, compiled, floor = (value[operation, problem, name, "time_us"] for name in names)
-            speedups.append(min(eager, compiled) / ours)
+            ours, eager, compiled, floor = (value.get((operation, problem, name, "time_us"), 0) for name in names)
+            speedups.append(min(eager, compiled or eager) / ours)
             size = value[operation, problem, None, "bytes"] / 2**20
-            times = f"{ours:.1f} | {eager:.1f} | {compiled:.1f}"
+            times = f"{ours:.1f} | {eager:.1f} | {format(compiled, '.1f') if compiled else '-'}"
             print(f"| {problem} | {size:.0f} | {times} | {speedups[-1]:.2f}x | {floor / ours:.1%} |")
         seconds = value[operation, None, "tuner", "tune_s"]
         print(f"geometric mean {statistics.geometric_mean(speedups):.3f}x, tuned in {seconds:.1f} s")
@@ -167,6 +181,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("the benchmark needs a GPU")
+    torch.backends.cudnn.benchmark = True
     rows = list(host_times())
     with tempfile.TemporaryDirectory() as folder:
         database = f"{folder}/tuner.db"

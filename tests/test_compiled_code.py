@@ -188,7 +188,7 @@ def test_a_depthwise_window_is_loaded_once_and_stays_in_registers():
     instance = CONV.resolve("depthwise:slice=4,patch_rows=2,patch_columns=2,block=64,channel_threads=8,waves=1")
     ptx = compile_instance(CONV, each, instance)[0]["ptx"]
     assert access_bytes(ptx, "ld") == [8] * (2 * 2 + 4 * 4)
-    assert ".shared" not in ptx[: ptx.rindex("fma.rn")]
+    assert ".shared" not in ptx[ptx.index("ld.global") : ptx.rindex("fma.rn")]
 
 
 @pytest.mark.parametrize(

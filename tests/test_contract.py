@@ -53,7 +53,7 @@ LARGE = {
     "conv2d_bwd_weight": [
         {"shape": "1x8x4x1024", "weight_shape": "8x8x3x3", "padding": "1", "layout": "nhwc", "dtype": "bf16"},
         {"shape": "64x96x56x56", "weight_shape": "96x1x7x7", "groups": "96", "layout": "nhwc", "dtype": "bf16"},
-        {"shape": "64x128x56x56", "weight_shape": "128x4x3x3", "groups": "32", "layout": "nhwc", "dtype": "bf16"},
+        {"shape": "64x128x56x56", "weight_shape": "128x4x5x3", "groups": "32", "layout": "nhwc", "dtype": "bf16"},
     ],
     "pairwise_distance": [
         {"shape": "1024x1024x1024"},

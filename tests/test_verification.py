@@ -1,10 +1,13 @@
 """What the comparison and the exact inputs can tell apart."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support import DEVICE, LOCATION, NORM, problem
+from support import CONV, DEVICE, DISTANCE, LOCATION, NORM, problem
 
 from tuner.instances.norm_bwd_gamma_beta import eager
+from tuner.measure.ceiling import ceiling
 from tuner.measure.compare import mismatch
 from tuner.measure.verifier import Verifier, WrongResult
 from tuner.registry.plan import TorchPlan
@@ -50,3 +53,27 @@ def test_rows_dropped_from_a_long_bf16_sum_are_found(columns, rows):
     verifier.verify(bind(long_sum, TorchPlan(eager), DEVICE, LOCATION))
     with pytest.raises(WrongResult):
         verifier.verify(bind(long_sum, TorchPlan(dropping), DEVICE, LOCATION))
+
+
+def test_an_eager_that_may_round_is_held_to_the_error_bound_alone():
+    each = problem(CONV, shape="1x2x4x4", weight_shape="2x2x3x3", precision="ieee")
+
+    def off_by(factor):
+        plan = TorchPlan(lambda problem, x, dy: CONV.operation.reference(problem, x, dy).float() * factor)
+        return bind(each, plan, DEVICE, LOCATION)
+
+    Verifier(CONV.operation, each, LOCATION).verify(off_by(1 + 1e-5))
+    with pytest.raises(WrongResult, match="error bound"):
+        Verifier(CONV.operation, each, LOCATION).verify(off_by(1 + 1e-3))
+    with pytest.raises(WrongResult, match="whose result is exact"):
+        Verifier(replace(CONV.operation, eager_rounds=False), each, LOCATION).verify(off_by(1 + 1e-5))
+
+
+@pytest.mark.gpu
+def test_the_ceiling_is_that_of_the_arithmetic_where_it_takes_longer_than_the_bytes():
+    for catalogue, flags in (
+        (DISTANCE, {"shape": "1024x1024x1024"}),
+        (CONV, {"shape": "64x512x14x14", "weight_shape": "512x512x3x3", "dtype": "bf16"}),
+    ):
+        each, operation = problem(catalogue, **flags), catalogue.operation
+        assert 0 < ceiling(operation, each, LOCATION) < ceiling(replace(operation, arithmetic=None), each, LOCATION)

@@ -11,6 +11,7 @@ OPERATION = Operation(
     problem=ConvProblem,
     reference=reference,
     eager=eager,
+    eager_rounds=True,  # cuDNN may choose Winograd's algorithm, or an FFT
     tolerance=tolerance,
     arithmetic=arithmetic,
     settings=allows_tf32,

@@ -74,8 +74,7 @@ class Verifier:
         for (name, spec), actual, expected in zip(self._problem.outputs.items(), outputs, case.expected, strict=True):
             if actual.dtype != spec.dtype:
                 raise WrongResult(f"{name} has dtype {actual.dtype}, expected {spec.dtype}")
-            # torch may take a route that rounds even on small integers, such as Winograd's.
-            exact = case.exact and name in written
+            exact = case.exact and (name in written or not self._operation.eager_rounds)
             if fault := mismatch(actual, expected, exact=exact, tolerance=self._tolerance):
                 if name in written and (unwritten := int((written[name].unwritten() & (actual != expected)).sum())):
                     fault = f"has {unwritten} of {actual.numel()} elements left unwritten"

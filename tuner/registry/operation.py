@@ -27,6 +27,7 @@ class Operation:
         caller may supply, to write into. It runs on CPU tensors, and competes on a GPU as the
         instance `torch`. Without it, CPU tensors get the reference, cast.
     eager_rules: rules that refuse the problems that `eager` cannot compute.
+    eager_rounds: `eager` may round even where sums are exact, so it is held to the error bound alone.
     tolerance: the RMS error allowed, relative to the reference's RMS, where the output dtype's own
         bound is too tight (TF32, fp8). A function of the problem may give it, or None.
     arithmetic: `(problem)` -> the least work, where that can take longer than moving the bytes:
@@ -40,6 +41,7 @@ class Operation:
     families: Sequence[Family]
     eager: Callable[..., Any] | None = None
     eager_rules: Sequence[Rule] = ()
+    eager_rounds: bool = False
     tolerance: float | Callable[[Any], float | None] | None = None
     arithmetic: Callable[[Any], tuple[str, int]] | None = None
     settings: Callable[[], Hashable] | None = None
