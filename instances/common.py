@@ -10,6 +10,7 @@ from tuner import ArgumentError, Device, IndexMap, TensorSpec
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 ALL_DTYPES = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 VECTOR_BYTES = 16
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # by NVIDIA's architecture; the others have 99
 
 Value = TypeVar("Value")
 
@@ -86,6 +87,17 @@ def last_dim_name(shape: Sequence[int], dims: Sequence[int], otherwise: str) -> 
 
 def grid_refusal(name: str, programs: int) -> str | None:
     return f"{name}: it needs {programs} programs, and a grid has under 2^31" if programs >= 2**31 else None
+
+
+def shared_limit(device: Device) -> int:
+    """The bytes of shared memory that a block may have."""
+    return 1024 * (64 if device.backend == "hip" else _SHARED_KIB.get(int(device.arch), 99))
+
+
+def shared_refusal(name: str, size: int, device: Device) -> str | None:
+    if size > (limit := shared_limit(device)):
+        return f"{name}: the tiles need {cdiv(size, 1024)} KiB of shared memory, and a block has {limit >> 10}"
+    return None
 
 
 def strategy_preference(strategy: str, *maps: IndexMap) -> str | None:

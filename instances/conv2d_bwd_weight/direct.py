@@ -126,12 +126,10 @@ def _channel_lanes(problem: ConvProblem, config: Config) -> int:
 def _slices_pay(problem: ConvProblem, config: Config, device: Device) -> str | None:
     usual = _default_slices(problem)
     if _is_depthwise(problem):
-        return (
-            None if usual["slice"] <= 2 * config["slice"] <= 4 * usual["slice"] else "its slice is far from the usual"
-        )
-    if config["in_slice"] != usual["in_slice"] or not usual["out_slice"] <= 2 * config["out_slice"]:
-        return "it uses each value that it loads too little"
-    return None
+        near = usual["slice"] <= 2 * config["slice"] <= 4 * usual["slice"]
+    else:
+        near = config["in_slice"] == usual["in_slice"] and usual["out_slice"] <= 2 * config["out_slice"]
+    return None if near else "it uses each value that it loads too little, or its registers leave few warps"
 
 
 def _patch_pays(problem: ConvProblem, config: Config, device: Device) -> str | None:
@@ -177,8 +175,9 @@ def _default(problem: ConvProblem, device: Device) -> Config:
     """With the slices of both families, since the one that does not fit is asked too, before its rule refuses."""
     config = {"patch_rows": 1, "patch_columns": 1, "block": 128, "channel_threads": 1, **_default_slices(problem)}
     height, width = problem.dy.shape[2:]
-    for name, length in [("patch_columns", width), ("patch_rows", height)] * 2 + [("patch_columns", width // 2)]:
-        if config[name] < min(length, 8) and _multiplies(problem, config) <= 800:
+    rows, columns = ("patch_rows", height), ("patch_columns", width)
+    for name, length in (columns, rows, columns, columns, rows):
+        if config[name] < length and _multiplies(problem, config) <= 800:
             config[name] *= 2
     if problem.channels_last:
         config["channel_threads"] = _channel_lanes(problem, config)

@@ -15,8 +15,6 @@ from tuner.instances.conv2d_bwd_weight.problem import CHANNELS_LAST, ConvProblem
 from tuner.kernels.conv2d_bwd_weight.gemm import multiply
 from tuner.kernels.vectors import Vectors
 
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for a block; other NVIDIA GPUs have 99, AMD's 64
-
 
 @dataclass(frozen=True, kw_only=True)
 class Operands:
@@ -86,10 +84,6 @@ def _shared_bytes(problem: ConvProblem, config: Config) -> int:
     return config["stages"] * stage
 
 
-def _shared_limit(device: Device) -> int:
-    return 1024 * (64 if device.backend == "hip" else _SHARED_KIB.get(int(device.arch), 99))
-
-
 # Rules
 
 
@@ -100,9 +94,7 @@ def _registers_suffice(problem: ConvProblem, config: Config, device: Device) -> 
 
 
 def _stages_fit(problem: ConvProblem, config: Config, device: Device) -> str | None:
-    if (size := _shared_bytes(problem, config)) > _shared_limit(device):
-        return f"stages: they need {size >> 10} KiB of shared memory, and a block has {_shared_limit(device) >> 10}"
-    return None
+    return common.shared_refusal("stages", _shared_bytes(problem, config), device)
 
 
 def _waves_split(problem: ConvProblem, config: Config, device: Device) -> str | None:
@@ -133,6 +125,11 @@ def _default_strategy(problem: ConvProblem) -> str:
     return common.default_strategy(operands(problem).x_positions, operands(problem).dy_positions)
 
 
+def _wgmma_transposes(problem: ConvProblem) -> bool:
+    """Hopper's `wgmma`, which Triton takes from 64 rows up, needs TF32 tiles K-major. Others go in word by word."""
+    return problem.tf32 and (int(operands(problem).dy.axis), int(operands(problem).x.axis)) != (1, 0)
+
+
 def _strategy_is_cheap(problem: ConvProblem, config: Config, device: Device) -> str | None:
     usual = _default_strategy(problem)
     cheap = (usual, "no_carry") if usual == "magic" else (usual,)
@@ -148,6 +145,8 @@ def _tile_fits(problem: ConvProblem, config: Config, device: Device) -> str | No
 
 def _tile_is_large(problem: ConvProblem, config: Config, device: Device) -> str | None:
     m, n = (min(64, power_of_two(length)) for length in (problem.group_out, _n_length(problem)))
+    if _wgmma_transposes(problem):
+        m = min(m, 32)
     return None if config["m_tile"] >= m and config["n_tile"] >= n else "a small tile reads its operands too often"
 
 
@@ -163,7 +162,7 @@ def _pipeline_is_deep(problem: ConvProblem, config: Config, device: Device) -> s
 def _resident(problem: ConvProblem, config: Config, device: Device) -> int:
     """About how many programs an SM holds at once, up to the four that hide all latency."""
     registers = min(_accumulators(config, device) + 64, 255) * config["warps"] * device.warp_size
-    return max(int(min(2**16 // registers, _shared_limit(device) // _shared_bytes(problem, config), 4)), 1)
+    return max(int(min(2**16 // registers, common.shared_limit(device) // _shared_bytes(problem, config), 4)), 1)
 
 
 def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) -> str | None:
@@ -188,18 +187,19 @@ PREFERENCES = (
 def default(problem: ConvProblem, device: Device) -> Config:
     """On an H100 one program an SM, with a large tile and four stages, is within a few percent of the best."""
     half, n = problem.x.dtype.itemsize == 2, _n_length(problem)
-    thirds = half and cdiv(n, 192) * 192 <= cdiv(n, 128) * 128
-    m_tile = min(max(power_of_two(problem.group_out), 16), 128 if half else 64)
+    tensor_cores = half or problem.tf32
+    thirds = tensor_cores and cdiv(n, 192) * 192 <= cdiv(n, 128) * 128
+    m_tile = min(max(power_of_two(problem.group_out), 16), 128 if half else 32 if _wgmma_transposes(problem) else 64)
     config: dict[str, Any] = {
         "m_tile": m_tile,
-        "n_tile": min(max(power_of_two(n), 16), 128 if half and not thirds else 64),
+        "n_tile": min(max(power_of_two(n), 16), 128 if tensor_cores and not thirds else 64),
         "n_parts": 3 if thirds else 1,
         "k_tile": 64 if half else 32,
         "warps": 8 if m_tile == 128 else 4,
         "stages": 4,
         "strategy": _default_strategy(problem),
     }
-    for smaller in ({"k_tile": 32}, {"stages": 3}):
+    for smaller in ({"k_tile": 32}, {"stages": 3}, {"stages": 2}):
         if _stages_fit(problem, config, device):
             config |= smaller
     waves = 1 if half and m_tile >= 64 else _resident(problem, config, device)

@@ -43,9 +43,10 @@ def widest(spec: TensorSpec, length: int, strides: Sequence[int]) -> int:
 
 
 def needs_wide_indices(problem: ConvProblem, splits: int) -> bool:
-    """An offset that overflows is harmless where it is masked. A row, a column or a position must not."""
+    """An offset may overflow where it is masked. A row, a column, a position or an offset into the padding may not."""
     rows_and_columns = 2 * max(problem.x.shape[2:]) + 4 * max(problem.padding) + 8 * max(problem.stride)
-    sizes = problem.x.span, problem.dy.span, splits * math.prod(problem.weight_shape)
+    padded_span = problem.x.span + 2 * max(problem.padding) * sum(problem.x.strides[2:])
+    sizes = padded_span, problem.dy.span, splits * math.prod(problem.weight_shape)
     return common.needs_wide_indices(*sizes, 2 * problem.positions, rows_and_columns)
 
 

@@ -74,6 +74,11 @@ def _lanes_are_a_warp(problem: DistanceProblem, config: Config, device: Device) 
     return None if m * n == device.warp_size else f"m_lanes: {m} x {n} lanes are not a warp of {device.warp_size}"
 
 
+def _tiles_fit_shared_memory(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+    staged_bytes = 4 * (_tile(config, "m") + _tile(config, "n")) * config["k_step"]
+    return common.shared_refusal("k_step", staged_bytes + 1024, device)  # the compiler aligns the second tile
+
+
 def _block_is_valid(problem: DistanceProblem, config: Config, device: Device) -> str | None:
     if not device.warp_size <= (block := _block(config)) <= 512:
         return f"instance: a block needs {device.warp_size} to 512 threads, got {block}"
@@ -324,7 +329,12 @@ def _parameters(threads: Mapping[str, tuple[int, ...]], longest_step: int) -> di
 STAGED = Family(
     name="gluon",
     parameters=_parameters({"lanes": powers_of_two(32), "warps": powers_of_two(8)}, 32),
-    rules=(Rule(name="gluon", check=_gluon_builds), Rule(name="lanes", check=_lanes_are_a_warp), *RULES),
+    rules=(
+        Rule(name="gluon", check=_gluon_builds),
+        Rule(name="lanes", check=_lanes_are_a_warp),
+        *RULES,
+        Rule(name="shared_memory", check=_tiles_fit_shared_memory),
+    ),
     preferences=_preferences("n_lanes", 8),
     default=_staged_default,
     plan=_staged_plan,
