@@ -111,6 +111,15 @@ def test_the_result_has_the_memory_format_of_x_whichever_instance_runs(layout):
         torch.testing.assert_close(result.cpu(), by_torch(*call).float())
 
 
+def test_an_unsplit_product_writes_channels_last_weights_in_one_launch():
+    x, dy = (small_integers(1, 8, n, n, dtype=torch.bfloat16, layout=torch.channels_last) for n in (4, 2))
+    call = x, (8, 8, 3, 3), dy
+    each = ConvProblem.from_call(*call)
+    plan = CONV.plan(each, CONV.default(each, DEVICE), DEVICE)
+    assert len(plan.launches) == 1 and not plan.workspace
+    assert_exact(by_torch(*call), *call, instance=None)
+
+
 @pytest.mark.parametrize(("images", "outputs", "inputs"), [(0, 2, 3), (2, 0, 3), (2, 2, 0)])
 def test_an_empty_dim_gives_zeros(images, outputs, inputs):
     x, dy = randn(images, inputs, 4, 4), randn(images, outputs, 4, 4)

@@ -243,7 +243,7 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
         },
         options=common.launch_options(config["block"], device),
     )
-    return splits.finished(problem, device, Plan(launches=[launch]), count, one)
+    return splits.finished(problem, device, launch, count, one)
 
 
 def _family(name: str, fits: Rule, *slices: str) -> Family:

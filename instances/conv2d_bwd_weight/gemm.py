@@ -209,13 +209,12 @@ def default(problem: ConvProblem, device: Device) -> Config:
 # The plan
 
 
-def product(
-    problem: ConvProblem, config: Config, device: Device, x: str = "x", dy: str = "dy"
-) -> tuple[Launch, int, TensorSpec]:
-    """The launch that multiplies the buffers named, the number of partial results, and the layout of one."""
+def product(problem: ConvProblem, config: Config, device: Device, *, result: ConvProblem, x: str, dy: str) -> Plan:
+    """Multiply the buffers named, which hold `problem`, into the gradient of `result`, whose weights may be fewer."""
     maps, sizes, strategy = operands(problem), _sizes(problem, config), config["strategy"]
     steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
-    one = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST)
+    one, dw = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST), result.outputs["dw"]
+    whole = count == 1 and (one.shape, one.strides) == (dw.shape, dw.strides)  # then there is nothing left to do
     has_tf32 = device.arch == "gfx942" or (device.backend == "cuda" and int(device.arch) >= 80)
     launch = Launch(
         kernel=multiply,
@@ -223,7 +222,7 @@ def product(
         args={
             "x": Buffer(name=x),
             "dy": Buffer(name=dy),
-            "partials": Buffer(name="partials"),
+            "partials": Buffer(name="dw" if whole else "partials"),
             "m_length": problem.group_out,
             "n_length": _n_length(problem),
             "k_length": problem.positions,
@@ -238,7 +237,9 @@ def product(
             **{name.upper(): config[name] for name in ("m_tile", "n_tile", "n_parts", "k_tile", "strategy")},
             "X": maps.x,
             "DY": maps.dy,
-            "PARTIALS": Vectors(1, math.gcd(_n_length(problem), 4)),
+            "PARTIALS": Vectors(
+                1, math.gcd(_n_length(problem), common.VECTOR_BYTES // (dw if whole else one).dtype.itemsize)
+            ),
             "PADDED": any(problem.padding),
             "PRECISION": "tf32" if problem.tf32 and has_tf32 else "ieee",
             "WIDE": splits.needs_wide_indices(problem, count),
@@ -246,12 +247,11 @@ def product(
         },
         options=common.launch_options(config["warps"] * device.warp_size, device) | {"num_stages": config["stages"]},
     )
-    return launch, count, one
+    return Plan(launches=[launch]) if whole else splits.finished(result, device, launch, count, one)
 
 
 def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
-    launch, count, one = product(problem, config, device)
-    return splits.finished(problem, device, Plan(launches=[launch]), count, one)
+    return product(problem, config, device, result=problem, x="x", dy="dy")
 
 
 GEMM = Family(

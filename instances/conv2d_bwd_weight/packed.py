@@ -104,8 +104,8 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
     if packed.dy != problem.dy:
         copies.append(_copy("dy", problem.dy, packed.dy, 1, (0, 0), device))
         workspace["packed_dy"] = packed.dy
-    launch, count, one = gemm.product(packed, config, device, "packed_x", "packed_dy" if copies[1:] else "dy")
-    return splits.finished(problem, device, Plan(launches=[*copies, launch], workspace=workspace), count, one)
+    rest = gemm.product(packed, config, device, result=problem, x="packed_x", dy="packed_dy" if copies[1:] else "dy")
+    return Plan(launches=[*copies, *rest.launches], workspace={**workspace, **rest.workspace})
 
 
 def _wrapped(rules: tuple[Rule, ...]) -> list[Rule]:

@@ -174,10 +174,11 @@ def _window(
     weights = _whole_numbers("weight_shape", weight_shape, (4,), 0)
     if 0 in weights[2:]:
         raise ArgumentError(f"weight_shape: expected a filter of at least 1x1, got {weights}")
-    if weights[0] % groups or weights[1] * groups != shape[1]:
+    if weights[0] % groups:
+        raise ArgumentError(f"weight_shape: its {weights[0]} output channels do not divide into {groups} groups")
+    if weights[1] * groups != shape[1]:
         raise ArgumentError(
-            f"weight_shape: with {groups} groups and {shape[1]} channels in x, expected "
-            f"[a multiple of {groups}, {shape[1] / groups:g}, R, S], got {weights}"
+            f"weight_shape: {weights} with groups={groups} takes {weights[1] * groups} channels, and x has {shape[1]}"
         )
     given = (("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
     pairs = {name: (_whole_numbers(name, value, (1, 2), least) * 2)[:2] for name, value, least in given}

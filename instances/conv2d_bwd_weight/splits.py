@@ -50,8 +50,8 @@ def needs_wide_indices(problem: ConvProblem, splits: int) -> bool:
     return common.needs_wide_indices(*sizes, 2 * problem.positions, rows_and_columns)
 
 
-def finished(problem: ConvProblem, device: Device, plan: Plan, splits: int, one: TensorSpec) -> Plan:
-    """Add the launch that sums `splits` partial results, each laid out as `one`, whose dims are the weights'."""
+def finished(problem: ConvProblem, device: Device, first: Launch, splits: int, one: TensorSpec) -> Plan:
+    """`first` writes `splits` partial results, each laid out as `one`, with the weights' dims. Then they are added."""
     dw = problem.outputs["dw"]
     partials = TensorSpec.dense((splits, one.span), torch.float32)
     order = sorted(range(4), key=lambda dim: -one.strides[dim])
@@ -82,4 +82,4 @@ def finished(problem: ConvProblem, device: Device, plan: Plan, splits: int, one:
         },
         options=common.launch_options(128, device) | common.loads_first(device),
     )
-    return Plan(launches=[*plan.launches, last], workspace={**plan.workspace, "partials": partials})
+    return Plan(launches=[first, last], workspace={"partials": partials})
