@@ -6,14 +6,19 @@ are joined only when some rule reads across them. Millions of instances take mil
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
+import numpy as np
+
 from tuner.registry.device import Device
-from tuner.registry.family import Family, Instance, Rule
+from tuner.registry.family import Config, Instance, Rule
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
+
+_CHUNK = 4096  # instances that iteration makes at a time
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,10 @@ class Refused:
     example: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Table:
     names: tuple[str, ...]
-    rows: list[tuple[Any, ...]]
+    rows: np.ndarray  # [row, name]: the position of each value among its parameter's
 
 
 class _NotJoined(BaseException):
@@ -36,8 +41,8 @@ class _NotJoined(BaseException):
 
 
 class _PartialConfig(Mapping[str, Any]):
-    def __init__(self, family: Family, known: dict[str, Any]) -> None:
-        self._names, self._known = family.parameters, known
+    def __init__(self, names: Collection[str], known: Config) -> None:
+        self._names, self._known = names, known
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._known and name in self._names:
@@ -57,7 +62,10 @@ class Space:
     def __init__(self, catalogue: Catalogue, family: str, problem: Problem, device: Device) -> None:
         self.family = catalogue.families[family]
         self._problem, self._device = problem, device
-        self._tables = [_Table((name,), [(v,) for v in values]) for name, values in self.family.parameters.items()]
+        self._values = {name: list(values) for name, values in self.family.parameters.items()}
+        self._tables = [
+            _Table((name,), np.arange(len(values), dtype=np.int32)[:, None]) for name, values in self._values.items()
+        ]
         self.combinations = self.size
         self.refused = [self._apply(rule) for rule in catalogue.rules(family)]
 
@@ -73,28 +81,38 @@ class Space:
             if self.size < wanted:
                 self._tables = before
 
+    def points(self, indices: np.ndarray) -> np.ndarray:
+        """[index, parameter]: for the instances at these indices, each value's position among its parameter's."""
+        names = list(self._values)
+        points = np.empty((len(indices), len(names)), dtype=np.int32, order="F")
+        for table in reversed(self._tables):
+            indices, rows = np.divmod(indices, len(table.rows))
+            for column, name in enumerate(table.names):
+                points[:, names.index(name)] = table.rows[rows, column]
+        return points
+
     def __iter__(self) -> Iterator[Instance]:
-        names = [name for table in self._tables for name in table.names]
-        order = [(name, names.index(name)) for name in self.family.parameters]
-        for rows in itertools.product(*(table.rows for table in self._tables)):
-            values = sum(rows, ())
-            yield self._instance({name: values[at] for name, at in order})
+        for start in range(0, self.size, _CHUNK):
+            yield from map(self._instance, self.points(np.arange(start, min(start + _CHUNK, self.size))).tolist())
 
     def at(self, index: int) -> Instance:
-        config: dict[str, Any] = {}
+        positions: dict[str, int] = {}
         for table in reversed(self._tables):
             index, row = divmod(index, len(table.rows))
-            config.update(zip(table.names, table.rows[row], strict=True))
-        return self._instance({name: config[name] for name in self.family.parameters})
+            positions.update(zip(table.names, table.rows[row].tolist(), strict=True))
+        return self._instance([positions[name] for name in self._values])
 
-    def _instance(self, config: dict[str, Any]) -> Instance:
+    def _instance(self, point: list[int]) -> Instance:
+        config = {name: values[at] for (name, values), at in zip(self._values.items(), point, strict=True)}
         return Instance(family=self.family.name, config=config, _traits=self.family.traits)
 
     def holds(self, instance: Instance) -> bool:
-        config = instance.config
-        return (instance.family, config.keys()) == (self.family.name, self.family.parameters.keys()) and all(
-            tuple(config[name] for name in table.names) in table.rows for table in self._tables
-        )
+        if (instance.family, instance.config.keys()) != (self.family.name, self._values.keys()):
+            return False
+        if any(value not in self._values[name] for name, value in instance.config.items()):
+            return False
+        point = {name: self._values[name].index(value) for name, value in instance.config.items()}
+        return all((table.rows == [point[name] for name in table.names]).all(1).any() for table in self._tables)
 
     def _apply(self, rule: Rule) -> Refused:
         before = self.size
@@ -112,19 +130,35 @@ class Space:
         return Refused(rule.name, before - self.size, example)
 
     def _join(self, tables: list[_Table], rule: Rule, reads: list[str]) -> tuple[_Table, str | None]:
-        names = sum((table.names for table in tables), ())
-        columns = [names.index(name) for name in reads]
-        verdicts: dict[tuple[Any, ...], str | None] = {}
-        rows = []
-        for parts in itertools.product(*(table.rows for table in tables)):
-            row = sum(parts, ())
-            read = tuple([row[column] for column in columns])
-            if read not in verdicts:
-                config = _PartialConfig(self.family, dict(zip(reads, read, strict=True)))
-                verdicts[read] = rule.check(self._problem, config, self._device)
-            if not verdicts[read]:
-                rows.append(row)
-        return _Table(names, rows), next(filter(None, reversed(verdicts.values())), None)
+        """The product of the tables, less what the rule refuses. It is asked once for each choice of what it reads."""
+        distinct = [self._distinct(table, reads) for table in tables]
+        known: dict[str, Any] = {}
+        config = known if len(reads) == len(self._values) else _PartialConfig(self._values, known)
+        known.update(dict.fromkeys(name for name in self._values if name in reads))
+        # This loop may run a million times, so one config is changed in place, and mostly by the last table alone.
+        *outer, inner = [choices for choices, _ in distinct] or [[()]]
+        check, problem, device, verdicts = rule.check, self._problem, self._device, []
+        for choices in itertools.product(*outer):
+            known.update(itertools.chain.from_iterable(choices))
+            for choice in inner:
+                known.update(choice)
+                verdicts.append(check(problem, config, device))
+        example = next(filter(None, reversed(verdicts)), None)
+        if not tables:
+            return _Table((), np.empty((0 if example else 1, 0), dtype=np.int32)), example
+        passes = np.fromiter(map(operator.not_, verdicts), dtype=bool).reshape([len(values) for values, _ in distinct])
+        kept = np.nonzero(passes[np.ix_(*(choice for _, choice in distinct))])
+        rows = np.hstack([table.rows[each] for table, each in zip(tables, kept, strict=True)])
+        return _Table(sum((table.names for table in tables), ()), rows), example
+
+    def _distinct(self, table: _Table, reads: list[str]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
+        """A table's distinct choices of `reads`, as (name, value) pairs, and which of them each row has."""
+        columns = {name: table.rows[:, at] for at, name in enumerate(table.names) if name in reads}
+        codes = np.ravel_multi_index(tuple(columns.values()), [len(self._values[name]) for name in columns])
+        _, first, choice = np.unique(codes, return_index=True, return_inverse=True)
+        pairs = {name: [(name, value) for value in self._values[name]] for name in columns}
+        chosen = (map(pairs[name].__getitem__, column[first].tolist()) for name, column in columns.items())
+        return list(zip(*chosen, strict=True)), choice
 
 
 class ValidInstances(Sequence[Instance]):
