@@ -8,10 +8,10 @@ import optuna
 import planted
 import pytest
 from support import ON_GPU, layer_norm_arguments, randn
+from tuner.tuning.sampling import FamilyStudy, make_guide
 
 import tuner
 from tuner.tuning.final import choose
-from tuner.tuning.sampling import FamilyStudy, make_guide
 
 OLD, NEW = (tuner.Instance(family="f", config={"v": value}) for value in (1, 2))
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from tuner.errors import ArgumentError, TunerError, TuningError
@@ -28,10 +29,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         ("tune", "Search for the fastest instance of a problem, or of each in a workload, and store it."),
         ("explain", "Say what dispatch picks for a problem and why, and what each rule refused."),
         ("show", "Print the stored winners."),
+        ("replay", "Run the search over a recorded space, with no GPU."),
     ):
         # Help waits until the operation is known, since it brings flags of its own.
         command = commands[name] = subparsers.add_parser(name, help=job, description=job, add_help=False)
-        if name != "show":
+        if name not in ("show", "replay"):
             command.add_argument("operation", nargs="?", metavar="OP", help="an operation from `tuner list`")
         command.add_argument("-h", "--help", action="store_true", help="show this help; after OP, with its flags")
         command.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
@@ -42,12 +44,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--trials",
         type=int,
         metavar="N",
-        help=f"instances to try for each problem, counting those stored (default: {GPU_TRIALS}; "
+        help=f"instances to try for each problem, counting those stored (default: up to {GPU_TRIALS}; "
         f"{INTERPRETER_TRIALS} on the interpreter)",
     )
     tune.add_argument("--seconds", type=float, metavar="S", help="start no trial after this time, for all problems")
-    tune.add_argument("--seed", type=int, help="seed the sampler")
-    tune.add_argument("--sampler", choices=SAMPLERS, default=SAMPLERS[0], help="(default: %(default)s)")
+    replay = commands["replay"]
+    replay.add_argument("space", nargs="?", metavar="SPACE.csv", help="a column for each parameter, then time_ms")
+    replay.add_argument("--trials", type=int, metavar="N", help=f"configs to try (default: up to {GPU_TRIALS})")
+    replay.add_argument(
+        "--run-time", action="append", default=[], metavar="NAME", help="a parameter that needs no compile; repeatable"
+    )
+    for search in (tune, replay):
+        search.add_argument("--seed", type=int, help="seed the sampler")
+        search.add_argument("--sampler", choices=SAMPLERS, default=SAMPLERS[0], help="(default: %(default)s)")
+    tune.add_argument("--save-space", metavar="FILE", help="write what an exhaustive search measured, for replay")
     tune.add_argument("--force", action="store_true", help="search afresh, although trials are stored")
     tune.add_argument(
         "--timeout", type=float, default=TIMEOUT_SECONDS, metavar="S", help="per candidate (default: %(default)g)"
@@ -97,10 +107,9 @@ def _run(argv: list[str]) -> None:
         command.print_help()
         return
 
-    from tuner.cli import commands
-
     arguments = parser.parse_args(_attach_values(argv, flags))
-    getattr(commands, f"run_{first.command}")(arguments)
+    module = import_module("tuner.cli.replay" if first.command == "replay" else "tuner.cli.commands")
+    getattr(module, f"run_{first.command}")(arguments)
 
 
 def _attach_values(argv: list[str], flags: list[str]) -> list[str]:

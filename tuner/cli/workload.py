@@ -1,7 +1,5 @@
 """Reading a workload file. All of it is checked before anything is tuned."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.cli.flags import catalogue_named, problem_from_texts
+from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
@@ -19,65 +18,27 @@ MOST_BYTES = 4 * 2**20
 Rows = Iterator[tuple[int, list[tuple[str, str]]]]  # a line number, and that row's fields with their texts
 
 
-class _BadLine(Exception):
-    """Its arguments are a line number and what is wrong there."""
-
-
 def read_workload(path: Path) -> list[Request]:
     """The distinct problems, in the file's order. The calls of a repeated one add up."""
-    text = _read(path)
+    text = read_text(path, "a workload", MOST_BYTES)
     calls: dict[tuple[Catalogue, Problem], int] = {}
-    try:
+    with blaming(path):
         for line, cells in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
             try:
                 request = _request(cells)
             except ArgumentError as error:
-                raise _BadLine(line, error) from None
+                raise BadLine(line, error) from None
             key = request.catalogue, request.problem
             calls[key] = calls.get(key, 0) + request.calls
-    except _BadLine as error:
-        raise ArgumentError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     if not calls:
         raise ArgumentError(f"{path}: found no problem, expected rows under a header with an `operation` column")
     return [Request(catalogue, problem, count) for (catalogue, problem), count in calls.items()]
 
 
-def _read(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise ArgumentError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{path}: expected UTF-8 text, so save it as CSV UTF-8") from None
-    if len(text) > MOST_BYTES:
-        raise ArgumentError(f"{path}: a workload may have at most {MOST_BYTES >> 20} MiB")
-    return text
-
-
-def _field_name(text: str) -> str:
-    return re.sub(r"[\s-]+", "_", text.strip().lower())
-
-
 def _csv_rows(text: str) -> Rows:
-    # The header is the first line that names `operation`, which also tells the delimiter.
-    lines = io.StringIO(text).readlines()
-    headers = (
-        (at, delimiter)
-        for at, line in enumerate(lines)
-        for delimiter in ",;\t|"
-        if delimiter in line and "operation" in (_field_name(cell).strip('"') for cell in line.split(delimiter))
-    )
-    start, delimiter = next(headers, (len(lines), ","))
-    uncommented = ("" if line.lstrip('"').startswith("#") else line for line in lines[start:])
-    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
-    try:
-        header = next(reader, [])
-        for row in reader:
-            if any(cell.strip() for cell in row) and row != header:
-                yield start + reader.line_num, list(zip(header + [""] * len(row), row, strict=False))
-    except csv.Error as error:
-        raise _BadLine(start + reader.line_num, error) from None
+    header, rows = csv_rows(text, "operation")
+    for line, row in rows:
+        yield line, list(zip(header + [""] * len(row), row, strict=False))
 
 
 def _json_rows(text: str) -> Rows:
@@ -89,14 +50,14 @@ def _json_rows(text: str) -> Rows:
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise _BadLine(number, "expected one JSON object on each line")
+            raise BadLine(number, "expected one JSON object on each line")
         yield number, [(name, "" if value is None else str(value)) for name, value in row.items()]
 
 
 def _request(cells: list[tuple[str, str]]) -> Request:
     fields: dict[str, str] = {}
     for heading, cell in cells:
-        name, text = _field_name(heading), cell.strip()
+        name, text = field_name(heading), cell.strip()
         if text and not name:
             raise ArgumentError(f"the cell {text[:60]!r} has no heading; a value with commas needs quotes")
         if text and fields.setdefault(name, text) != text:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import threading
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from tuner import settings
 from tuner.dispatch.call import Call, parse_call
 from tuner.dispatch.destinations import Run, guard_destinations
-from tuner.dispatch.selection import Selection, select
+from tuner.dispatch.selection import Selection, Selector
 from tuner.errors import ArgumentError, NotTunedError, TuningError
 from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue, Operation
@@ -22,7 +23,7 @@ from tuner.registry.space import ValidInstances
 from tuner.runtime.devices import running_device
 from tuner.runtime.executable import Tensors, bind
 from tuner.storage.database import Database
-from tuner.tuning.options import TIMEOUT_SECONDS, Options
+from tuner.tuning.options import SAMPLERS, TIMEOUT_SECONDS, Options
 from tuner.tuning.result import Tuned
 
 CACHED_CALLS = 4096
@@ -40,6 +41,7 @@ class Dispatcher:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
         self._catalogue = Catalogue(operation)
+        self._selector = Selector(self._catalogue)
         self._cache: dict[Hashable, Run] = {}
         self._miss_lock = threading.RLock()
         settings.on_configure(self._forget)
@@ -85,7 +87,7 @@ class Dispatcher:
         trials: int | None = None,
         seconds: float | None = None,
         seed: int | None = None,
-        sampler: Any = "tpe",
+        sampler: Any = SAMPLERS[0],
         force: bool = False,
         timeout: float = TIMEOUT_SECONDS,
         quiet: bool = False,
@@ -107,7 +109,7 @@ class Dispatcher:
             self._cache.clear()
 
     def _select(self, call: Call) -> Selection:
-        return select(self._catalogue, call.problem, running_device(call.location), _database(settings.database()))
+        return self._selector.select(call.problem, running_device(call.location), _database(settings.database()))
 
     def _tune(self, call: Call, options: Options, quiet: bool) -> Tuned:
         # Imported here, so that a process which only dispatches never loads Optuna.
@@ -116,7 +118,7 @@ class Dispatcher:
 
         request = Request(self._catalogue, call.problem)
         try:
-            [outcome] = tune([request], call.location, _database(settings.database()), options, quiet=quiet)
+            [outcome] = tune([request], [call.location], _database(settings.database()), options, quiet=quiet)
         finally:
             self._forget()
         if isinstance(outcome, TuningError):
@@ -129,12 +131,12 @@ class Dispatcher:
         problem, device = call.problem, running_device(call.location)
         with self._miss_lock:
             if forced is None:
-                instance = self._choose(call)
+                run = self._bind_choice(call, self._choose(call))
             else:
                 instance = self._catalogue.resolve(forced)
                 if refusal := self._catalogue.refusal(problem, instance, device):
                     raise ArgumentError(refusal)
-            run: Run = bind(problem, self._catalogue.plan(problem, instance, device), device, call.location, call.given)
+                run = self._bind(call, instance)
             if call.given:
                 run = guard_destinations(run, problem, call.given)
             if call.order != tuple(range(len(call.order))):
@@ -145,15 +147,33 @@ class Dispatcher:
                 self._cache[key] = run
             return run
 
-    def _choose(self, call: Call) -> Instance:
+    def _choose(self, call: Call) -> Selection:
         policy, selection = settings.on_miss(), self._select(call)
         if selection.source == "tuned" or running_device(call.location).backend == "cpu":
-            return selection.instance
+            return selection
         if policy == "error":
             raise NotTunedError(f"{self.operation.name} is not tuned for {call.problem.label}: {selection.reason}")
         if policy == "tune" and not (call.location.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return self._tune(call, Options(), quiet=True).instance
-        return selection.instance
+            self._tune(call, Options(), quiet=True)
+            return self._select(call)
+        return selection
+
+    def _bind(self, call: Call, instance: Instance) -> Run:
+        problem, device = call.problem, running_device(call.location)
+        return bind(problem, self._catalogue.plan(problem, instance, device), device, call.location, call.given)
+
+    def _bind_choice(self, call: Call, selection: Selection) -> Run:
+        try:
+            return self._bind(call, selection.instance)
+        except Exception as error:
+            # No rule can tell how much shared memory a binary will need, and a guess must not fail a call.
+            default = self._catalogue.default(call.problem, running_device(call.location))
+            if selection.source != "predicted" or selection.instance == default:
+                raise
+            warnings.warn(
+                f"{selection.instance} was predicted but cannot run, so the default does: {error}", stacklevel=4
+            )
+            return self._bind(call, default)
 
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: list[Tensor]) -> Hashable:

@@ -2,17 +2,19 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, Engine, NullPool, create_engine, insert, inspect, make_url, select, update
+from sqlalchemy import Connection, Engine, NullPool, Row, Select, create_engine, insert, make_url, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import DatabaseError
-from tuner.storage.schema import VERSION, metadata, schema_version
+from tuner.storage.schema import VERSION, metadata, schema_version, tables_of
 
 _BUSY_SECONDS = 120
+_VERSION = select(schema_version.c.version)
 
 
 class Connector:
@@ -45,13 +47,23 @@ class Connector:
         return sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
 
     @contextmanager
-    def reading(self) -> Iterator[Connection | None]:
-        """A transaction that creates nothing, or None if there is no database yet."""
+    def reading(self, since: int = 1) -> Iterator[Connection | None]:
+        """A transaction that creates and migrates nothing, or None if the schema has not reached `since` yet.
+
+        `connection.info["schema"]` is its version.
+        """
         if self._path is not None and not os.path.exists(self._path):
             yield None
             return
         with self._transaction("BEGIN") as connection:
-            yield connection if self._has_schema(connection) else None
+            version = connection.info["schema"] = self._version(connection)
+            yield connection if version >= since else None
+
+    def glance(self, query: Select[Any], values: Mapping[str, Any]) -> Row[Any] | None:
+        """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
+        with suppress(DatabaseError), self._errors(), self._engine.connect() as connection:
+            return connection.execute(query, values).first()
+        return None
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -60,36 +72,38 @@ class Connector:
             yield connection
 
     def make_writable(self) -> None:
-        """Create the database if need be, and refuse one that must not or cannot be written."""
+        """Create or migrate the database if need be, and refuse one that must not or cannot be written."""
         if self._path is not None:
             with self._errors():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 sqlite3.connect(self._path).close()
         with self.writing() as connection:
-            if not self._has_schema(connection):
-                metadata.create_all(connection)
+            if not self._version(connection):
+                schema_version.create(connection)
                 connection.execute(insert(schema_version).values(version=VERSION))
             elif self._path and (verdict := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
                 raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
-            # A read-only database shows itself only to a write.
+            metadata.create_all(connection)
+            # Even at this version already: a read-only database shows itself only to a write.
             connection.execute(update(schema_version).values(version=VERSION))
 
-    def _has_schema(self, connection: Connection) -> bool:
-        tables = set(inspect(connection).get_table_names())
+    def _version(self, connection: Connection) -> int:
+        """0 for an empty database."""
+        tables = set(connection.dialect.get_table_names(connection))
         if schema_version.name not in tables:
             # A server's database may be shared with other programs; a file is not.
             if (tables and self._path) or not tables.isdisjoint(metadata.tables):
                 raise DatabaseError(f"database {self.name} belongs to another program")
-            return False
-        version = connection.scalar(select(schema_version.c.version))
+            return 0
+        version = connection.scalar(_VERSION)
         if isinstance(version, int) and version > VERSION:
             raise DatabaseError(
                 f"database {self.name} has schema version {version}, newer than this release's {VERSION}: "
                 "upgrade instance-tuner"
             )
-        if version != VERSION or not tables.issuperset(metadata.tables):
-            raise DatabaseError(f"database {self.name} is damaged: its tables are not those of schema {VERSION}")
-        return True
+        if not isinstance(version, int) or version < 1 or not tables.issuperset(tables_of(version)):
+            raise DatabaseError(f"database {self.name} is damaged: its tables are not those of schema {version}")
+        return version
 
     @contextmanager
     def _transaction(self, sqlite_begin: str) -> Iterator[Connection]:

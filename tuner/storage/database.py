@@ -1,18 +1,37 @@
 """The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
 from tuner.storage.connection import Connector
-from tuner.storage.schema import Subject, Trial, Winner, problems, trials, winners
+from tuner.storage.evidence import EvidenceStore
+from tuner.storage.schema import VERSION, Subject, Trial, Winner, predictors, problems, schema_version, trials, winners
 
 Record = TypeVar("Record", Subject, Trial, Winner)
 
 _KEY = ("operation", "problem", "device", "toolchain")
+
+# A miss has a few milliseconds in all, so its queries are built once.
+_SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in _KEY[:3]]
+_WINNERS = (
+    select(problems, *(winners.c[field.name] for field in fields(Winner)))
+    .join_from(problems, winners)
+    .order_by(winners.c.created.desc(), problems.c.id.desc())
+)
+_OWN_WINNERS = _WINNERS.where(*_SAME_PROBLEM)
+_FAILED = select(trials.c.instance).join_from(problems, trials).where(*_SAME_PROBLEM, trials.c.reason.is_not(None))
+_DIGEST = select(predictors.c.digest).where(
+    *(predictors.c[name] == bindparam(name) for name in ("operation", "device"))
+)
+_GLANCE = select(
+    schema_version.c.version,
+    _DIGEST.label("digest"),
+    select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,21 +43,46 @@ class History:
     settled: bool
 
 
+@dataclass(frozen=True)
+class Found:
+    """What dispatch needs of one problem and device, under any toolchain and code."""
+
+    winners: list[tuple[Subject, Winner]]  # newest first
+    failed: set[str]  # the instances that have failed on it, if there is a predictor that might name them
+    predictor: str | None  # the digest of the operation's predictor for the device
+
+
 class Database:
     def __init__(self, target: str) -> None:
         self._connector = Connector(target)
         self.name = self._connector.name
+        self.evidence = EvidenceStore(self._connector)
 
-    def winners(self, like: Subject | None = None) -> list[tuple[Subject, Winner]]:
-        """All winners, or those of one problem and device under any toolchain and code. Newest first."""
-        query = select(problems, *(winners.c[field.name] for field in fields(Winner))).join_from(problems, winners)
-        if like is not None:
-            query = query.where(*_matching(like, _KEY[:3]))
+    def winners(self, like: Subject | None = None, *, any_device: bool = False) -> list[tuple[Subject, Winner]]:
+        """All winners, or those of one problem under any toolchain and code. Newest first."""
+        query = _WINNERS if like is None else _WINNERS.where(*_matching(like, _KEY[: 2 if any_device else 3]))
         with self._connector.reading() as connection:
-            rows = (
-                connection.execute(query.order_by(winners.c.created.desc(), problems.c.id.desc())) if connection else ()
-            )
-            return [(_record(Subject, row), _record(Winner, row)) for row in rows]
+            return _winners(connection.execute(query)) if connection else []
+
+    def find(self, subject: Subject) -> Found:
+        key = {column: getattr(subject, column) for column in _KEY[:3]}
+        row = self._connector.glance(_GLANCE, key)
+        if row and row.version == VERSION and not row.known:
+            return Found([], set(), row.digest)
+        with self._connector.reading() as connection:
+            if connection is None:
+                return Found([], set(), None)
+            digest = connection.scalar(_DIGEST, key) if connection.info["schema"] >= 2 else None
+            failed = set(connection.scalars(_FAILED, key)) if digest else set()
+            return Found(_winners(connection.execute(_OWN_WINNERS, key)), failed, digest)
+
+    def faulty_instances(self, operation: str, device: str, fingerprints: Collection[str]) -> list[str]:
+        """Those that have given a wrong result or broken their process, on any problem."""
+        query = select(trials.c.instance).distinct().join_from(problems, trials)
+        query = query.where(problems.c.operation == operation, problems.c.device == device)
+        query = query.where(trials.c.status.in_(("wrong", "illegal_access", "crash")))
+        with self._connector.reading() as connection:
+            return sorted(connection.scalars(query.where(trials.c.fingerprint.in_(fingerprints)))) if connection else []
 
     def history(self, subject: Subject, fingerprints: Collection[str]) -> History:
         with self._connector.reading() as connection:
@@ -101,6 +145,10 @@ def _problem_id(connection: Connection, subject: Subject) -> int:
     if connection.scalar(query) is None:
         connection.execute(insert(problems), asdict(subject))
     return connection.execute(query).scalar_one()
+
+
+def _winners(rows: Iterable[Row[Any]]) -> list[tuple[Subject, Winner]]:
+    return [(_record(Subject, row), _record(Winner, row)) for row in rows]
 
 
 def _record(kind: type[Record], row: Row[Any]) -> Record:

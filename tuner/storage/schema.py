@@ -10,6 +10,7 @@ from sqlalchemy import (
     Double,
     ForeignKey,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -17,7 +18,7 @@ from sqlalchemy import (
     func,
 )
 
-VERSION = 1
+VERSION = 2
 
 metadata = MetaData()
 
@@ -72,6 +73,36 @@ winners = Table(
     Column("ceiling_bytes_per_s", Double),
     Column("created", DateTime, nullable=False, default=func.now()),
 )
+
+# What a tuned problem tells of others. It is derived from the trials, and `format` says how.
+evidence = Table(
+    "evidence",
+    metadata,
+    Column("problem_id", ForeignKey("problems.id"), primary_key=True),
+    Column("format", Integer, nullable=False),
+    # Each write takes the next number, so a predictor can say what it has seen.
+    Column("revision", Integer, nullable=False, index=True),
+    Column("features", Text, nullable=False),
+    Column("trials", Text, nullable=False),
+    info={"since": 2},
+)
+
+predictors = Table(
+    "predictors",
+    metadata,
+    Column("operation", Text, primary_key=True),
+    Column("device", Text, primary_key=True),
+    Column("format", Integer, nullable=False),
+    Column("revision", Integer, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("arrays", LargeBinary, nullable=False),
+    info={"since": 2},
+)
+
+
+def tables_of(version: int) -> set[str]:
+    """So far a version only adds tables, so creating those that are missing is the whole migration."""
+    return {name for name, table in metadata.tables.items() if table.info.get("since", 1) <= version}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """The progress bar and the table of winners. Users' text is never read as markup."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
@@ -25,7 +26,7 @@ class SearchProgress:
     """A bar on a terminal; in a log, a line as each problem starts."""
 
     def __init__(self, problems: int, quiet: bool) -> None:
-        self._problems, self._number, self._quiet = problems, 0, quiet
+        self._problems, self._quiet = problems, quiet
         self._console = console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -38,20 +39,25 @@ class SearchProgress:
             redirect_stdout=False,
             disable=quiet or not (self._console.is_terminal or self._console.is_jupyter),
         )
-        self._row = self._bar.add_task("", best="")
 
-    def start(self, label: str, total: int, trials: Sequence[Trial]) -> None:
-        self._number += 1
-        title = f"[{self._number}/{self._problems}] {label}"
-        self._bar.reset(self._row, total=total, description=title, best="")
-        self.update(trials)
+    @contextmanager
+    def showing(self, number: int, label: str, trials: Sequence[Trial], total: int) -> Iterator[Callable[..., None]]:
+        """A bar while a problem is searched, one for each GPU. Call what it gives with the trials so far."""
+        title = f"[{number}/{self._problems}] {label}"
+        row = self._bar.add_task(title, total=total, best="")
+
+        def update(trials: Sequence[Trial]) -> None:
+            best = min((trial.time_us for trial in trials if trial.time_us), default=None)
+            self._bar.update(row, completed=len(trials), best=f"best {_time(best)}" if best else "")
+
+        update(trials)
         self._bar.start()
         if self._bar.disable and not self._quiet:
             self._console.print(f"{title}: {len(trials)} trials stored, up to {total - len(trials)} to go")
-
-    def update(self, trials: Sequence[Trial]) -> None:
-        best = min((trial.time_us for trial in trials if trial.time_us), default=None)
-        self._bar.update(self._row, completed=len(trials), best=f"best {_time(best)}" if best else "")
+        try:
+            yield update
+        finally:
+            self._bar.remove_task(row)
 
     def close(self) -> None:
         if not self._bar.disable:

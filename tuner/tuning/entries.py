@@ -1,5 +1,6 @@
 """Stored winners, as seen from the code and toolchain of this process. Dispatch reads them too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.registry.device import Device
@@ -7,7 +8,6 @@ from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem, problem_key
 from tuner.runtime.devices import toolchain
-from tuner.storage.database import Database
 from tuner.storage.schema import Subject, Winner
 
 
@@ -32,17 +32,18 @@ def describe(catalogue: Catalogue, problem: Problem, device: Device) -> Subject:
     )
 
 
-def stored_winners(database: Database, catalogue: Catalogue, problem: Problem, device: Device) -> list[Entry]:
+def as_entries(
+    winners: Sequence[tuple[Subject, Winner]], catalogue: Catalogue, problem: Problem, device: Device
+) -> list[Entry]:
     """The winners of this problem on this device, the most trustworthy first."""
-    now = describe(catalogue, problem, device)
     entries = [
         Entry(
             winner,
             catalogue.usable(winner.instance, problem, device),
             subject.toolchain,
-            same_toolchain=subject.toolchain == now.toolchain,
+            same_toolchain=subject.toolchain == toolchain(device),
             same_source=winner.fingerprint in catalogue.fingerprints.values(),
         )
-        for subject, winner in database.winners(now)
+        for subject, winner in winners
     ]
     return sorted(entries, key=lambda entry: (not entry.same_source, not entry.same_toolchain))

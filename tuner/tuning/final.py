@@ -50,7 +50,7 @@ def choose(samples: Mapping[Instance, Sequence[float]], holder: Instance | None)
 
 
 def _winner(task: Task, holder: Instance | None) -> Winner | None:
-    task.prepare().result()
+    task.prepare(afresh=True).result()
     samples = _time(task, _finalists(task, holder))
     if not samples:
         return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.errors import ArgumentError
 
-SAMPLERS = ("tpe", "random", "exhaustive")
+SAMPLERS = ("gp", "tpe", "random", "exhaustive")
 GPU_TRIALS = 128
 INTERPRETER_TRIALS = 12
 TIMEOUT_SECONDS = 30.0
@@ -19,7 +19,7 @@ class Options:
     trials: int | None = None
     seconds: float | None = None
     seed: int | None = None
-    sampler: Any = "tpe"  # a name, or an Optuna sampler
+    sampler: Any = SAMPLERS[0]  # a name, or an Optuna sampler
     force: bool = False
     timeout: float = TIMEOUT_SECONDS
 
@@ -33,6 +33,11 @@ class Options:
                 raise ArgumentError(f"{name}: expected a number above 0 and up to {_MOST_SECONDS:,}, got {value!r}")
         if self.sampler not in SAMPLERS and not hasattr(self.sampler, "sample_relative"):
             raise ArgumentError(f"sampler: expected {', '.join(SAMPLERS)} or an Optuna sampler, got {self.sampler!r}")
+
+    @property
+    def stops_early(self) -> bool:
+        """A number of trials that was asked for is run in full."""
+        return self.trials is None and self.sampler == "gp"
 
     def trial_limit(self, on_gpu: bool) -> float:
         if self.trials is not None:

@@ -1,28 +1,39 @@
-"""A tuning run: problems one after another, sharing workers and binaries."""
+"""A tuning run: each GPU takes one problem after another, and all share the compilers and their binaries."""
 
 import math
+import queue
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from tuner import settings
 from tuner.errors import ArgumentError, TuningError
+from tuner.prediction.evidence import leave_evidence
 from tuner.registry.device import Device
-from tuner.registry.operation import Catalogue
+from tuner.registry.family import Instance
+from tuner.registry.operation import TORCH, Catalogue
 from tuner.registry.problem import Problem
 from tuner.runtime.devices import tuning_device
 from tuner.storage.database import Database
+from tuner.tuning.budget import Budget, stake
 from tuner.tuning.display import SearchProgress
 from tuner.tuning.entries import describe
 from tuner.tuning.final import hold_final, incumbent
+from tuner.tuning.learning import learn
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
-from tuner.tuning.search import Search
+from tuner.tuning.search import TaskSearch, run_trials
 from tuner.tuning.task import Task
+from tuner.workers.compilers import Compilers
 from tuner.workers.crew import Crew
+from tuner.workers.roster import Roster
+from tuner.workers.worker import Failure
 
 INTERPRETER_BYTES = 8 * 2**20
 _COPIES = 4  # of a problem's tensors: three sets to verify on, and one at least to time on
@@ -36,48 +47,148 @@ class Request:
 
 
 def tune(
-    requests: Sequence[Request], location: torch.device, database: Database, options: Options, *, quiet: bool
-) -> Iterator[Tuned | TuningError]:
-    """The outcome of each request, in order. One that fails does not stop the others."""
-    device = tuning_device(location)
-    compilers = settings.workers()
-    for request in requests:
-        _check_size(request.problem, device, location)
-    database.begin([describe(each.catalogue, each.problem, device) for each in requests], force=options.force)
-    deadline = time.monotonic() + (options.seconds or math.inf)
-    calls_left = sum(request.calls for request in requests)
-    with closing(Crew(device, location, compilers)) as crew, closing(SearchProgress(len(requests), quiet)) as progress:
+    requests: Sequence[Request], locations: Sequence[torch.device], database: Database, options: Options, *, quiet: bool
+) -> list[Tuned | TuningError]:
+    """The outcome of each request, in order, for each GPU model. One that fails does not stop the others."""
+    devices = {location: tuning_device(location) for location in locations}
+    models = list(dict.fromkeys(devices.values()))
+    cores = settings.workers()
+    for location, device in devices.items():
         for request in requests:
-            seconds = (deadline - time.monotonic()) * request.calls / calls_left
-            calls_left -= request.calls
-            task = Task(request.catalogue, request.problem, device, database, crew, options.timeout)
-            try:
-                yield _tune(task, options, seconds, progress)
-            except TuningError as error:
-                yield error
+            _check_size(request.problem, device, location)
+    subjects = [describe(each.catalogue, each.problem, device) for device in models for each in requests]
+    database.begin(subjects, force=options.force)
+    with closing(Roster()) as roster, closing(SearchProgress(len(requests), quiet)) as progress:
+        compilers = Compilers(roster, cores)
+        crews = [Crew(device, location, roster, compilers) for location, device in devices.items()]
+        runs = [
+            _Run(requests, [c for c in crews if c.device == model], database, options, progress) for model in models
+        ]
+        _together([run.tune_all for run in runs])
+    for device in models:
+        for catalogue in dict.fromkeys(request.catalogue for request in requests):
+            learn(database, catalogue, device)
+    return [job.outcome for run in runs for job in run.jobs if job.outcome]
 
 
-def _tune(task: Task, options: Options, seconds: float, progress: SearchProgress) -> Tuned:
-    before = len(task.searched)
-    search = Search(task, options)
-    total = before + search.remaining
-    task.on_trial = lambda: progress.update(task.searched)
-    progress.start(task.problem.label, total, task.searched)
-    search.run(seconds)
+@dataclass
+class _Job:
+    """A request, as the run gets on with it."""
+
+    number: int
+    request: Request
+    outcome: Tuned | TuningError | None = None
+    finished: bool = False
+    stake: float = 1
+    new_trials: int = 0
+    seconds: float = 0
+
+
+class _Run:
+    """The requests on the GPUs of one model."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        crews: list[Crew],
+        database: Database,
+        options: Options,
+        progress: SearchProgress,
+    ) -> None:
+        self.jobs = [_Job(number, request) for number, request in enumerate(requests, 1)]
+        self._crews, self._database, self._options, self._progress = crews, database, options, progress
+        self._deadline = time.monotonic() + (options.seconds or math.inf)
+        self._tried: dict[Catalogue, list[Instance]] = defaultdict(list)
+
+    def tune_all(self) -> None:
+        """With a time budget: find what is at stake, share the time by that, and give the rest to the unfinished."""
+        if not self._options.seconds or len(self.jobs) == 1:
+            return self._share_out(self.jobs, self._visit)
+        for job in self.jobs:
+            task = self._task(job, self._crews[0])
+            with suppress(Failure):
+                task.compile(task.default)
+        self._share_out(self.jobs, self._survey)
+        budget = Budget(self._deadline, [job.stake for job in self._unfinished()], len(self._crews))
+        self._share_out(self._unfinished(), partial(self._visit, budget=budget))
+        self._share_out(self._unfinished(), lambda job, task: self._visit(job, task) if self._has_time() else None)
+
+    def _unfinished(self) -> list[_Job]:
+        return sorted((job for job in self.jobs if not job.finished), key=lambda job: -job.stake)
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._deadline
+
+    def _task(self, job: _Job, crew: Crew) -> Task:
+        return Task(
+            job.request.catalogue, job.request.problem, self._database, crew, self._options.timeout, job.seconds
+        )
+
+    def _share_out(self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None]) -> None:
+        waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        for job in (*jobs, *[None] * len(self._crews)):
+            waiting.put(job)
+
+        def serve(crew: Crew) -> None:
+            while not crew.roster.closed and (job := waiting.get()):
+                task = self._task(job, crew)
+                try:
+                    work(job, task)
+                except TuningError as error:
+                    job.outcome, job.finished = error, True
+                job.seconds = task.elapsed
+
+        _together([partial(serve, crew) for crew in self._crews])
+
+    def _survey(self, job: _Job, task: Task) -> None:
+        if not task.searched and task.default != TORCH and task.default.name not in task.history.wrong:
+            job.new_trials += len(list(run_trials(task, [task.default])))
+        job.stake = stake(job.request.calls, task.best_us, task.floor_us())
+
+    def _visit(self, job: _Job, task: Task, budget: Budget | None = None) -> None:
+        claim, before = job.stake, len(task.searched)
+        until = time.monotonic() + budget.grant(claim) if budget else self._deadline
+        search = TaskSearch(task, self._options, list(self._tried[task.catalogue]))
+        with self._progress.showing(job.number, task.problem.label, task.searched, before + search.remaining) as update:
+            task.on_trial = lambda: update(task.searched)
+            job.finished = search.run(until, self._deadline)
+            self._tried[task.catalogue] += search.tried
+            job.new_trials += len(task.searched) - before
+            searched = task.elapsed
+            job.outcome = _conclude(task, job.new_trials, changed=len(task.searched) > before)
+        job.stake = stake(job.request.calls, job.outcome.time_us, task.floor_us())
+        if budget:
+            budget.settle(claim, finished=job.finished, final_seconds=task.elapsed - searched)
+
+
+def _conclude(task: Task, new_trials: int, *, changed: bool) -> Tuned:
     stored = incumbent(task)
-    if len(task.searched) > before or not (task.history.settled and stored and stored.instance):
+    if changed or not (task.history.settled and stored and stored.instance):
         hold_final(task)
         stored = incumbent(task)
     if stored is None or stored.instance is None:
         raise TuningError(f"{task.problem.label}: another run has just found the winner to be wrong")
+    trials = task.history.trials
+    leave_evidence(task.database, task.subject, task.catalogue, task.problem, task.device, trials, stored.instance.name)
     return Tuned(
         instance=stored.instance,
-        trials=task.history.trials,
-        new_trials=len(task.searched) - before,
+        trials=trials,
+        new_trials=new_trials,
         seconds=task.elapsed,
         _subject=task.subject,
         _winner=stored.winner,
     )
+
+
+def _together(functions: Sequence[Callable[[], None]]) -> None:
+    """An error or Ctrl-C is raised at once. The other threads then end with the roster."""
+    if len(functions) == 1:
+        return functions[0]()
+    threads = ThreadPoolExecutor(len(functions), "tuner-run")
+    futures = [threads.submit(function) for function in functions]
+    threads.shutdown(wait=False)
+    for future in as_completed(futures):
+        future.result()
 
 
 def _check_size(problem: Problem, device: Device, location: torch.device) -> None:

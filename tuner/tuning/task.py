@@ -1,18 +1,19 @@
 """One problem being tuned: what the search and the final both need."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from tuner.registry.device import Device
+from tuner.errors import TuningError
 from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
 from tuner.registry.plan import Plan, TorchPlan
 from tuner.registry.problem import Problem
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
-from tuner.tuning.entries import Entry, describe, stored_winners
+from tuner.tuning.entries import Entry, as_entries, describe
 from tuner.workers.crew import Crew
 from tuner.workers.worker import Failure
 
@@ -29,24 +30,27 @@ class Candidate:
     def compiled(self) -> bool:
         return all(binary.done() for binary in self.binaries)
 
-    def wait(self) -> None:
-        """Wait for the binaries, or raise their `Failure`."""
+    def wait(self, deadline: float = math.inf) -> None:
+        """Wait for the binaries, or raise their `Failure`, or `TimeoutError` at the deadline."""
         for binary in self.binaries:
-            binary.result()
+            binary.result(deadline - time.monotonic() if deadline < math.inf else None)
 
 
 class Task:
+    """`spent` is the seconds that this run has already given to the problem."""
+
     def __init__(
-        self, catalogue: Catalogue, problem: Problem, device: Device, database: Database, crew: Crew, timeout: float
+        self, catalogue: Catalogue, problem: Problem, database: Database, crew: Crew, timeout: float, spent: float = 0
     ) -> None:
-        self.catalogue, self.problem, self.device = catalogue, problem, device
+        self.catalogue, self.problem, self.device = catalogue, problem, crew.device
         self.database, self.crew, self.timeout = database, crew, timeout
-        self.subject = describe(catalogue, problem, device)
+        self._started = time.monotonic() - spent
+        self.subject = describe(catalogue, problem, self.device)
         self.fingerprints = list(catalogue.fingerprints.values())
         self.history = database.history(self.subject, self.fingerprints)
-        self.default = catalogue.default(problem, device)
+        self.default = catalogue.default(problem, self.device)
         self.on_trial: Callable[[], None] = lambda: None
-        self._started = time.monotonic()
+        self._prepared: Future[None] | None = None
 
     @property
     def elapsed(self) -> float:
@@ -59,22 +63,38 @@ class Task:
     def usable(self, name: str) -> Instance | None:
         return self.catalogue.usable(name, self.problem, self.device)
 
-    def entries(self) -> list[Entry]:
-        return stored_winners(self.database, self.catalogue, self.problem, self.device)
+    @property
+    def best_us(self) -> float | None:
+        return min((trial.time_us for trial in self.history.trials if trial.time_us), default=None)
 
-    def prepare(self) -> Future[None]:
-        return self.crew.prepare(self.catalogue.operation, self.problem)
+    def floor_us(self) -> float:
+        """The least possible time, by the ceiling that was measured now or with the stored winner; else 0."""
+        if self._prepared and self._prepared.done():
+            ceiling = self.crew.ceiling
+        else:
+            ceiling = next((entry.winner.ceiling_bytes_per_s for entry in self.entries()), None)
+        return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
+
+    def entries(self) -> list[Entry]:
+        return as_entries(self.database.winners(self.subject), self.catalogue, self.problem, self.device)
+
+    def prepare(self, *, afresh: bool = False) -> Future[None]:
+        if afresh or self._prepared is None:
+            self._prepared = self.crew.prepare(self.catalogue.operation, self.problem)
+        return self._prepared
 
     def compile(self, instance: Instance) -> Candidate:
         """Start compiling an instance, or raise the `Failure` of its plan."""
         try:
             plan = self.catalogue.plan(self.problem, instance, self.device)
-            return Candidate(instance, plan, self.crew.compile(self.problem, plan))
+            return Candidate(instance, plan, self.crew.compilers.compile(self.problem, plan, self.device))
         except Exception as error:
             raise Failure("error", f"its plan raised {type(error).__name__}: {error}") from error
 
     def record(self, stage: str, instance: Instance, outcome: float | Failure, *, slow: bool = False) -> Trial:
         """Store a trial, before anything else is done with it."""
+        if self.crew.roster.closed:  # then a failure is that of a worker which was stopped
+            raise TuningError("the run has ended")
         failed = isinstance(outcome, Failure)
         trial = Trial(
             stage=stage,

@@ -1,0 +1,143 @@
+"""Recorded spaces: a CSV with a column for each parameter, then `time_ms`, which is empty for a failure."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
+from tuner.errors import ArgumentError
+from tuner.search.pool import Pool
+
+MOST_BYTES = 64 * 2**20
+TIME, FAMILY = "time_ms", "family"
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
+_WORDS = {"true": True, "false": False, "none": None}
+_FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
+_CHUNK = 512  # rows at a time; holding many more keeps the garbage collector busy
+
+
+def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float | None]]) -> None:
+    """Each row is a family, a config and its microseconds. The family gets a column only if there are several."""
+    several = len({family for family, _, _ in rows}) > 1
+    names = list(dict.fromkeys(name for _, config, _ in rows for name in config))
+    try:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow([*[FAMILY] * several, *names, TIME])
+            for family, config, time in rows:
+                cells = (_cell(config[name]) if name in config else "" for name in names)
+                writer.writerow([*[family] * several, *cells, f"{time / 1000:.6g}" if time else ""])
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror}") from None
+
+
+def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndarray]:
+    """Each family's pool with its times, in milliseconds, and NaN for a failure."""
+    with blaming(path):
+        header, rows = csv_rows(read_text(path, "a recorded space", MOST_BYTES), TIME)
+        names = [field_name(name) if field_name(name) in (TIME, FAMILY) else name.strip() for name in header]
+        while names and not names[-1]:
+            names.pop()
+        if unknown := [name for name in run_time if names and name not in names]:
+            raise ArgumentError(f"run_time: {path} has no column {unknown[0]!r}")
+        if "" in names or len(set(names)) < len(names):
+            raise ArgumentError(f"{path}: each column needs a heading of its own, got {', '.join(names)[:200]}")
+        lines, columns = _columns(names, rows)
+        if not len(lines) or len(names) < 2:
+            raise ArgumentError(f"{path}: found no config, expected rows under a header of parameters and `{TIME}`")
+        times = _times(*columns.pop(TIME), lines)
+        families, family_of = columns.pop(FAMILY, ([""], np.zeros(len(lines), dtype=np.int32)))
+        recording = {}
+        for number, family in enumerate(families):
+            own = np.flatnonzero(family_of == number)
+            own_columns = {name: (texts, codes[own]) for name, (texts, codes) in columns.items()}
+            pool, kept = _pool(family, own_columns, times[own], lines[own], run_time)
+            recording[pool] = times[own][kept]
+        return recording
+
+
+Column = tuple[list[str], np.ndarray]  # its distinct texts, and which of them each row has
+
+
+def _columns(names: list[str], rows: Iterator[tuple[int, list[str]]]) -> tuple[np.ndarray, dict[str, Column]]:
+    lines: list[int] = []
+    cells: list[list[str]] = [[] for _ in names]
+    while chunk := list(itertools.islice(rows, _CHUNK)):
+        numbers, texts = zip(*chunk, strict=True)
+        if set(map(len, texts)) != {len(names)}:
+            texts = tuple(_fitted(row, names, line) for line, row in chunk)
+        lines += numbers
+        for column, more in zip(cells, zip(*texts, strict=True), strict=True):
+            column += more
+    return np.array(lines), {name: _coded(column) for name, column in zip(names, cells, strict=True)}
+
+
+def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
+    """Empty cells at a row's end may be missing or in excess."""
+    if extra := "".join(row[len(names) :]).strip():
+        raise BadLine(line, f"the cell {extra[:60]!r} has no heading; a decimal comma needs quotes or semicolons")
+    return (row + [""] * len(names))[: len(names)]
+
+
+def _coded(cells: list[str]) -> Column:
+    numbers: dict[str, int] = {}
+    codes = {cell: numbers.setdefault(cell.strip(), len(numbers)) for cell in dict.fromkeys(cells)}
+    return list(numbers), np.fromiter(map(codes.__getitem__, cells), dtype=np.int32, count=len(cells))
+
+
+def _times(texts: list[str], codes: np.ndarray, lines: np.ndarray) -> np.ndarray:
+    times = np.empty(len(texts))
+    for at, text in enumerate(texts):
+        try:
+            time = float(text.replace(",", ".") or "nan")
+        except ValueError:
+            time = 0
+        if time <= 0:
+            expected = "expected a number above 0, or nothing for a failure"
+            raise BadLine(lines[codes == at][0], f"{TIME}: {expected}, got {text[:60]!r}")
+        times[at] = time if time < math.inf else math.nan
+    return times[codes]
+
+
+def _pool(
+    family: str, columns: Mapping[str, Column], times: np.ndarray, lines: np.ndarray, run_time: Collection[str]
+) -> tuple[Pool, np.ndarray]:
+    """A family's pool, and the rows that are in it: a row that is repeated counts once."""
+    values, positions = {}, []
+    for name, (texts, codes) in columns.items():
+        empty = codes == (texts.index("") if "" in texts else -1)
+        if empty.any() and not (family and empty.all()):
+            raise BadLine(lines[empty][0], f"{name}: expected a value, got an empty cell")
+        if not empty.any():
+            parsed = list(map(_value, texts))
+            by_text = {repr(value): value for value in parsed}  # 16 and 16.0 are one value
+            position = {text: at for at, text in enumerate(by_text)}
+            values[name] = list(by_text.values())
+            positions.append(np.array([position[repr(value)] for value in parsed], dtype=np.int32)[codes])
+    points = np.array(positions, dtype=np.int32).reshape(len(values), len(times)).T
+    pool = Pool(family, values, points, run_time)
+    first = pool.first_rows()
+    if (differs := np.nan_to_num(times) != np.nan_to_num(times[first])).any():
+        raise BadLine(lines[differs][0], f"this config has another time on line {lines[first[differs][0]]}")
+    kept = np.flatnonzero(first == np.arange(len(first)))
+    return (pool if len(kept) == len(first) else Pool(family, values, points[kept], run_time)), kept
+
+
+def _value(text: str) -> Any:
+    if len(text) > 40 or not _NUMBER.fullmatch(text):
+        return _WORDS.get(text.lower(), text.removeprefix("'"))
+    number = int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
+    return int(number) if number == int(number) else number
+
+
+def _cell(value: Any) -> str:
+    text = str(value)
+    is_plain = not isinstance(value, str) or (text and _value(text) == text and not text.startswith((*_FORMULA, "#")))
+    return text if is_plain else f"'{text}"

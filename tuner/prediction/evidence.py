@@ -1,0 +1,93 @@
+"""What one tuned problem tells of others: its trials, as multiples of the best time, with what their plans launched."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple, Self
+
+from tuner.errors import DatabaseError
+from tuner.prediction.plans import grid_of, run_time_parameters, try_plan
+from tuner.prediction.similarity import Atlas, Features, describe_problem
+from tuner.registry.device import Device
+from tuner.registry.operation import Catalogue
+from tuner.registry.problem import Problem
+from tuner.storage.database import Database
+from tuner.storage.evidence import Witness
+from tuner.storage.schema import Subject, Trial
+
+FORMAT = 1  # of evidence and predictors. Those of another are ignored, and made again from the trials.
+WORST = 3.0  # times the best: a failure counts as this, and so does anything slower
+
+_BEST_TRIALS, _OTHER_TRIALS = 64, 32
+
+
+class Outcome(NamedTuple):
+    instance: str
+    slowdown: float
+    programs: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    default: str
+    flops: float
+    min_bytes: int
+    run_time: Mapping[str, Mapping[str, float]]  # for each family, as from `run_time_parameters`
+    outcomes: Sequence[Outcome]  # the winner, then the others from the fastest on
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"outcomes": [Outcome(*each) for each in fields["outcomes"]]})
+
+
+def leave_evidence(
+    database: Database,
+    subject: Subject,
+    catalogue: Catalogue,
+    problem: Problem,
+    device: Device,
+    trials: Sequence[Trial],
+    winner: str,
+) -> None:
+    slowdowns = _slowdowns(trials)
+    ranked = sorted(slowdowns, key=lambda name: (name != winner, slowdowns[name], name))
+    others = ranked[_BEST_TRIALS:]
+    outcomes, run_time = [], {}
+    for name in ranked[:_BEST_TRIALS] + others[:: len(others) // _OTHER_TRIALS + 1]:
+        instance = catalogue.usable(name, problem, device)
+        if instance and (plan := try_plan(catalogue, problem, instance, device)):
+            outcomes.append(Outcome(instance.name, round(slowdowns[name], 4), *grid_of(problem, plan)))
+            if instance.family not in run_time:
+                run_time[instance.family] = run_time_parameters(catalogue, problem, instance, device)
+    default = catalogue.default(problem, device)
+    features = {name: round(value, 3) for name, value in describe_problem(problem, default.family).items()}
+    evidence = Evidence(default.name, problem.flops, problem.min_bytes, run_time, outcomes)
+    database.evidence.add(subject, FORMAT, json.dumps(features), json.dumps(asdict(evidence)))
+
+
+def atlas_of(database: Database, witnesses: Sequence[Witness]) -> Atlas:
+    try:
+        features: list[Features] = [json.loads(each.features) for each in witnesses]
+        return Atlas.of(features)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DatabaseError(f"database {database.name} is damaged: its evidence cannot be read: {error}") from None
+
+
+def evidence_of(database: Database, witnesses: Sequence[Witness]) -> list[Evidence]:
+    try:
+        return list(map(Evidence.parse, database.evidence.trials(witnesses)))
+    except (ValueError, TypeError, KeyError) as error:
+        raise DatabaseError(f"database {database.name} is damaged: its evidence cannot be read: {error}") from None
+
+
+def _slowdowns(trials: Sequence[Trial]) -> dict[str, float]:
+    """A final's times are the better ones, and put the search's on their scale."""
+    search, final = ({t.instance: t.time_us for t in trials if t.stage == s and t.time_us} for s in ("search", "final"))
+    scale = statistics.median([final[name] / search[name] for name in final if name in search] or [1])
+    failed = {trial.instance for trial in trials if trial.reason}
+    times = {name: time * scale for name, time in search.items()} | final
+    best = min((time for name, time in times.items() if name not in failed), default=1)
+    return {name: min(time / best, WORST) for name, time in times.items()} | dict.fromkeys(failed, WORST)

@@ -1,0 +1,149 @@
+"""Fitting an operation's predictor to the evidence of a device. Tuning does this; dispatch never imports it."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from tuner.errors import ArgumentError
+from tuner.prediction.evidence import FORMAT, Evidence, atlas_of, evidence_of
+from tuner.prediction.plans import binary_of
+from tuner.prediction.predictor import DEPTH, Forest, Predictor, encode, forest_inputs
+from tuner.prediction.similarity import Atlas
+from tuner.registry.device import Device
+from tuner.registry.family import Instance
+from tuner.registry.operation import Catalogue
+from tuner.storage.database import Database
+
+_MOST_PROBLEMS = 256
+_MOST_ROWS = 8192
+_TREES = 24
+_UNTRIED = 1.1  # times the best: what a binary counts as on a problem whose search passed it over
+_AS_GOOD = 1.03  # times the best: any binary within this may stand in for a problem's winner
+
+
+def refit(database: Database, catalogue: Catalogue, device: Device) -> None:
+    """Store a new predictor, unless the stored one has seen all the evidence."""
+    operation = catalogue.operation.name
+    witnesses = database.evidence.witnesses(operation, FORMAT, device.name)
+    stored = database.evidence.predictor(operation, device.name)
+    if not witnesses or (stored and stored.is_sound(FORMAT) and stored.revision == witnesses[0].revision):
+        return
+    everything = atlas_of(database, witnesses)
+    chosen = everything.spread(_MOST_PROBLEMS)
+    predictor = fit(
+        catalogue,
+        device,
+        Atlas(everything.names, everything.rows[chosen]),
+        [witnesses[at].label for at in chosen],
+        evidence_of(database, [witnesses[at] for at in chosen]),
+        database.faulty_instances(operation, device.name, list(catalogue.fingerprints.values())),
+    )
+    if predictor:
+        database.evidence.set_predictor(operation, device.name, FORMAT, witnesses[0].revision, predictor.dumps())
+
+
+def fit(
+    catalogue: Catalogue,
+    device: Device,
+    atlas: Atlas,
+    labels: Sequence[str],
+    evidence: Sequence[Evidence],
+    faulty: Sequence[str],
+) -> Predictor | None:
+    """None if no instance in the evidence still exists."""
+
+    @functools.cache
+    def resolve(name: str) -> Instance | None:
+        try:
+            return catalogue.resolve(name)
+        except ArgumentError:
+            return None
+
+    run_time: dict[str, dict[str, float]] = {}
+    for each in reversed(evidence):
+        for family, powers in each.run_time.items():
+            run_time.setdefault(family, {}).update(powers)
+
+    @functools.cache
+    def binary(name: str) -> Hashable:
+        instance = resolve(name)
+        return instance and binary_of(instance, run_time.get(instance.family, ()))
+
+    parameters = sorted({name for family in catalogue.families.values() for name in family.parameters})
+    inputs, slowdowns = [], []
+    for place, each in zip(atlas.rows, evidence, strict=True):
+        step = -(-len(each.outcomes) * len(evidence) // _MOST_ROWS) or 1
+        known = [(outcome, instance) for outcome in each.outcomes[::step] if (instance := resolve(outcome.instance))]
+        if known:
+            configs = np.array([encode(instance, parameters) for _, instance in known])
+            default = encode(resolve(each.default) or known[0][1], parameters)
+            grids = np.array([(outcome.programs, outcome.warps) for outcome, _ in known], dtype=float)
+            inputs.append(forest_inputs(place, each.flops, each.min_bytes, device.processors, default, configs, grids))
+            slowdowns += [outcome.slowdown for outcome, _ in known]
+    if not inputs:
+        return None
+    choices, served_by = _few_binaries(evidence, binary, {None, *map(binary, faulty)})
+    return Predictor(
+        atlas=atlas,
+        labels=labels,
+        winners=[each.outcomes[0].instance if each.outcomes else "" for each in evidence],
+        served_by=served_by,
+        losses=np.array([_losses(each, binary, [each.default, *choices]) for each in evidence], dtype=np.float32),
+        choices=choices,
+        faulty=faulty,
+        run_time=run_time,
+        parameters=parameters,
+        forest=_grow(np.vstack(inputs), np.log(slowdowns)),
+    )
+
+
+def _few_binaries(
+    evidence: Sequence[Evidence], binary: Callable[[str], Hashable], barred: set[Hashable]
+) -> tuple[list[str], list[int | None]]:
+    """Instances of winners' binaries, and which serves each problem. The one that serves the most is taken first."""
+    sound = [[outcome for outcome in each.outcomes if binary(outcome.instance) not in barred] for each in evidence]
+    winners = {binary(outcomes[0].instance): outcomes[0].instance for outcomes in sound if outcomes}
+    waiting = {
+        at: dict.fromkeys(
+            binary(each.instance) for each in outcomes if each.slowdown <= _AS_GOOD * outcomes[0].slowdown
+        )
+        for at, outcomes in enumerate(sound)
+        if outcomes
+    }
+    choices: list[str] = []
+    served_by: list[int | None] = [None] * len(evidence)
+    while waiting:
+        [(best, _)] = Counter(each for good in waiting.values() for each in good if each in winners).most_common(1)
+        for at in [at for at, good in waiting.items() if best in good]:
+            served_by[at] = len(choices)
+            del waiting[at]
+        choices.append(winners[best])
+    return choices, served_by
+
+
+def _losses(evidence: Evidence, binary: Callable[[str], Hashable], instances: Sequence[str]) -> list[float]:
+    """The loss of each instance's binary, with the best run-time values that were tried."""
+    best = {binary(each.instance): each.slowdown for each in sorted(evidence.outcomes, key=lambda each: -each.slowdown)}
+    return [math.log(best.get(binary(name), _UNTRIED)) for name in instances]
+
+
+def _grow(inputs: np.ndarray, targets: np.ndarray) -> Forest:
+    from sklearn.ensemble import ExtraTreesRegressor  # a second or more, which a run with nothing to fit is spared
+
+    model = ExtraTreesRegressor(_TREES, max_depth=DEPTH, max_features=0.5, random_state=0).fit(inputs, targets)
+    trees = [each.tree_ for each in model.estimators_]
+    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
+    children = []
+    for root, tree in zip(roots, trees, strict=True):
+        pairs = np.column_stack([tree.children_left, tree.children_right])
+        children.append(root + np.where(pairs < 0, np.arange(len(pairs))[:, None], pairs).ravel())
+    return Forest(
+        roots=roots,
+        column=np.concatenate([tree.feature.clip(0) for tree in trees]),
+        threshold=np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
+        children=np.concatenate(children),
+        value=np.concatenate([tree.value.ravel() for tree in trees]).astype(np.float32),
+    )

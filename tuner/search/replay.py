@@ -1,0 +1,33 @@
+"""The search over a recorded space, where a trial is a look-up."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tuner.search.pool import Pool
+from tuner.search.rounds import Pick, Search
+from tuner.search.stopping import COLD_PATIENCE
+
+CORES = 8
+
+# For each family, its candidates' times. A failure's is NaN.
+Recording = Mapping[Pool, np.ndarray]
+
+
+def replay(
+    recording: Recording, sampler: Any, seed: int | None, *, trials: float, stops_early: bool, cores: int = CORES
+) -> dict[Pick, float | None]:
+    """What was tried, in order, with its time."""
+    tried: dict[Pick, float | None] = {}
+
+    def look_up(picks: list[Pick]) -> Iterator[float | None]:
+        for pick in picks:
+            time = float(recording[pick.pool][pick.row])
+            tried[pick] = None if math.isnan(time) else time
+            yield tried[pick]
+
+    patience = COLD_PATIENCE if stops_early else None
+    Search(list(recording), sampler, seed, trials=trials, patience=patience, cores=cores).run(look_up)
+    return tried

@@ -1,0 +1,108 @@
+"""The evidence that tuned problems leave for others, and the predictors that are fitted to it. Both are opaque here."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+
+from tuner.storage.connection import Connector
+from tuner.storage.schema import Subject, evidence, predictors, problems, winners
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A problem that has left evidence."""
+
+    id: int
+    problem: str
+    device: str
+    label: str
+    revision: int
+    features: str
+
+
+@dataclass(frozen=True)
+class StoredPredictor:
+    format: int
+    revision: int  # of the newest evidence that it has seen
+    digest: str
+    arrays: bytes
+
+    def is_sound(self, format: int) -> bool:
+        return self.format == format and isinstance(self.arrays, bytes) and self.digest == _digest(self.arrays)
+
+
+class EvidenceStore:
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+
+    def add(self, subject: Subject, format: int, features: str, trials: str) -> None:
+        """Replace a subject's evidence, unless it is the same."""
+        key = (problems.c[name] == getattr(subject, name) for name in ("operation", "problem", "device", "toolchain"))
+        values = {"format": format, "features": features, "trials": trials}
+        with self._connector.writing() as connection:
+            problem_id = connection.execute(select(problems.c.id).where(*key)).scalar_one()
+            if connection.execute(select(evidence.c.revision).filter_by(problem_id=problem_id, **values)).first():
+                return
+            revision = (connection.scalar(select(func.max(evidence.c.revision))) or 0) + 1
+            connection.execute(delete(evidence).filter_by(problem_id=problem_id))
+            connection.execute(insert(evidence), {"problem_id": problem_id, "revision": revision, **values})
+
+    def witnesses(
+        self, operation: str, format: int, device: str | None = None, most: int | None = None
+    ) -> list[Witness]:
+        """Those of one device or of all, newest first."""
+        columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.label)
+        query = select(*columns, evidence.c.revision, evidence.c.features).join_from(problems, evidence)
+        query = query.where(problems.c.operation == operation, evidence.c.format == format)
+        if device is not None:
+            query = query.where(problems.c.device == device)
+        with self._connector.reading(since=2) as connection:
+            rows = connection.execute(query.order_by(evidence.c.revision.desc()).limit(most)) if connection else ()
+            return [Witness(*row) for row in rows]
+
+    def trials(self, witnesses: Collection[Witness]) -> list[str]:
+        query = select(evidence.c.problem_id, evidence.c.trials)
+        with self._connector.reading(since=2) as connection:
+            chosen = query.where(evidence.c.problem_id.in_([each.id for each in witnesses]))
+            found = {row.problem_id: row.trials for row in connection.execute(chosen)} if connection else {}
+        return [found[each.id] for each in witnesses]
+
+    def lacking(self, operation: str, device: str, format: int) -> list[Subject]:
+        """The subjects that have a winner but no such evidence, since another release tuned them."""
+        query = select(*(problems.c[field.name] for field in fields(Subject))).filter_by(
+            operation=operation, device=device
+        )
+        query = query.where(problems.c.id.in_(select(winners.c.problem_id)))
+        query = query.where(problems.c.id.not_in(select(evidence.c.problem_id).filter_by(format=format)))
+        with self._connector.reading(since=2) as connection:
+            rows = connection.execute(query.order_by(problems.c.id.desc())) if connection else ()
+            return [Subject(**row._asdict()) for row in rows]
+
+    def predictor(self, operation: str, device: str) -> StoredPredictor | None:
+        columns = (predictors.c[field.name] for field in fields(StoredPredictor))
+        with self._connector.reading(since=2) as connection:
+            row = connection.execute(select(*columns).where(*_of(operation, device))).first() if connection else None
+        return StoredPredictor(*row) if row else None
+
+    def set_predictor(self, operation: str, device: str, format: int, revision: int, arrays: bytes) -> None:
+        """Unless another run has meanwhile stored one that has seen more."""
+        with self._connector.writing() as connection:
+            if revision >= _revision(connection, operation, device, format):
+                connection.execute(delete(predictors).where(*_of(operation, device)))
+                stored = StoredPredictor(format, revision, _digest(arrays), arrays)
+                connection.execute(insert(predictors), {"operation": operation, "device": device, **vars(stored)})
+
+
+def _digest(arrays: bytes) -> str:
+    return hashlib.sha256(arrays).hexdigest()[:16]
+
+
+def _of(operation: str, device: str) -> list[ColumnElement[bool]]:
+    return [predictors.c.operation == operation, predictors.c.device == device]
+
+
+def _revision(connection: Connection, operation: str, device: str, format: int) -> int:
+    query = select(predictors.c.revision).where(*_of(operation, device), predictors.c.format == format)
+    return connection.scalar(query) or 0

@@ -1,0 +1,89 @@
+"""A problem's candidates: each family's preferred instances, as a pool for the search."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tuner.prediction.plans import binary_of, grid_of, main_launch, run_time_parameters, try_plan
+from tuner.registry.family import Family, Instance
+from tuner.registry.plan import Plan
+from tuner.registry.space import Space
+from tuner.search.pool import Pool
+from tuner.search.rounds import Pick
+from tuner.tuning.options import Options
+from tuner.tuning.task import Task
+
+MOST_CANDIDATES = 2**20  # of one family; a larger space is searched through a random part of it
+
+
+class Candidates:
+    """`included` are candidates even where their family's preferences would skip them."""
+
+    def __init__(self, task: Task, options: Options, included: Sequence[Instance]) -> None:
+        self._task = task
+        pools = (self._pool(family, options, included) for family in task.catalogue.operation.families)
+        self.pools = {pool.family: pool for pool in pools if pool}
+
+    def instance(self, pick: Pick) -> Instance:
+        traits = self._task.catalogue.families[pick.pool.family].traits
+        return Instance(family=pick.pool.family, config=pick.config, _traits=traits)
+
+    def find(self, instance: Instance | None, *, any_run_time: bool = False) -> Pick | None:
+        if instance is None or instance.family not in self.pools:
+            return None
+        pool = self.pools[instance.family]
+        row = pool.find(instance.config, any_run_time=any_run_time)
+        return None if row is None else Pick(pool, row)
+
+    def most_like(self, instance: Instance, programs: int) -> Pick | None:
+        """The nearest binary to another problem's instance, with the run-time values for about as many programs."""
+        if instance.family not in self.pools:
+            return None
+        pool, task = self.pools[instance.family], self._task
+
+        def misfit(pick: Pick) -> float:
+            plan = try_plan(task.catalogue, task.problem, self.instance(pick), task.device)
+            return abs(np.log(grid_of(task.problem, plan).programs / programs)) if plan else np.inf
+
+        rows = pool.nearest_binary(instance.config).tolist()
+        return min((Pick(pool, row) for row in rows[:: len(rows) // 32 + 1]), key=misfit)
+
+    def compiled(self, earlier: Iterable[Instance]) -> Iterator[Pick]:
+        """A pick for each binary that this run has, among those of instances that other problems tried."""
+        task = self._task
+        known = (each for each in earlier if each.family in self.pools)
+        for instance in {binary_of(each, self.pools[each.family].run_time): each for each in known}.values():
+            pick = self.find(instance, any_run_time=True)
+            plan = pick and try_plan(task.catalogue, task.problem, self.instance(pick), task.device)
+            launch = main_launch(task.problem, plan) if plan else None
+            if (
+                pick
+                and launch
+                and isinstance(plan, Plan)
+                and task.crew.compilers.has(task.problem, plan, launch, task.device)
+            ):
+                yield pick
+
+    def _pool(self, family: Family, options: Options, included: Sequence[Instance]) -> Pool | None:
+        task = self._task
+        space = Space(task.catalogue, family.name, task.problem, task.device)
+        space.narrow(options.trials or 1)
+        if not space.size:
+            return None
+        if space.size <= MOST_CANDIDATES:
+            points = space.points(np.arange(space.size))
+        else:
+            points = space.points(
+                np.random.default_rng(options.seed).choice(space.size, MOST_CANDIDATES, replace=False)
+            )
+        own = [each for each in included if each.family == family.name]
+        for instance in own:
+            point = [
+                list(map(str, values)).index(str(instance.config[name])) for name, values in family.parameters.items()
+            ]
+            if not (points == point).all(1).any():
+                points = np.vstack([points, point])
+        base = own[0] if own else space.at(space.size // 2)
+        return Pool(
+            family.name, family.parameters, points, run_time_parameters(task.catalogue, task.problem, base, task.device)
+        )

@@ -1,0 +1,41 @@
+"""The workers of one tuning run. They start when first needed and end with it, so a later run sees edited code."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tuner.errors import TuningError
+from tuner.workers.helper import helper
+from tuner.workers.worker import Worker
+
+
+class Roster:
+    """Each worker has a thread that waits for it, so that the run deals only in futures."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._workers: list[Worker] = []
+        self._threads: list[ThreadPoolExecutor] = []
+        self._lock = threading.Lock()
+
+    def threads(self, count: int, name: str) -> ThreadPoolExecutor:
+        self._threads.append(ThreadPoolExecutor(count, name))
+        return self._threads[-1]
+
+    def start_worker(self, *, interpret: bool) -> Worker:
+        worker = Worker(helper(interpret))
+        with self._lock:
+            if not self.closed:
+                self._workers = [*(each for each in self._workers if not each.stopped), worker]
+                return worker
+        worker.stop()
+        raise TuningError("the run has ended")
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        for threads in self._threads:
+            threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+        for threads in self._threads:
+            threads.shutdown()
