@@ -1,7 +1,6 @@
 """Made-up GPUs behind the real pipeline: times come from a cost model of the plan, and nothing is compiled or run."""
 
 import math
-import threading
 import zlib
 from concurrent.futures import Future
 from dataclasses import replace
@@ -65,7 +64,7 @@ class Lab:
         self.timed, self.binaries, self._devices = [], set(), [GPU]
         monkeypatch.setattr(run, "Compilers", lambda roster, cores: self)
         monkeypatch.setattr(run, "Crew", lambda *arguments: _Crew(self, *arguments))
-        monkeypatch.setattr(run, "tuning_device", lambda location: self._devices[location.index])
+        monkeypatch.setattr(run, "tuning_device", lambda location: self._devices[location.index or 0])
         monkeypatch.setattr(run, "_check_size", lambda *_: None)
 
     def tune(self, catalogue, *problems, calls=None, devices=(GPU,), **options):
@@ -88,13 +87,13 @@ class Lab:
 class _Crew:
     def __init__(self, lab, device, location, roster, compilers):
         self.device, self.roster, self.compilers, self.ceiling = device, roster, compilers, CEILING
-        self._lab, self._index = lab, location.index
+        self._lab, self._index = lab, location.index or 0
 
     def prepare(self, operation, problem):
         return done(setattr, self, "_problem", problem)
 
     def trial(self, plan, timeout):
-        self._lab.timed.append((self._index, self._problem, threading.get_ident()))
+        self._lab.timed.append((self._index, self._problem))
         return done(lambda: (self._lab.time(self._problem, plan, self.device), False))
 
     def look_for_races(self, plan, timeout):

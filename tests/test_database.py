@@ -42,16 +42,41 @@ def test_records_come_back_as_they_went_in(tmp_path, form):
     assert database.winners(replace(SUBJECT, device="another")) == []
 
 
-def test_a_database_of_schema_1_opens_whole(db):
-    sqlite3.connect(db).executescript((ROOT / "tests/data/schema_1.sql").read_text())
-    database = Database(str(db))
-    database.begin([SUBJECT])
-    assert database.winners() == [(SUBJECT, WINNER)]
-    assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
+def tables(path):
+    query = "select sql from sqlite_master where sql is not null"
+    return {" ".join(sql.split()) for (sql,) in sqlite3.connect(path).execute(query)}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writer(db, tmp_path, version):
+    sqlite3.connect(db).executescript((ROOT / f"tests/data/schema_{version}.sql").read_text())
+    database, before = Database(str(db)), db.read_bytes()
+    for migrated in (False, True):
+        assert database.winners() == database.find(SUBJECT).winners == [(SUBJECT, WINNER)]
+        assert database.find(replace(SUBJECT, problem="[]")).winners == []
+        assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
+        assert [each.features for each in database.evidence.witnesses("op", 1)] == ["{}"] * (version - 1)
+        assert (database.evidence.predictor("op", "gpu") is None) == (version == 1)
+        assert migrated or db.read_bytes() == before
+        database.begin([SUBJECT])
+    filled(tmp_path / "new.db")
+    assert tables(db) == tables(tmp_path / "new.db")
+    assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(2,)]
+
+
+def test_a_predictor_gives_way_only_to_one_that_has_seen_as_much(db):
+    store = filled(db).evidence
+    for features, revision in (("{}", 1), ("{}", 1), ('{"a": 1}', 2)):
+        store.add(SUBJECT, 1, features, "[]")
+        assert [each.revision for each in store.witnesses("op", 1)] == [revision]
+    for revision, arrays, kept in ((2, b"new", b"new"), (1, b"old", b"new"), (2, b"again", b"again")):
+        store.set_predictor("op", "gpu", 1, revision, arrays)
+        assert store.predictor("op", "gpu").arrays == kept
 
 
 def test_reading_creates_nothing(tmp_path):
     assert Database(str(tmp_path / "absent/tuner.db")).winners() == []
+    assert Database(str(tmp_path / "tuner.db")).find(SUBJECT).winners == []
     assert list(tmp_path.iterdir()) == []
 
 
@@ -100,8 +125,9 @@ def overwritten(path):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (altered("update tuner_schema set version = 2"), "schema version 2, newer"),
+        (altered("update tuner_schema set version = 3"), "schema version 3, newer"),
         (altered("drop table winners"), "damaged"),
+        (altered("drop table predictors"), "damaged"),
         (overwritten, "damaged"),
         (lambda path: (filled(path), path.write_bytes(path.read_bytes()[:6000])), "damaged"),
         (lambda path: path.write_text("operation,shape\n" * 50), "not a database"),
@@ -111,7 +137,7 @@ def overwritten(path):
 def test_a_file_that_is_not_ours_to_use_is_named_and_left_untouched(db, spoil, words):
     spoil(db)
     before = db.read_bytes()
-    for use in (lambda database: database.winners(), lambda database: database.begin([SUBJECT])):
+    for use in (Database.winners, lambda database: database.find(SUBJECT), lambda database: database.begin([SUBJECT])):
         with pytest.raises(DatabaseError, match=words) as error:
             use(Database(str(db)))
         assert str(db) in str(error.value)

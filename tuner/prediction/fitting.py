@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -130,10 +131,15 @@ def _losses(evidence: Evidence, binary: Callable[[str], Hashable], instances: Se
     return [math.log(best.get(binary(name), _UNTRIED)) for name in instances]
 
 
-def _grow(inputs: np.ndarray, targets: np.ndarray) -> Forest:
-    from sklearn.ensemble import ExtraTreesRegressor  # a second or more, which a run with nothing to fit is spared
+def regressor() -> Any:
+    """Its import takes a second. A run with nothing to fit is spared it, and others ask for it while they wait."""
+    from sklearn.ensemble import ExtraTreesRegressor
 
-    model = ExtraTreesRegressor(_TREES, max_depth=DEPTH, max_features=0.5, random_state=0).fit(inputs, targets)
+    return ExtraTreesRegressor
+
+
+def _grow(inputs: np.ndarray, targets: np.ndarray) -> Forest:
+    model = regressor()(_TREES, max_depth=DEPTH, max_features=0.5, random_state=0).fit(inputs, targets)
     trees = [each.tree_ for each in model.estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
     children = []

@@ -10,6 +10,8 @@ from tuner.registry.family import Config, Instance, Rule
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 
+_MOST_CHANGES = 3  # of a binary's parameters; after more, the evidence is no longer about it
+
 
 class _Watched(Mapping[str, Any]):
     def __init__(self, config: Config) -> None:
@@ -53,8 +55,8 @@ class Judge:
 
         Preferences count too, as far as the binary decides them: no trial has told what lies outside them.
         """
-        config = dict(config)
-        while True:
+        config, changes = dict(config), 0
+        while changes <= _MOST_CHANGES:
             wishes = (
                 each for each in self._verdicts(self._preferences, config) if each.reads.keys().isdisjoint(run_time)
             )
@@ -69,6 +71,8 @@ class Judge:
                 return None
             name = min(suspects, key=lambda name: name not in run_time)
             config[name] = self.default.config[name]
+            changes += name not in run_time
+        return None
 
     def varying(self, config: Config, names: Collection[str]) -> Callable[[Config], bool]:
         """A test for configs that differ from this valid one in `names` alone, by the rules that read those."""

@@ -21,12 +21,12 @@ from tuner.registry.problem import Problem
 
 _RIVALS = 4  # binaries beside the favourite and the default's
 _MOST_SETTINGS = 64  # of a family's run-time parameters
-_REACH = 2.0  # the distance over which a problem's say in the favourite falls to 1/e
+_REACH = 4.0  # the distance over which a problem's say in the favourite falls to 1/e
 _DEFAULT_BONUS = 0.015  # in that vote: the default's binaries are needed anyway, far from the evidence
 # Each binary in use costs some call a compile, so similar problems keep to one favourite. Others are looked at only if
 # it is expected to lose this much, and must then seem faster by a margin.
 _POOR = 0.1
-_MARGINS = {"favourite": 0, "default": 0.04, "winner": 0.04, "mended": 0.08}
+_MARGINS = {"favourite": 0, "winner": 0.04, "default": 0.06, "mended": 0.15}
 
 
 @dataclass(frozen=True)
@@ -124,19 +124,19 @@ class Ranking:
         if self.is_far:
             return
         seen = set(self._ranker.faulty)
-        queue = sorted(self._score([("favourite", self._favourite())], seen), key=_merit)
-        while queue and queue[0].loss <= _POOR:
+        favourite, record = self._favourite()
+        queue = sorted(self._score([("favourite", favourite)], seen), key=_merit)
+        while queue and max(record, queue[0].loss) <= _POOR:
             yield from self._if_valid(queue.pop(0))
         for each in sorted(queue + self._score(self._rivals(), seen), key=_merit):
             yield from self._if_valid(each)
 
-    def _favourite(self) -> Instance | None:
-        """The binary that did best on the problems in reach. It needs no plan, and changes slowly with the problem."""
+    def _favourite(self) -> tuple[Instance | None, float]:
+        """The binary that did best on the problems in reach, and its loss there. It changes slowly with the problem."""
         weights = np.exp(-self._distances / _REACH) * (self._distances <= FAR)
         losses = (self._ranker.predictor.losses * weights[:, None]).sum(0) / weights.sum()
-        losses[0] -= _DEFAULT_BONUS
-        best = int(losses.argmin())
-        return self._mend(self._ranker.choices[best - 1]) if best else self.default
+        best = 0 if losses[0] <= losses.min() + _DEFAULT_BONUS else int(losses.argmin())
+        return self._mend(self._ranker.choices[best - 1]) if best else self.default, float(losses[best])
 
     def _rivals(self) -> Iterator[tuple[str, Instance | None]]:
         yield "default", self.default

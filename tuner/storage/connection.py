@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Engine, NullPool, Row, Select, create_engine, insert, make_url, select, update
+from sqlalchemy import Connection, Engine, Executable, NullPool, Row, create_engine, insert, make_url, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import DatabaseError
@@ -59,7 +59,7 @@ class Connector:
             version = connection.info["schema"] = self._version(connection)
             yield connection if version >= since else None
 
-    def glance(self, query: Select[Any], values: Mapping[str, Any]) -> Row[Any] | None:
+    def glance(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
         """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
         with suppress(DatabaseError), self._errors(), self._engine.connect() as connection:
             return connection.execute(query, values).first()

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 
+from tuner.prediction.fitting import regressor
 from tuner.registry.family import Instance
 from tuner.search.rounds import Pick, Search
 from tuner.search.stopping import COLD_PATIENCE, WARM_PATIENCE
@@ -78,6 +79,7 @@ def run_trials(task: Task, instances: list[Instance], deadline: float = math.inf
     """Compile all at once, and verify, time and store each in order. The times end early at the deadline."""
     prepared = task.prepare()
     candidates = [_compile(task, instance) for instance in instances]
+    regressor()  # imported while the workers start
     timing: deque[tuple[Instance, Timing]] = deque()
     for instance, candidate in zip(instances, candidates, strict=True):
         ready = isinstance(candidate, Failure) or candidate.compiled

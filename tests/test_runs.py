@@ -1,0 +1,127 @@
+"""Whole runs on made-up GPUs: warm starts, early stops, time budgets, and several GPUs."""
+
+import sqlite3
+import time
+from collections import Counter
+
+import pytest
+import simulated
+from simulated import GPU, OTHER_GPU
+from support import NORM, REDUCE, problem
+
+from tuner.prediction.plans import run_time_parameters
+from tuner.tuning.budget import Budget, stake
+
+SHAPE = problem(NORM, shape="8192x1024", dtype="bf16")
+
+
+@pytest.fixture
+def lab(monkeypatch, db):
+    return simulated.Lab(monkeypatch, db)
+
+
+def searched(tuned):
+    return [trial.instance for trial in tuned.trials if trial.stage == "search"]
+
+
+def sums(*shapes):
+    return [problem(REDUCE, shape=shape, dims="0", dtype="bf16") for shape in shapes]
+
+
+def test_a_split_is_found_to_need_no_compile():
+    assert run_time_parameters(NORM, SHAPE, NORM.default(SHAPE, GPU), GPU) == {"split": 1}
+
+
+def test_the_default_search_nears_the_exhaustive_best_with_a_part_of_its_compiles_and_then_rests(lab):
+    [tuned] = lab.tune(NORM, SHAPE)
+    compiles = len(lab.binaries)
+    assert searched(tuned)[0] == NORM.default(SHAPE, GPU).name
+    assert lab.tune(NORM, SHAPE)[0].new_trials == 0 and not lab.binaries
+    [best] = lab.tune(NORM, SHAPE, sampler="exhaustive")
+    assert best.time_us > 0.98 * tuned.time_us and compiles < len(lab.binaries) / 2
+
+
+def test_a_seed_repeats_a_run(monkeypatch, tmp_path):
+    runs = [
+        simulated.Lab(monkeypatch, tmp_path / f"{at}.db").tune(NORM, SHAPE, trials=24, seed=at // 2) for at in range(3)
+    ]
+    first, again, other = (searched(tuned) for [tuned] in runs)
+    assert first == again != other
+
+
+def test_it_stops_at_the_ceiling_unless_a_number_of_trials_was_asked_for(lab):
+    lab.time = lambda problem, plan, device: 1.01e6 * problem.min_bytes / simulated.CEILING
+    assert lab.tune(NORM, SHAPE)[0].new_trials == 16
+    assert lab.tune(NORM, SHAPE)[0].new_trials == 0
+    assert lab.tune(NORM, SHAPE, trials=30)[0].new_trials == 14
+
+
+def test_a_search_starts_from_other_gpus_stale_entries_and_similar_problems(lab, db):
+    [first] = lab.tune(NORM, SHAPE, trials=64)
+    assert first.instance != NORM.default(SHAPE, GPU)
+    assert searched(lab.tune(NORM, SHAPE, trials=2, devices=[OTHER_GPU])[0])[1] == first.instance.name
+
+    # With an odd row count the winner is not valid as it is, and with 4 times the columns its split is too large.
+    [similar] = lab.tune(NORM, problem(NORM, shape="8191x4096", dtype="bf16"), trials=2)
+    start, winner = NORM.resolve(searched(similar)[1]).config, first.instance.config
+    assert all(start[name] == winner[name] for name in ("block", "m_cluster", "m_slice", "k_slice"))
+    assert (start["stats_width"], start["split"]) == (1, pytest.approx(winner["split"] / 4, rel=0.4))
+
+    sqlite3.connect(db).executescript(
+        "update trials set fingerprint = 'old'; update winners set fingerprint = 'old';"
+        "delete from winners where problem_id > 1; delete from evidence"
+    )
+    assert searched(lab.tune(NORM, SHAPE, trials=2)[0])[1] == first.instance.name
+
+
+def test_further_shapes_reuse_the_binaries_of_the_first(lab):
+    lab.tune(NORM, SHAPE)
+    alone = len(lab.binaries)
+    shapes = [problem(NORM, shape=f"{rows}x1024", dtype="fp16") for rows in (8192, 16384, 12288, 6144)]
+    lab.tune(NORM, *shapes)
+    assert len(lab.binaries) < 2 * alone
+
+
+def test_seconds_go_where_calls_times_the_time_to_be_saved_is_largest(lab):
+    rare, called, at_ceiling = problems = sums("8192x1024", "8192x1280", "65536x1024")
+
+    def slowly(problem, plan, device):
+        time.sleep(0.02)
+        return 1e6 * problem.min_bytes / simulated.CEILING if problem == at_ceiling else simulated.cost(problem, plan)
+
+    lab.tune(REDUCE, *sums("64x64"), trials=1)  # all is imported before the clock starts
+    lab.time = slowly
+    outcomes = lab.tune(REDUCE, *problems, calls=[1, 1000, 1000], seconds=2)
+    trials = Counter(problem for _, problem in lab.timed)
+    assert [each.new_trials for each in outcomes] == [trials[each] for each in problems]
+    assert trials[called] > trials[rare] >= trials[at_ceiling] == 1
+    assert [problem for _, problem in lab.timed[:4]] == [*problems, called]
+
+
+def test_a_budget_follows_the_stakes_and_keeps_time_for_the_finals():
+    assert (stake(10, 50, 40), stake(10, 50, 55), stake(10, None, 40)) == (100, 5, 0)
+    budget = Budget(time.monotonic() + 1000, [6, 3, 1], gpus=1)
+    assert budget.grant(6) == pytest.approx(600, rel=0.02)
+    budget.settle(6, finished=True, final_seconds=100)
+    assert budget.grant(3) == pytest.approx(0.75 * 800, rel=0.02)
+    budget.settle(3, finished=False, final_seconds=100)
+    assert budget.grant(1) == pytest.approx(0.25 * 900, rel=0.02)
+    assert Budget(time.monotonic() + 1000, [1, 1, 1, 1], gpus=2).grant(1) == pytest.approx(500, rel=0.02)
+
+
+def test_gpus_of_one_model_share_the_problems_and_another_model_tunes_them_all(lab):
+    problems = sums("4096x256", "4096x512", "4096x768")
+    outcomes = lab.tune(REDUCE, *problems, devices=[GPU, GPU, OTHER_GPU], trials=6)
+    assert [(each.summary()["device"], each.summary()["problem"]) for each in outcomes] == [
+        (device.name, each.label) for device in (GPU, OTHER_GPU) for each in problems
+    ]
+    visits = Counter(gpu for gpu, _ in set(lab.timed))
+    assert (sorted([visits[0], visits[1]]), visits[2]) == ([1, 2], 3)
+
+
+def test_an_error_on_one_gpu_ends_the_run_and_blames_no_instance(lab, db):
+    problems = sums("4096x256", "4096x512")
+    lab.time = lambda problem, plan, device: 1 / (problem != problems[0])
+    with pytest.raises(ZeroDivisionError):
+        lab.tune(REDUCE, *problems, devices=[GPU, GPU])
+    assert sqlite3.connect(db).execute("select count(*) from trials where reason is not null").fetchone() == (0,)
