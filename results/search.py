@@ -157,6 +157,7 @@ def pad(path: Path, requests: Sequence[Request], count: int) -> None:
     """Store `count` problems in all: the tuned ones again, with up to twice the rows, and their finals as trials."""
     catalogue, choose = requests[0].catalogue, random.Random(0)
     by_key = {problem_key(each.problem): each.problem for each in requests}
+    families = {key: catalogue.default(problem, DEVICE).family for key, problem in by_key.items()}
     with closing(sqlite3.connect(path)) as connection, connection:
         originals = connection.execute("select id, problem from problems").fetchall()
         keys = {key for _, key in originals}
@@ -165,11 +166,10 @@ def pad(path: Path, requests: Sequence[Request], count: int) -> None:
             (rows, columns), dims = by_key[like].x.shape, str(by_key[like].dims[0])
             shape = f"{choose.randint(rows // 2 + 1, 2 * rows)}x{columns}"
             problem = problem_from_texts(catalogue, {"shape": shape, "dims": dims, "dtype": "bf16"})
-            if problem_key(problem) not in keys:
-                keys.add(problem_key(problem))
-                new = {"problem": problem_key(problem), "label": problem.label}
-                row = copy_rows(connection, "problems", f"id = {source}", id=None, **new)
-                features = json.dumps(describe_problem(problem, catalogue.default(problem, DEVICE).family))
+            if (key := problem_key(problem)) not in keys:
+                keys.add(key)
+                row = copy_rows(connection, "problems", f"id = {source}", id=None, problem=key, label=problem.label)
+                features = json.dumps(describe_problem(problem, families[like]))
                 own = f"problem_id = {source}"
                 copy_rows(connection, "winners", own, problem_id=row)
                 copy_rows(connection, "trials", f"{own} and stage = 'final'", id=None, problem_id=row)

@@ -10,7 +10,7 @@ from tuner.registry.family import Config, Instance, Rule
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 
-_MOST_CHANGES = 3  # of a binary's parameters; after more, the evidence is no longer about it
+_MOST_CHANGES = 2  # of a binary's parameters; after more, the evidence is no longer about it
 
 
 class _Watched(Mapping[str, Any]):

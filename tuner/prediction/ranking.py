@@ -21,12 +21,12 @@ from tuner.registry.problem import Problem
 
 _RIVALS = 4  # binaries beside the favourite and the default's
 _MOST_SETTINGS = 64  # of a family's run-time parameters
-_REACH = 4.0  # the distance over which a problem's say in the favourite falls to 1/e
-_DEFAULT_BONUS = 0.015  # in that vote: the default's binaries are needed anyway, far from the evidence
+_REACH = 2.0  # the distance over which a problem's say in a binary's record falls to 1/e
+_DEFAULT_BONUS = 0.015  # in choosing the favourite: the default's binaries are needed anyway
 # Each binary in use costs some call a compile, so similar problems keep to one favourite. Others are looked at only if
-# it is expected to lose this much, and must then seem faster by a margin.
+# it has lost this much on the nearest problems, or is expected to on this one. They must then seem faster by a margin.
 _POOR = 0.1
-_MARGINS = {"favourite": 0, "winner": 0.04, "default": 0.06, "mended": 0.15}
+_MARGINS = {"favourite": 0, "winner": 0.04, "default": 0.1, "mended": 0.2}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,14 @@ class _Scored(NamedTuple):
     loss: float
     base: _Base
     setting: Config
+
+    @property
+    def instance(self) -> Instance:
+        return replace(self.base.instance, config={**self.base.instance.config, **self.setting})
+
+
+def _ranked(scored: _Scored) -> Ranked:
+    return Ranked(scored.instance, math.exp(scored.loss), scored.base.whose)
 
 
 def _merit(scored: _Scored) -> float:
@@ -124,19 +132,30 @@ class Ranking:
         if self.is_far:
             return
         seen = set(self._ranker.faulty)
-        favourite, record = self._favourite()
-        queue = sorted(self._score([("favourite", favourite)], seen), key=_merit)
-        while queue and max(record, queue[0].loss) <= _POOR:
-            yield from self._if_valid(queue.pop(0))
-        for each in sorted(queue + self._score(self._rivals(), seen), key=_merit):
-            yield from self._if_valid(each)
+        queue: list[_Scored] = []
+        for favourite, record in self._favourites():
+            queue = sorted(self._score([("favourite", favourite)], seen), key=_merit)
+            queue = list(itertools.dropwhile(lambda each: not self._is_valid(each), queue))
+            if queue:
+                while queue and max(record, queue[0].loss) <= _POOR:
+                    yield from map(_ranked, filter(self._is_valid, [queue.pop(0)]))
+                break
+        everything = sorted(queue + self._score(self._rivals(), seen), key=_merit)
+        yield from map(_ranked, filter(self._is_valid, everything))
 
-    def _favourite(self) -> tuple[Instance | None, float]:
-        """The binary that did best on the problems in reach, and its loss there. It changes slowly with the problem."""
+    def _favourites(self) -> Iterator[tuple[Instance | None, float]]:
+        """The binary that did best on all problems of this kind, then the default's; each with its loss on the nearest.
+
+        No length has a say in the choice, so a stream of shapes does not wander between binaries.
+        """
+        predictor = self._ranker.predictor
+        overall = predictor.losses[predictor.atlas.of_family(self.default.family)].mean(0)
         weights = np.exp(-self._distances / _REACH) * (self._distances <= FAR)
-        losses = (self._ranker.predictor.losses * weights[:, None]).sum(0) / weights.sum()
-        best = 0 if losses[0] <= losses.min() + _DEFAULT_BONUS else int(losses.argmin())
-        return self._mend(self._ranker.choices[best - 1]) if best else self.default, float(losses[best])
+        records = (predictor.losses * weights[:, None]).sum(0) / weights.sum()
+        best = int(overall.argmin())
+        if overall[best] < overall[0] - _DEFAULT_BONUS:
+            yield self._mend(self._ranker.choices[best - 1]), float(records[best])
+        yield self.default, float(records[0])
 
     def _rivals(self) -> Iterator[tuple[str, Instance | None]]:
         yield "default", self.default
@@ -168,11 +187,9 @@ class Ranking:
             _Scored(loss, *each) for loss, each in zip(predictor.forest.predict(inputs).tolist(), variants, strict=True)
         ]
 
-    def _if_valid(self, scored: _Scored) -> Iterator[Ranked]:
-        loss, base, setting = scored
-        instance = replace(base.instance, config={**base.instance.config, **setting})
-        if (instance == self.default or base.admits(instance.config)) and instance.name not in self._failed:
-            yield Ranked(instance, math.exp(loss), base.whose)
+    def _is_valid(self, scored: _Scored) -> bool:
+        instance = scored.instance
+        return (instance == self.default or scored.base.admits(instance.config)) and instance.name not in self._failed
 
     def _mend(self, instance: Instance | None) -> Instance | None:
         if instance is None:

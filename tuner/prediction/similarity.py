@@ -71,6 +71,10 @@ class Atlas:
         unknown = sum(value**2 for name, value in features.items() if name not in self.names)
         return np.sqrt(np.square(self.rows - self.place(features)).sum(1) + unknown)
 
+    def of_family(self, family: str) -> np.ndarray:
+        """A mask of the problems whose default is of this family."""
+        return self.rows[:, self.names.index(f"family={family}")] > 0
+
     def spread(self, most: int) -> list[int]:
         """At most so many rows, each the farthest from those before it, and none twice."""
         chosen: list[int] = []
