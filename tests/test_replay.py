@@ -67,6 +67,7 @@ def test_every_form_replays_like_the_clean_one(replay, content):
         ("", "", "found no config"),
         (CLEAN.replace("time_ms", "time"), "", "`time_ms`"),
         (CLEAN.replace("unroll", "BM"), "", "a heading of its own"),
+        (CLEAN.replace("time_ms", "time_ms,Remarks"), "", "'Remarks' follows it"),
         (CLEAN + "8,1,mk,fast\n", "", "line 26: time_ms:"),
         (CLEAN + "8,1,mk,-1\n", "", "line 26: time_ms:"),
         (CLEAN + "8,1,mk,1,5\n", "", "line 26: the cell '5' has no heading"),

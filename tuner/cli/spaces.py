@@ -49,6 +49,8 @@ def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndar
             raise ArgumentError(f"run_time: {path} has no column {unknown[0]!r}")
         if "" in names or len(set(names)) < len(names):
             raise ArgumentError(f"{path}: each column needs a heading of its own, got {', '.join(names)[:200]}")
+        if TIME in names[1:-1]:  # remarks, or other measurements, would pass for parameters
+            raise ArgumentError(f"{path}: expected `{TIME}` as the last column, but {names[-1][:60]!r} follows it")
         lines, columns = _columns(names, rows)
         if not len(lines) or len(names) < 2:
             raise ArgumentError(f"{path}: found no config, expected rows under a header of parameters and `{TIME}`")

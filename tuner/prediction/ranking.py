@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -192,10 +193,11 @@ class Ranking:
         return (instance == self.default or scored.base.admits(instance.config)) and instance.name not in self._failed
 
     def _mend(self, instance: Instance | None) -> Instance | None:
-        if instance is None:
-            return None
-        config = self._judge(instance.family).mend(instance.config, self._ranker.run_time(instance.family))
-        return None if config is None else replace(instance, config=config)
+        if instance is not None:
+            with suppress(Exception):  # a family that does not apply here may have no default to mend with
+                config = self._judge(instance.family).mend(instance.config, self._ranker.run_time(instance.family))
+                return None if config is None else replace(instance, config=config)
+        return None
 
     def _variants(self, base: Instance, grid: Grid) -> tuple[list[Config], np.ndarray, np.ndarray]:
         """Its run-time settings, their encoded configs, and their grids, scaled from its own to save plans."""
