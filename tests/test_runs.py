@@ -1,15 +1,18 @@
 """Whole runs on made-up GPUs: warm starts, early stops, time budgets, and several GPUs."""
 
+import itertools
 import sqlite3
-import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import simulated
 from simulated import GPU, OTHER_GPU
 from support import NORM, REDUCE, problem
 
-from tuner.prediction.plans import run_time_parameters
+import tuner
+from tuner.prediction.plans import main_launch, run_time_parameters
+from tuner.tuning import budget, run, search, task
 from tuner.tuning.budget import Budget, stake
 
 SHAPE = problem(NORM, shape="8192x1024", dtype="bf16")
@@ -30,6 +33,14 @@ def sums(*shapes):
 
 def test_a_split_is_found_to_need_no_compile():
     assert run_time_parameters(NORM, SHAPE, NORM.default(SHAPE, GPU), GPU) == {"split": 1}
+
+
+def test_the_main_launch_is_not_one_that_repacks_a_large_input_or_adds_up():
+    def launch(*names):
+        return tuner.Launch(kernel=None, grid=(8,), args={name: tuner.Buffer(name=name) for name in names})
+
+    launches = [launch("x", "packed"), launch("packed", "mean", "partials"), launch("partials", "dbeta")]
+    assert main_launch(SHAPE, tuner.Plan(launches=launches)) is launches[1]
 
 
 def test_the_default_search_nears_the_exhaustive_best_with_a_part_of_its_compiles_and_then_rests(lab):
@@ -82,31 +93,55 @@ def test_further_shapes_reuse_the_binaries_of_the_first(lab):
     assert len(lab.binaries) < 2 * alone
 
 
-def test_seconds_go_where_calls_times_the_time_to_be_saved_is_largest(lab):
-    rare, called, at_ceiling = problems = sums("8192x1024", "8192x1280", "65536x1024")
+@pytest.fixture
+def clock(monkeypatch):
+    """The run's time passes only when a test moves it."""
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    for module in (budget, run, search, task):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
 
-    def slowly(problem, plan, device):
-        time.sleep(0.02)
+
+def test_seconds_go_where_calls_times_the_time_to_be_saved_is_largest(lab, clock):
+    rare, called, at_ceiling, less = problems = sums("8192x1024", "8192x1280", "65536x1024", "8192x1536")
+
+    def a_second_each(problem, plan, device):
+        clock.now += 1
         return 1e6 * problem.min_bytes / simulated.CEILING if problem == at_ceiling else simulated.cost(problem, plan)
 
-    lab.tune(REDUCE, *sums("64x64"), trials=1)  # all is imported before the clock starts
-    lab.time = slowly
-    outcomes = lab.tune(REDUCE, *problems, calls=[1, 1000, 1000], seconds=2)
+    lab.time = a_second_each
+    outcomes = lab.tune(REDUCE, *problems, calls=[1, 1000, 1000, 400], seconds=120)
     trials = Counter(problem for _, problem in lab.timed)
     assert [each.new_trials for each in outcomes] == [trials[each] for each in problems]
-    assert trials[called] > trials[rare] >= trials[at_ceiling] == 1
-    assert [problem for _, problem in lab.timed[:4]] == [*problems, called]
+    assert trials[called] > trials[less] > trials[rare] >= trials[at_ceiling] == 1
+    assert [problem for _, problem in lab.timed[:5]] == [*problems, called]
+    assert 120 <= clock.now <= 120 + 4 * 6  # only finals run late
 
 
-def test_a_budget_follows_the_stakes_and_keeps_time_for_the_finals():
+def test_time_that_others_leave_comes_back_to_a_problem_that_was_cut_short(lab, clock):
+    hard, easy = problems = sums("8192x1024", "8192x1280")
+
+    def a_second_each(problem, plan, device):
+        clock.now += 1
+        first = [each for _, each in lab.timed].count(easy) == 1
+        at_ceiling = 1e6 * problem.min_bytes / simulated.CEILING
+        return 2 * at_ceiling if problem == hard or first else at_ceiling
+
+    lab.time = a_second_each
+    lab.tune(REDUCE, *problems, calls=[2, 1], seconds=200)
+    assert [problem for problem, _ in itertools.groupby(each for _, each in lab.timed)] == [hard, easy] * 2 + [hard]
+
+
+def test_a_budget_follows_the_stakes_and_keeps_time_for_the_finals(clock):
     assert (stake(10, 50, 40), stake(10, 50, 55), stake(10, None, 40)) == (100, 5, 0)
-    budget = Budget(time.monotonic() + 1000, [6, 3, 1], gpus=1)
-    assert budget.grant(6) == pytest.approx(600, rel=0.02)
-    budget.settle(6, finished=True, final_seconds=100)
-    assert budget.grant(3) == pytest.approx(0.75 * 800, rel=0.02)
-    budget.settle(3, finished=False, final_seconds=100)
-    assert budget.grant(1) == pytest.approx(0.25 * 900, rel=0.02)
-    assert Budget(time.monotonic() + 1000, [1, 1, 1, 1], gpus=2).grant(1) == pytest.approx(500, rel=0.02)
+    shared = Budget(1000, [6, 3, 1], gpus=1)
+    assert shared.grant(6) == pytest.approx(600)
+    shared.settle(6, finished=True, final_seconds=100)
+    assert shared.grant(3) == pytest.approx(0.75 * 800)
+    shared.settle(3, finished=False, final_seconds=100)
+    assert shared.grant(1) == pytest.approx(0.25 * 900)
+    assert Budget(1000, [1, 1, 1, 1], gpus=2).grant(1) == pytest.approx(500)
 
 
 def test_gpus_of_one_model_share_the_problems_and_another_model_tunes_them_all(lab):

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -63,10 +64,7 @@ def fit(
         except ArgumentError:
             return None
 
-    run_time: dict[str, dict[str, float]] = {}
-    for each in reversed(evidence):
-        for family, powers in each.run_time.items():
-            run_time.setdefault(family, {}).update(powers)
+    run_time = _run_time(evidence)
 
     @functools.cache
     def binary(name: str) -> Hashable:
@@ -99,6 +97,16 @@ def fit(
         parameters=parameters,
         forest=_grow(np.vstack(inputs), np.log(slowdowns)),
     )
+
+
+def _run_time(evidence: Sequence[Evidence]) -> dict[str, dict[str, float]]:
+    """A problem on which a parameter has a single valid value tells nothing of it, so any one that found it counts."""
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for each in evidence:
+        for family, powers in each.run_time.items():
+            for name, power in powers.items():
+                found[family][name].append(power)
+    return {family: {name: statistics.median(each) for name, each in own.items()} for family, own in found.items()}
 
 
 def _few_binaries(

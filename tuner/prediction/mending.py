@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from numbers import Real
 from typing import Any, NamedTuple
 
 from tuner.registry.device import Device
@@ -10,7 +11,8 @@ from tuner.registry.family import Config, Instance, Rule
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 
-_MOST_CHANGES = 2  # of a binary's parameters; after more, the evidence is no longer about it
+# Of a binary's parameters, and of those whose values are names, such as an axis. After more, it is another kernel.
+_MOST_CHANGES, _MOST_NAMED = 2, 1
 
 
 class _Watched(Mapping[str, Any]):
@@ -55,8 +57,9 @@ class Judge:
 
         Preferences count too, as far as the binary decides them: no trial has told what lies outside them.
         """
-        config, changes = dict(config), 0
-        while changes <= _MOST_CHANGES:
+        config = dict(config)
+        changed: list[Any] = []
+        while len(changed) <= _MOST_CHANGES and sum(not isinstance(value, Real) for value in changed) <= _MOST_NAMED:
             wishes = (
                 each for each in self._verdicts(self._preferences, config) if each.reads.keys().isdisjoint(run_time)
             )
@@ -71,7 +74,7 @@ class Judge:
                 return None
             name = min(suspects, key=lambda name: name not in run_time)
             config[name] = self.default.config[name]
-            changes += name not in run_time
+            changed += [config[name]] * (name not in run_time)
         return None
 
     def varying(self, config: Config, names: Collection[str]) -> Callable[[Config], bool]:

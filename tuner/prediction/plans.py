@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Collection, Hashable
+import statistics
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tuner.registry.device import Device
@@ -13,7 +14,7 @@ from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.registry.problem import Problem
 from tuner.runtime.executable import nonempty_launches
 
-_PROBES = 4  # values of each parameter
+_MOST_VALUES, _MOST_FORMS = 32, 4  # of one parameter, that are probed
 
 
 class Grid(NamedTuple):
@@ -22,15 +23,15 @@ class Grid(NamedTuple):
 
 
 def main_launch(problem: Problem, plan: Plan | TorchPlan) -> Launch | None:
-    """The launch that is given the most input, as against one that prepares for it or adds up after it."""
+    """The launch that is given the most tensors, as against one that prepares for it or adds up after it."""
     launches = nonempty_launches(plan)
     if len(launches) < 2:
         return next(iter(launches), None)
     sizes = {name: spec.span for name, spec in problem.inputs.items()}
 
-    def weight(launch: Launch) -> tuple[int, int]:
-        given = sum(sizes.get(value.name, 0) for value in launch.args.values() if isinstance(value, Buffer))
-        return given, math.prod(launch.grid)
+    def weight(launch: Launch) -> tuple[int, int, int]:
+        names = {value.name for value in launch.args.values() if isinstance(value, Buffer)}
+        return len(names), sum(sizes.get(name, 0) for name in names), math.prod(launch.grid)
 
     return max(launches, key=weight)
 
@@ -52,20 +53,18 @@ def run_time_parameters(catalogue: Catalogue, problem: Problem, base: Instance, 
     """
     found = {}
     for name, values in catalogue.families[base.family].parameters.items():
-        seen: dict[str, tuple[Any, int]] = {}
-        for value in values:
+        forms: dict[str, list[tuple[Any, int]]] = {}
+        for value in list(values)[:: len(values) // _MOST_VALUES + 1]:
             variant = Instance(family=base.family, config={**base.config, name: value})
-            plan = (
-                None if catalogue.refusal(problem, variant, device) else try_plan(catalogue, problem, variant, device)
-            )
+            valid = not catalogue.refusal(problem, variant, device)
+            plan = try_plan(catalogue, problem, variant, device) if valid else None
             if launch := plan and main_launch(problem, plan):
-                code, programs = compiled_form(launch), math.prod(launch.grid)
-                if code in seen:
-                    found[name] = _power(*seen[code], value, programs)
+                forms.setdefault(compiled_form(launch), []).append((value, math.prod(launch.grid)))
+                if len(forms) == _MOST_FORMS:
                     break
-                seen[code] = value, programs
-                if len(seen) == _PROBES:
-                    break
+        shared = max(forms.values(), key=len, default=[])
+        if len(shared) > 1:
+            found[name] = _power(shared)
     return found
 
 
@@ -89,7 +88,7 @@ def _constant_names(function: Any) -> list[str]:
     ]
 
 
-def _power(a: Any, a_programs: int, b: Any, b_programs: int) -> float:
-    if not all(type(value) in (int, float) and value > 0 for value in (a, b)):
-        return 0
-    return round(math.log(b_programs / a_programs) / math.log(b / a))
+def _power(grids: Sequence[tuple[Any, int]]) -> float:
+    """From pairs of a value and its programs. A value such as 0 has no logarithm, and is left out."""
+    points = [(math.log(value), math.log(n)) for value, n in grids if type(value) in (int, float) and value > 0]
+    return round(statistics.linear_regression(*zip(*points, strict=True)).slope, 1) if len(points) > 1 else 0

@@ -50,7 +50,8 @@ class TaskSearch:
             if pick := candidates.find(task.usable(name)):
                 search.recall(pick, outcome)
         search.start_with([*filter(None, map(candidates.find, known)), *borrowed])
-        search.floor = task.floor_us()
+        if task.searched:
+            search.floor = task.floor_us()
         if not task.device.is_gpu:
             search.needs_no_binaries()
         elif search.remaining:

@@ -68,11 +68,11 @@ class Task:
         return min((trial.time_us for trial in self.history.trials if trial.time_us), default=None)
 
     def floor_us(self) -> float:
-        """The least possible time, by the ceiling that was measured now or with the stored winner; else 0."""
-        if self._prepared and self._prepared.done():
+        """The least possible time, or 0 with no GPU. The stored winner's ceiling spares starting a worker for it."""
+        ceiling = None if self._prepared else next((each.winner.ceiling_bytes_per_s for each in self.entries()), None)
+        if ceiling is None and self.device.is_gpu:
+            self.prepare().result()
             ceiling = self.crew.ceiling
-        else:
-            ceiling = next((entry.winner.ceiling_bytes_per_s for entry in self.entries()), None)
         return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
 
     def entries(self) -> list[Entry]:
