@@ -4,6 +4,8 @@ import csv
 import itertools
 import math
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ TIME, FAMILY = "time_ms", "family"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _WORDS = {"true": True, "false": False, "none": None}
 _FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
-_CHUNK = 512  # rows at a time; holding many more keeps the garbage collector busy
+_CHUNK = 256  # rows at a time; holding many more keeps the garbage collector busy
 
 
 def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float | None]]) -> None:
@@ -69,16 +71,16 @@ Column = tuple[list[str], np.ndarray]  # its distinct texts, and which of them e
 
 
 def _columns(names: list[str], rows: Iterator[tuple[int, list[str]]]) -> tuple[np.ndarray, dict[str, Column]]:
-    lines: list[int] = []
-    cells: list[list[str]] = [[] for _ in names]
+    lines, codes = array("i"), [array("i") for _ in names]
+    distinct: list[dict[str, int]] = [defaultdict(itertools.count().__next__) for _ in names]
     while chunk := list(itertools.islice(rows, _CHUNK)):
         numbers, texts = zip(*chunk, strict=True)
         if set(map(len, texts)) != {len(names)}:
             texts = tuple(_fitted(row, names, line) for line, row in chunk)
-        lines += numbers
-        for column, more in zip(cells, zip(*texts, strict=True), strict=True):
-            column += more
-    return np.array(lines), {name: _coded(column) for name, column in zip(names, cells, strict=True)}
+        lines.extend(numbers)
+        for column, known, cells in zip(codes, distinct, zip(*texts, strict=True), strict=True):
+            column.fromlist(list(map(known.__getitem__, cells)))
+    return np.array(lines), dict(zip(names, map(_stripped, distinct, codes), strict=True))
 
 
 def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
@@ -88,10 +90,10 @@ def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
     return (row + [""] * len(names))[: len(names)]
 
 
-def _coded(cells: list[str]) -> Column:
+def _stripped(texts: Collection[str], codes: Sequence[int]) -> Column:
     numbers: dict[str, int] = {}
-    codes = {cell: numbers.setdefault(cell.strip(), len(numbers)) for cell in dict.fromkeys(cells)}
-    return list(numbers), np.fromiter(map(codes.__getitem__, cells), dtype=np.int32, count=len(cells))
+    merged = np.array([numbers.setdefault(text.strip(), len(numbers)) for text in texts], dtype=np.int32)
+    return list(numbers), merged[np.array(codes, dtype=np.int32)]
 
 
 def _times(texts: list[str], codes: np.ndarray, lines: np.ndarray) -> np.ndarray:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tuner.errors import ArgumentError
 
+_COMMENT = ("#", '"#')
+
 
 class BadLine(Exception):
     """Its arguments are a line number and what is wrong there."""
@@ -47,7 +49,7 @@ def csv_rows(text: str, column: str) -> tuple[list[str], Iterator[tuple[int, lis
     """
     lines = io.StringIO(text)
     for start, line in enumerate(lines):
-        if column in field_name(line) and not _is_comment(line):
+        if column in field_name(line) and not line.startswith(_COMMENT):
             for delimiter in ",;\t|":
                 if delimiter in line and column in (
                     field_name(cell.strip().strip('"')) for cell in line.split(delimiter)
@@ -57,14 +59,10 @@ def csv_rows(text: str, column: str) -> tuple[list[str], Iterator[tuple[int, lis
     return [], iter(())
 
 
-def _is_comment(line: str) -> bool:
-    return line.startswith(("#", '"#'))
-
-
 def _rows(lines: Iterator[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
     """The header comes once, even where files were joined."""
     reader = csv.reader(
-        ("" if _is_comment(line) else line for line in lines), delimiter=delimiter, skipinitialspace=True
+        ("" if line.startswith(_COMMENT) else line for line in lines), delimiter=delimiter, skipinitialspace=True
     )
     try:
         header = next(reader)
