@@ -45,6 +45,7 @@ from tuner.workers.roster import Roster
 
 HERE = Path(__file__).parent
 COLUMNS = ("part", "operation", "problem", "measure", "value", "instance", "device", "toolchain")
+SHAPES = 3  # of each operation, for cold and exhaustive
 LOCATION = default_location()
 DEVICE = tuning_device(LOCATION)
 
@@ -91,7 +92,7 @@ def cold(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     shutil.rmtree(os.environ["TRITON_CACHE_DIR"], ignore_errors=True)
     header, rows = csv_rows(arguments.shapes.read_text(), "operation")
     with tempfile.NamedTemporaryFile("w") as workload:
-        csv.writer(workload).writerows([header, *(row for _, row in rows if name in row)])
+        csv.writer(workload).writerows([header, *[row for _, row in rows if name in row][:SHAPES]])
         workload.flush()
         flags = "--workload", workload.name, "--db", new_database(arguments, name, "cold"), "--seed", "0", "--json"
         start = time.perf_counter()
@@ -105,7 +106,8 @@ def cold(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
 
 def exhaustive(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     """It goes on from the trials of `cold`, so only the rest are run. The two winners then meet in a final."""
-    requests, database = requests_of(arguments.shapes, name), Database(str(arguments.folder / f"{name}.cold.db"))
+    requests = requests_of(arguments.shapes, name)[:SHAPES]
+    database = Database(str(arguments.folder / f"{name}.cold.db"))
     ours = [Selector(each.catalogue).select(each.problem, DEVICE, database) for each in requests]
     if any(each.source != "tuned" for each in ours):
         raise SystemExit(f"{name}: run the part `cold` first")
