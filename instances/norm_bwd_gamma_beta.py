@@ -1,5 +1,6 @@
 """The gradients of a layer or group norm's scale and shift, after CK's `DeviceNormalizationBwdGammaBetaImpl`."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -194,12 +195,24 @@ def _slice_holds_vectors(group: str, problem: NormProblem, config: Config, devic
 
 
 def _layout_holds_vectors(group: str, problem: NormProblem, config: Config, device: Device) -> str | None:
-    return _vector_refusal(problem, group, _axis(config, group), config[f"{group}_width"])
+    axis, width = _axis(config, group), config[f"{group}_width"]
+    return None if width <= _widest_in_layout(problem)[group, axis] else _vector_refusal(problem, group, axis, width)
 
 
 def _vector_refusal(problem: NormProblem, group: str, axis: str, width: int) -> str | None:
     refusals = (problem.vector_refusal(name, axis, width) for name in READS.get(group, (group,)))
     return next(filter(None, refusals), None)
+
+
+@lru_cache(maxsize=64)
+def _widest_in_layout(problem: NormProblem) -> dict[tuple[str, str], int]:
+    """For each group and axis. Every narrower width is valid too."""
+    widest = {}
+    for group, axis in (*itertools.product(READS, "mk"), *itertools.product(WRITES, "m")):
+        adjacent = group in WRITES or all(getattr(problem, axis).strides[name][-1] == 1 for name in READS[group])
+        valid = (width for width in WIDTHS[:0:-1] if adjacent and not _vector_refusal(problem, group, axis, width))
+        widest[group, axis] = next(valid, 1)
+    return widest
 
 
 def _axis_matters(group: str, problem: NormProblem, config: Config, device: Device) -> str | None:
@@ -236,11 +249,11 @@ def _m_tiles(problem: NormProblem, config: Config) -> int:
 @lru_cache(maxsize=64)
 def _widest_vectors(problem: NormProblem, m_slice: int, k_slice: int) -> Config:
     fastest, slices = problem.fastest_axis("dy", "x"), {"m": m_slice, "k": k_slice}
+    widest = _widest_in_layout(problem)
     config: dict[str, Any] = {}
     for group in (*READS, *WRITES):
         axes = ("m",) if group in WRITES else (fastest,) if group == "dy" else ("m", "k")
-        valid = [(w, a) for a in axes for w in WIDTHS if w <= slices[a] and not _vector_refusal(problem, group, a, w)]
-        width, axis = max(valid)
+        width, axis = max((min(widest[group, each], slices[each]), each) for each in axes)
         config[f"{group}_width"] = width
         if group in READS:
             config[f"{group}_axis"] = axis if width > 1 else fastest

@@ -87,7 +87,7 @@ def test_a_users_function_is_applied_tuned_and_told_from_another_of_its_name():
     src, one, two = randn(24, 16, dtype=torch.bfloat16).t(), shifted(1), shifted(2)
     tuned = ops.transfer.tune(src, fn=one, trials=2, quiet=True)
     assert tuned.summary()["failures"] == []
-    assert [ops.transfer.select(src, fn=fn).source for fn in (one, shifted(1), two)] == ["tuned", "tuned", "default"]
+    assert [ops.transfer.select(src, fn=fn).source for fn in (one, shifted(1), two)] == ["tuned", "tuned", "predicted"]
     for fn, amount in ((one, 1), (two, 2)):
         assert torch.equal(ops.transfer(src, fn=fn, instance=tuned.instance), (src.float() * 0.5 + amount).bfloat16())
     assert "torch" not in {each.family for each in ops.transfer.supported(src, fn=one)}

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import lru_cache
+from typing import Any, Self
 
 import torch
 
@@ -38,8 +39,7 @@ class TensorSpec:
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
         """A row-major, aligned tensor."""
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return cls(shape=tuple(shape), strides=strides, dtype=dtype)
+        return _dense(cls, tuple(shape), dtype)
 
     def broadcast_to(self, shape: Sequence[int], *, name: str) -> Self:
         """This tensor as `Tensor.expand` would see it; `name` is the argument that an error blames."""
@@ -60,6 +60,12 @@ class TensorSpec:
         if 0 in self.shape:
             return 0
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def _dense(kind: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Rules ask a problem for its outputs hundreds of times in one miss."""
+    return kind(shape=shape, strides=tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), dtype=dtype)
 
 
 def stored_shape(spec: TensorSpec) -> tuple[int, ...]:
