@@ -39,7 +39,7 @@ class TensorSpec:
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
         """A row-major, aligned tensor."""
-        return _dense(cls, tuple(shape), dtype)
+        return _dense(cls, tuple(shape), dtype)  # type: ignore[arg-type]  # mypy doubts that a class is hashable
 
     def broadcast_to(self, shape: Sequence[int], *, name: str) -> Self:
         """This tensor as `Tensor.expand` would see it; `name` is the argument that an error blames."""
