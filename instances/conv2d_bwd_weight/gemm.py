@@ -150,6 +150,16 @@ def _tile_is_large(problem: ConvProblem, config: Config, device: Device) -> str 
     return None if config["m_tile"] >= m and config["n_tile"] >= n else "a small tile reads its operands too often"
 
 
+def _tile_suits_a_filter(problem: ConvProblem, config: Config, device: Device) -> str | None:
+    """With many taps the loop is long, and its reads from L2 and its index arithmetic decide."""
+    if problem.taps == 1 or _n_length(problem) <= 256:
+        return None
+    rereads = config["n_parts"] == 1 and config["m_tile"] < 128
+    if rereads or config["n_tile"] == 256 or config["k_tile"] == 128:
+        return "a tile in three parts, or a taller one, reads less or unravels fewer positions a thread"
+    return None
+
+
 def _warps_have_work(problem: ConvProblem, config: Config, device: Device) -> str | None:
     return None if config["warps"] == 4 or _accumulators(config, device) >= 48 else "a warp has too little work"
 
@@ -178,6 +188,7 @@ PREFERENCES = (
     Rule(name="cheap_strategy", check=_strategy_is_cheap),
     Rule(name="tile_fits", check=_tile_fits),
     Rule(name="large_tile", check=_tile_is_large),
+    Rule(name="filter_tile", check=_tile_suits_a_filter),
     Rule(name="busy_warps", check=_warps_have_work),
     Rule(name="deep_pipeline", check=_pipeline_is_deep),
     Rule(name="resident_waves", check=_waves_are_resident),
