@@ -1,6 +1,6 @@
 """Checks and arithmetic that the built-in operations share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -87,6 +87,13 @@ def last_dim_name(shape: Sequence[int], dims: Sequence[int], otherwise: str) -> 
 
 def grid_refusal(name: str, programs: int) -> str | None:
     return f"{name}: it needs {programs} programs, and a grid has under 2^31" if programs >= 2**31 else None
+
+
+def split_refusal(split: int, splits: Sequence[int], walk: Callable[[int], int], length: int) -> str | None:
+    """Walks are rounded up to whole vectors, so the last parts may be empty. But a split must shorten the walk."""
+    if split > 1 and walk(split) == walk(fewer := splits[splits.index(split) - 1]):
+        return f"split: {fewer} parts of {walk(split)} already cover K = {length}, so {split} only add empty ones"
+    return None
 
 
 def shared_limit(device: Device) -> int:

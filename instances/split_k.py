@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tuner import ArgumentError, Config, Device, IndexMap, Problem, Rule, TensorSpec
-from tuner.instances.common import VECTOR_BYTES, cdiv, last_dim_name, strategy_preference, vector_refusal
+from tuner.instances.common import VECTOR_BYTES, cdiv, last_dim_name, split_refusal, strategy_preference, vector_refusal
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 SPLITS_PER_THREAD = 4  # in the launch that combines the partial results
@@ -91,10 +91,7 @@ def fill_signs(tensor: torch.Tensor) -> None:
 
 
 def _splits_have_work(problem: SplitProblem, config: Config, device: Device) -> str | None:
-    split = config["split"]
-    if (split - 1) * problem.walk(split) >= max(problem.k.length, 1):
-        return f"split: {split} parts of {problem.walk(split)} leave some of them none of K = {problem.k.length}"
-    return None
+    return split_refusal(config["split"], SPLITS, problem.walk, problem.k.length)
 
 
 def _strategy_is_valid(problem: SplitProblem, config: Config, device: Device) -> str | None:

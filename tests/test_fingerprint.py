@@ -6,6 +6,7 @@ import itertools
 import pytest
 from support import NORM, ON_GPU, output_of, python
 
+from tuner.cli.flags import catalogues
 from tuner.registry.fingerprint import fingerprint
 
 SOURCE = '''
@@ -106,6 +107,18 @@ def test_an_edit_to_a_kernel_helper_constant_or_plan_changes_it(tmp_path, old, n
 def test_it_is_the_same_on_every_python_and_in_every_release(tmp_path):
     # Stored entries depend on this value.
     assert fingerprint_of(SOURCE, tmp_path) == "a10f8f37bf403869"
+
+
+def test_the_built_in_families_keep_theirs():
+    """A change here makes users tune again, so it should come with a faster or a corrected kernel."""
+    found = {name: " ".join(each[:6] for each in one.fingerprints.values()) for name, one in catalogues().items()}
+    assert found == {
+        "conv2d_bwd_weight": "17d5ed 7b2c34 e4b5c0 5c3e38 1bade3",
+        "norm_bwd_gamma_beta": "45c822 c39b06",
+        "pairwise_distance": "dc8856 3d6dcc 07cf31",
+        "reduce": "188cc0 719312 b4d7c5",
+        "transfer": "575f5b 3758e6 47bb66",
+    }
 
 
 def test_it_is_the_same_compiled_and_interpreted_and_after_use():

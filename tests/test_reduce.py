@@ -131,6 +131,16 @@ def test_rows_at_every_alignment_are_read_in_vectors(length):
     check(x, "max", (1,))
 
 
+def test_a_split_whose_last_parts_are_empty_is_valid_and_changes_no_result():
+    rows = "rows:m_warps=1,k_warps=1,m_tile=8,k_tile=32,width={},split=6,strategy=divmod"  # five parts of 3 cover 13
+    x = randn(4, 13, dtype=torch.bfloat16)
+    x[0], x[1] = -math.inf, math.inf
+    for kind, width in (("max", 1), ("max", 8), ("min", 8), ("mean", 8), ("prod", 1)):
+        check(x, kind, (1,), rows.format(width))
+    narrow = problem(REDUCE, shape="12608x256", dims="0", dtype="bf16")  # every split above 32 leaves some empty
+    assert REDUCE.default(narrow, H100).config["split"] >= 128
+
+
 def test_integers_keep_their_extremes_and_float64_its_precision():
     for dtype in (torch.int8, torch.int32, torch.int64):
         limits = torch.iinfo(dtype)

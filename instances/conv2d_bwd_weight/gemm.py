@@ -207,7 +207,7 @@ def default(problem: ConvProblem, device: Device) -> Config:
         "n_parts": 3 if thirds else 1,
         "k_tile": 64 if half else 32,
         "warps": 8 if m_tile == 128 else 4,
-        "stages": 4,
+        "stages": 4 if half else 3,
         "strategy": _default_strategy(problem),
     }
     for smaller in ({"k_tile": 32}, {"stages": 3}, {"stages": 2}):

@@ -106,10 +106,7 @@ def _slice_holds_vectors(name: str, problem: DistanceProblem, config: Config, de
 
 
 def _splits_have_work(problem: DistanceProblem, config: Config, device: Device) -> str | None:
-    split, k = config["split"], problem.lengths[2]
-    if (split - 1) * _walk(problem, split) >= max(k, 1):
-        return f"split: {split} parts of {_walk(problem, split)} leave some of them none of K = {k}"
-    return None
+    return common.split_refusal(config["split"], SPLITS, partial(_walk, problem), problem.lengths[2])
 
 
 def _workspace_is_small(problem: DistanceProblem, config: Config, device: Device) -> str | None:
