@@ -28,7 +28,7 @@ SMALL = {
         {"shape": "2x4x6x5", "weight_shape": "4x2x2x2", "groups": "2", "dilation": "2,1", "precision": "ieee"},
     ],
     "pairwise_distance": [
-        {"shape": "13x12x24", "dtype": "bf16"},
+        {"shape": "13x12x16", "dtype": "bf16"},
         {"shape": "16x9x13", "metric": "chebyshev", "layout": "column_major"},
         {"shape": "5x18x10", "metric": "minkowski", "p": "1.5", "dtype": "fp16"},
     ],

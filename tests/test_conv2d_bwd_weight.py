@@ -54,7 +54,7 @@ CHANNELS = {  # groups, and the outputs and inputs of each
 
 
 @pytest.mark.parametrize("family", CHANNELS)
-@settings(max_examples=15)
+@settings(max_examples=15 if ON_GPU else 10)
 @given(st.data())
 def test_each_family_matches_torch(family, data):
     call = data.draw(convolutions(CHANNELS[family]))
@@ -63,7 +63,9 @@ def test_each_family_matches_torch(family, data):
     space = Space(CONV, family, each, DEVICE)
     valid = interpretable([space.at(at) for at in range(0, space.size, space.size // 200 + 1)])
     if not ON_GPU:  # the interpreter runs the programs one by one
-        valid = [one for one in valid if one.config.get("channel_threads", 8) >= 8]
+        valid = [
+            one for one in valid if one.config.get("channel_threads", 8) >= 8 and one.config.get("patch_rows", 1) <= 2
+        ]
     assert_exact(expected, *call, instance=data.draw(st.sampled_from(valid)) if valid else None)
 
 

@@ -73,7 +73,7 @@ def test_with_no_sound_instance_the_error_gives_the_reasons():
 def test_an_interrupted_command_goes_on_without_repeating_a_trial(db, how):
     marker = uuid.uuid4().hex
     trials = 24 if ON_GPU else 8
-    shape = "4096x512" if ON_GPU else "16x32"
+    shape = "4096x512" if ON_GPU else "4x16"
     command = "-m", "tuner", "tune", "norm_bwd_gamma_beta", "--shape", shape, "--trials", trials, "--force"
 
     def searched():

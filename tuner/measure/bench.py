@@ -54,9 +54,7 @@ class Bench:
         return time, False
 
     def look_for_races(self, plan: Plan | TorchPlan) -> None:
-        """torch is only verified: its kernels are not ours to doubt, and can be a hundred times slower."""
-        repeats = RACE_RUNS if isinstance(plan, Plan) else 0
-        self._verifier.verify(bind(self._problem, plan, self._device, self._location), repeats)
+        self._verifier.verify(bind(self._problem, plan, self._device, self._location), RACE_RUNS)
 
     def final(self, plans: Sequence[Plan | TorchPlan]) -> list[list[float]]:
         """Interleaved samples of each plan's time. A hopeless one gets two plain launches."""

@@ -1,5 +1,6 @@
 """Running a candidate on inputs whose results are known."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tuner.runtime.executable import Executable, Launches, Tensors
 
 # The interpreter runs programs one by one, so it has no races to find and is slow at looking for them.
 _INTERPRETER_REPEAT_SECONDS = 1.0
+_TORCH_REPEAT_SECONDS = 0.5  # `torch.cdist` can take a hundred times as long as the winner
 
 
 class WrongResult(Exception):
@@ -50,10 +52,13 @@ class Verifier:
         specs = {**self._problem.outputs, **executable.workspace} if isinstance(executable, Launches) else {}
         written = {name: Guarded(spec, self._location) for name, spec in specs.items()}
         passed: dict[int, Tensors] = {}
-        deadline = time.monotonic() + _INTERPRETER_REPEAT_SECONDS
+        on_gpu = math.inf if isinstance(executable, Launches) else _TORCH_REPEAT_SECONDS
+        seconds, deadline = _INTERPRETER_REPEAT_SECONDS if self._location.type == "cpu" else on_gpu, math.inf
         for run in range(len(self._cases) + repeats):
             number = run % len(self._cases)
-            if number in passed and self._location.type == "cpu" and time.monotonic() > deadline:
+            if run == len(self._cases):
+                deadline = time.monotonic() + seconds
+            elif time.monotonic() > deadline:
                 break
             outputs = self._run(executable, self._cases[number], written)
             if number not in passed or not all(map(torch.equal, outputs, passed[number])):
