@@ -172,6 +172,15 @@ def print_summary(rows: list[Row]) -> None:
     )
 
 
+def write(path: Path, rows: list[Row]) -> None:
+    device = running_device(GPU)
+    where = {"device": device.name, "toolchain": toolchain(device)}
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row | where | {"value": round(row["value"], 3)} for row in rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("out", type=Path, help="the CSV to write")
@@ -191,14 +200,7 @@ def main() -> None:
             rows.append({"operation": name, "implementation": "tuner", "measure": "tune_s", "value": seconds})
             for request in read_workload(WORKLOADS[name]):
                 rows += measure(request, database)
-    device = running_device(GPU)
-    with arguments.out.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        for row in rows:
-            writer.writerow(
-                row | {"value": round(row["value"], 3), "device": device.name, "toolchain": toolchain(device)}
-            )
+            write(arguments.out, rows)
     print_summary(rows)
 
 

@@ -1,6 +1,6 @@
 """Measure the search and the predictions on a GPU.
 
-    python results/search.py FOLDER [--parts cold exhaustive predict misses] [--only OPERATION ...]
+    python results/search.py FOLDER [--parts space cold exhaustive predict misses] [--only OPERATION ...]
 
 It appends to FOLDER/search.csv as it goes, and keeps its databases beside that. `exhaustive` needs the database that
 `cold` left there, and `misses` that of `predict`. docs/search.md and docs/prediction.md give the method.
@@ -21,9 +21,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from tuner import Instance
+import numpy as np
+
+from tuner import Instance, Rule
 from tuner.cli.flags import problem_from_texts
 from tuner.cli.tables import csv_rows
 from tuner.cli.workload import read_workload
@@ -32,8 +35,12 @@ from tuner.errors import TuningError
 from tuner.prediction.evidence import FORMAT
 from tuner.prediction.fitting import refit
 from tuner.prediction.similarity import describe_problem
+from tuner.registry.operation import Catalogue
 from tuner.registry.problem import problem_key
+from tuner.registry.space import Space
 from tuner.runtime.devices import default_location, toolchain, tuning_device
+from tuner.search.pool import Pool
+from tuner.search.rounds import Search
 from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -85,6 +92,28 @@ def race(entries: Sequence[tuple[Request, Sequence[Instance]]]) -> Iterator[list
                 crew.trial(plan, 60).result()  # verifies it, and loads its binaries before they are captured
             samples = dict(zip(own, crew.final(list(own.values()), 120).result(), strict=True))
             yield [statistics.median(samples[each]) for each in instances]
+
+
+def space(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
+    """From a family to a search that can ask: the operation's own, and a million that one rule must see one by one."""
+    request = requests_of(arguments.shapes, name)[0]
+    parameters = {letter: tuple(2**n for n in range(10)) for letter in "abcdef"}
+    rule = Rule(name="all", check=lambda problem, config, device: None if sum(config.values()) % 7 else "a: refused")
+    worst = replace(request.catalogue.operation.families[0], parameters=parameters, rules=[rule], preferences=())
+    cases = {request.problem.label: request.catalogue}
+    if name == "reduce":  # any one operation will do to hold it
+        cases["one rule over a million"] = Catalogue(replace(request.catalogue.operation, families=[worst]))
+    for label, catalogue in cases.items():
+        start, pools, combinations = time.perf_counter(), [], 0
+        for family in catalogue.operation.families:
+            valid = Space(catalogue, family.name, request.problem, DEVICE)
+            valid.narrow()
+            combinations += valid.combinations
+            if valid.size:
+                pools.append(Pool(family.name, family.parameters, valid.points(np.arange(valid.size))))
+        Search(pools, "gp", 0, trials=1, patience=None, cores=1)
+        yield label, "ready_s", time.perf_counter() - start
+        yield label, "combinations", combinations
 
 
 def cold(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -186,7 +215,7 @@ def copy_rows(connection: sqlite3.Connection, table: str, where: str, **changes:
 
 
 PARTS: dict[str, Callable[[str, argparse.Namespace], Iterator[Row]]] = {
-    part.__name__: part for part in (cold, exhaustive, predict, misses)
+    part.__name__: part for part in (space, cold, exhaustive, predict, misses)
 }
 
 
@@ -203,7 +232,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the CSV and the databases")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--only", nargs="+", metavar="OPERATION", help="default: all that a part has shapes for")
-    parser.add_argument("--shapes", type=Path, default=HERE / "workloads/search.csv", help="for cold and exhaustive")
+    parser.add_argument(
+        "--shapes", type=Path, default=HERE / "workloads/search.csv", help="for space, cold, exhaustive"
+    )
     parser.add_argument("--prediction-shapes", type=Path, default=HERE / "workloads/prediction.csv")
     parser.add_argument("--stored", type=int, default=10_000, help="problems in the database, for misses")
     parser.add_argument("--calls", type=int, default=1000, help="for misses")
@@ -218,7 +249,7 @@ def main() -> None:
         if not file.tell():
             writer.writerow(COLUMNS)
         for part in (part for part in PARTS if part in arguments.parts):
-            shapes = arguments.shapes if part in ("cold", "exhaustive") else arguments.prediction_shapes
+            shapes = arguments.shapes if part in ("space", "cold", "exhaustive") else arguments.prediction_shapes
             for name in dict.fromkeys(request.catalogue.operation.name for request in read_workload(shapes)):
                 if name in (arguments.only or [name]):
                     # An operation's parts share a compile cache, which `cold` empties.
