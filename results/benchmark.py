@@ -95,9 +95,8 @@ def fastest_triton(request: Request, database: str) -> tuple[str, bool]:
     if winner.instance != "torch":
         return winner.instance, True
     trials = store.history(subject, list(catalogue.fingerprints.values())).trials
-    return min((t.time_us, t.instance) for t in trials if t.stage == "final" and t.time_us and t.instance != "torch")[
-        1
-    ], False
+    finalists = [t for t in trials if t.stage == "final" and t.time_us and t.instance != "torch"]
+    return min(finalists, key=lambda trial: trial.time_us).instance, False
 
 
 def measure(request: Request, database: str) -> Iterator[Row]:
@@ -123,7 +122,8 @@ def measure(request: Request, database: str) -> Iterator[Row]:
     turns = math.ceil(GRAPH_US / (floor * len(inputs)))
     graphs = {name: [partial(function, *each) for each in inputs] * turns for name, function in functions.items()}
     # One call of `torch.cdist` outlasts the others' whole graphs, and would let the GPU cool between their replays.
-    long = {name: graphs.pop(name)[:1] for name in functions if time_once(graphs[name][0]) > GRAPH_US / 2}
+    once = {name: min(time_once(each[0]) for _ in range(2)) for name, each in graphs.items()}
+    long = {name: graphs.pop(name)[:1] for name in functions if once[name] > GRAPH_US}
     times = dict(zip(graphs, interleave([GraphClock(each) for each in graphs.values()], ROUNDS), strict=True))
     times |= {name: GraphClock(each).sample(5) for name, each in long.items()}
     yield about | {"measure": "bytes", "value": problem.min_bytes}

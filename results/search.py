@@ -232,9 +232,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the CSV and the databases")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--only", nargs="+", metavar="OPERATION", help="default: all that a part has shapes for")
-    parser.add_argument(
-        "--shapes", type=Path, default=HERE / "workloads/search.csv", help="for space, cold, exhaustive"
-    )
+    parser.add_argument("--shapes", type=Path, default=HERE / "workloads/search.csv", help="for the first three parts")
     parser.add_argument("--prediction-shapes", type=Path, default=HERE / "workloads/prediction.csv")
     parser.add_argument("--stored", type=int, default=10_000, help="problems in the database, for misses")
     parser.add_argument("--calls", type=int, default=1000, help="for misses")
