@@ -83,6 +83,8 @@ def test_an_interrupted_command_goes_on_without_repeating_a_trial(db, how):
         except sqlite3.OperationalError:
             return []
 
+    # A shell starts background jobs with SIGINT ignored, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = python(*command, MARKER=marker)
     eventually(lambda: len(searched()) >= 2)
     process.send_signal(how)
