@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from tuner import Device
-from tuner.cli.flags import catalogue_named, problem_from_texts
+from tuner.cli.flags import problem_from_texts
+from tuner.directory import catalogue_named
 from tuner.measure.verifier import Verifier
 from tuner.registry.space import ValidInstances
 from tuner.runtime.devices import default_location, running_device

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CONV, DISTANCE, H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
 
-from tuner.cli.flags import catalogues
+from tuner.directory import catalogues
 from tuner.registry.device import INTERPRETER
 from tuner.registry.space import Space, ValidInstances
 

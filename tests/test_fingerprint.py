@@ -6,7 +6,7 @@ import itertools
 import pytest
 from support import NORM, ON_GPU, output_of, python
 
-from tuner.cli.flags import catalogues
+from tuner.directory import catalogues
 from tuner.registry.fingerprint import fingerprint
 
 SOURCE = '''
@@ -122,6 +122,6 @@ def test_the_built_in_families_keep_theirs():
 
 
 def test_it_is_the_same_compiled_and_interpreted_and_after_use():
-    script = "from tuner.cli.flags import *; print(catalogue_named('norm_bwd_gamma_beta').fingerprints)"
+    script = "from tuner.directory import *; print(catalogue_named('norm_bwd_gamma_beta').fingerprints)"
     other = output_of(python("-c", script, TRITON_INTERPRET=str(int(ON_GPU)), PYTHONHASHSEED="7"))
     assert other.strip() == str(type(NORM)(NORM.operation).fingerprints)

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ from rich.console import Console
 from rich.table import Table
 
 from tuner import settings
-from tuner.cli.flags import catalogue_named, catalogues, flags_of, problem_from_arguments
+from tuner.cli.flags import flags_of, problem_from_arguments
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.cli.workload import read_workload
+from tuner.directory import catalogue_named, catalogues
 from tuner.dispatch.selection import Selector
 from tuner.errors import ArgumentError, TuningError
 from tuner.prediction.ranking import Ranking
@@ -125,12 +125,8 @@ def _save_space(path: Path, catalogue: Catalogue, tuned: Tuned) -> None:
     """The search's times, which were all taken alike. An instance that failed in the final has none."""
     times = {trial.instance: trial.time_us for trial in tuned.trials if trial.stage == "search"}
     times |= {trial.instance: None for trial in tuned.trials if trial.reason and trial.instance in times}
-    rows = []
-    for name in sorted(times):
-        with suppress(ArgumentError):  # an earlier run may have tried values that the family no longer has
-            instance = catalogue.resolve(name)
-            rows.append((instance.family, instance.config, times[name]))
-    write_space(path, rows)
+    instances = {name: catalogue.existing(name) for name in sorted(times)}
+    write_space(path, [(each.family, each.config, times[name]) for name, each in instances.items() if each])
 
 
 def run_explain(arguments: Namespace) -> None:

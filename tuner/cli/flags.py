@@ -12,23 +12,11 @@ from typing import Any
 
 import torch
 
-from tuner import ops
+from tuner.directory import catalogue_named
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 from tuner.registry.tensors import dtype_name, dtype_named
-
-
-@functools.cache
-def catalogues() -> dict[str, Catalogue]:
-    return {name: Catalogue(getattr(ops, name).operation) for name in ops.__all__}
-
-
-def catalogue_named(name: str) -> Catalogue:
-    key = name.lower().replace("-", "_")
-    if key not in catalogues():
-        raise ArgumentError(f"operation: expected one of {', '.join(catalogues())}, got {name!r}")
-    return catalogues()[key]
 
 
 def _integers(text: str) -> tuple[int, ...]:
@@ -76,14 +64,22 @@ class Flag:
 
 @functools.cache
 def flags_of(catalogue: Catalogue) -> list[Flag]:
-    """One for each parameter, which is annotated as `Annotated[type, "help"]`."""
-    from_flags = catalogue.operation.problem.from_flags
+    """One for each parameter, which is annotated with its type or as `Annotated[type, "help"]`."""
+    from_flags = getattr(catalogue.operation.problem, "from_flags", None)
+    if from_flags is None:
+        return []
     hints = typing.get_type_hints(from_flags, include_extras=True)
     flags = []
     for name, parameter in inspect.signature(from_flags).parameters.items():
-        kind, text = typing.get_args(hints[name])
-        if isinstance(kind, UnionType):
-            [kind] = set(typing.get_args(kind)) - {NoneType}
+        hint = hints.get(name)
+        kind, text, *_ = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, None)
+        if typing.get_origin(kind) in (UnionType, typing.Union):
+            kind, *others = (each for each in typing.get_args(kind) if each is not NoneType)
+            kind = None if others else kind
+        if kind not in _PARSERS:
+            kinds = "tuple[int, ...], torch.dtype, bool, int, float or str"
+            raise ArgumentError(f"{name}: {catalogue.operation.name}'s from_flags must annotate it as {kinds}")
+        text = text or _PARSERS[kind][1]
         default = parameter.default
         if kind is not bool and default not in (None, parameter.empty):
             text += f" (default: {dtype_name(default) if isinstance(default, torch.dtype) else default})"
@@ -97,7 +93,11 @@ def add_flags(parser: argparse.ArgumentParser, operation: str) -> list[str]:
     group = parser.add_argument_group(catalogue.operation.name)
     for flag in flags_of(catalogue):
         value: dict[str, Any] = {"action": "store_const", "const": "true"} if flag.kind is bool else {}
-        group.add_argument(flag.option, dest=f"flag_{flag.name}", metavar=flag.name.upper(), help=flag.help, **value)
+        value |= {"dest": f"flag_{flag.name}", "metavar": flag.name.upper(), "help": flag.help.replace("%", "%%")}
+        try:
+            group.add_argument(flag.option, **value)
+        except argparse.ArgumentError:
+            raise ArgumentError(f"{flag.option}: the command has this option too, so rename the field") from None
     return [flag.option for flag in flags_of(catalogue)]
 
 
@@ -107,6 +107,10 @@ def problem_from_arguments(catalogue: Catalogue, arguments: argparse.Namespace) 
 
 
 def problem_from_texts(catalogue: Catalogue, texts: Mapping[str, str]) -> Problem:
+    if not hasattr(catalogue.operation.problem, "from_flags"):
+        raise ArgumentError(
+            f"operation: {catalogue.operation.name} takes no flags, since its problem has no from_flags"
+        )
     flags = {flag.name: flag for flag in flags_of(catalogue)}
     if unknown := [name for name in texts if name not in flags]:
         raise ArgumentError(f"{unknown[0]}: {catalogue.operation.name} has no such field, only {', '.join(flags)}")

@@ -38,6 +38,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command.add_argument("-h", "--help", action="store_true", help="show this help; after OP, with its flags")
         command.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
         command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+        if name != "replay":
+            command.add_argument(
+                "--import",
+                dest="imports",
+                action="append",
+                default=[],
+                metavar="MODULE",
+                help="a module or file whose operations to add; repeatable",
+            )
+    job = "Run a script with tuner.autotune in place of triton.autotune."
+    run = commands["run"] = subparsers.add_parser("run", help=job, description=job)
+    run.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as for python -m")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
     tune = commands["tune"]
     tune.add_argument("--workload", metavar="FILE", help="a CSV or JSON Lines file of problems, in place of OP")
     tune.add_argument(
@@ -88,12 +102,16 @@ def _run(argv: list[str]) -> None:
     if first.command is None:
         parser.parse_args(argv)
         raise ArgumentError(f"expected a command: {', '.join(parsers)} (see `tuner --help`)")
+    if first.command == "run":
+        return import_module("tuner.cli.script").run_script(parser.parse_args(argv))
     command = parsers[first.command]
     if first.command == "tune" and not first.help:
         # Its import of torch takes seconds, so it starts beside ours. A wrong guess only loses that head start.
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")
 
+    for target in getattr(first, "imports", ()):
+        import_module("tuner.directory").include(target)
     flags = []
     if getattr(first, "operation", None) and first.command != "list":
         from tuner.cli import flags as operation_flags

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tuner.cli.flags import catalogue_named, problem_from_texts
+from tuner.cli.flags import problem_from_texts
 from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
+from tuner.directory import catalogue_named
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem

@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tuner.errors import ArgumentError
 from tuner.prediction.evidence import FORMAT, Evidence, atlas_of, evidence_of
 from tuner.prediction.plans import binary_of
 from tuner.prediction.predictor import DEPTH, Forest, Predictor, encode, forest_inputs
 from tuner.prediction.similarity import Atlas
 from tuner.registry.device import Device
-from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
 from tuner.storage.database import Database
 
@@ -56,14 +54,7 @@ def fit(
     faulty: Sequence[str],
 ) -> Predictor | None:
     """None if no instance in the evidence still exists."""
-
-    @functools.cache
-    def resolve(name: str) -> Instance | None:
-        try:
-            return catalogue.resolve(name)
-        except ArgumentError:
-            return None
-
+    resolve = functools.cache(catalogue.existing)
     run_time = _run_time(evidence)
 
     @functools.cache

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.errors import ArgumentError
 from tuner.prediction.mending import Judge
 from tuner.prediction.plans import Grid, binary_of, grid_of, try_plan
 from tuner.prediction.predictor import Predictor, encode, encode_value, forest_inputs
@@ -75,7 +74,7 @@ class Ranker:
 
     def __init__(self, catalogue: Catalogue, predictor: Predictor) -> None:
         self.catalogue, self.predictor = catalogue, predictor
-        self.resolve = functools.cache(self._resolve)
+        self.resolve = functools.cache(catalogue.existing)
         self.settings = functools.cache(self._settings)
         self.faulty = {self.binary(each) for each in map(self.resolve, predictor.faulty) if each}
         self.choices = [self.resolve(name) for name in predictor.choices]
@@ -90,12 +89,6 @@ class Ranker:
 
     def binary(self, instance: Instance) -> Hashable:
         return binary_of(instance, self.run_time(instance.family))
-
-    def _resolve(self, name: str) -> Instance | None:
-        try:
-            return self.catalogue.resolve(name)
-        except ArgumentError:
-            return None
 
     def _settings(self, family: str) -> tuple[list[Config], np.ndarray]:
         """The choices of a family's run-time values, as they are and encoded."""

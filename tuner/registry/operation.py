@@ -90,13 +90,17 @@ class Catalogue:
         refusals = (rule.check(problem, instance.config, device) for rule in self.rules(instance.family))
         return next(filter(None, refusals), None)
 
-    def usable(self, name: str, problem: Problem, device: Device) -> Instance | None:
-        """The instance with a stored name, if it still exists and is still valid."""
+    def existing(self, name: str) -> Instance | None:
+        """The instance with a stored name, unless its family has changed so that it has none."""
         try:
-            instance = self.resolve(name)
+            return self.resolve(name)
         except ArgumentError:
             return None
-        return None if self.refusal(problem, instance, device) else instance
+
+    def usable(self, name: str, problem: Problem, device: Device) -> Instance | None:
+        """The instance with a stored name, if it still exists and is still valid."""
+        instance = self.existing(name)
+        return None if instance is None or self.refusal(problem, instance, device) else instance
 
     def default(self, problem: Problem, device: Device) -> Instance:
         refusals = []

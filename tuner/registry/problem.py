@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from tuner.registry.fingerprint import fingerprint
-from tuner.registry.tensors import TensorSpec, dtype_name, stored_bytes, stored_shape
+from tuner.registry.tensors import TensorSpec, dtype_name, dtype_named, stored_bytes, stored_shape
 
 Fill = Callable[[Mapping[str, torch.Tensor]], None]
 
@@ -110,3 +111,19 @@ def _plain(value: Any) -> Any:
     if callable(value):
         return f"{value.__name__}@{fingerprint(value)}"
     raise TypeError(f"a problem's fields must be JSON-able, got a {type(value).__name__}")
+
+
+def problem_from_key(kind: type[Problem], key: str) -> Problem:
+    """The inverse of `problem_key`, for fields that are not functions. It checks nothing, and may raise anything."""
+    return _restore(kind, json.loads(key))
+
+
+def _restore(kind: Any, value: Any) -> Any:
+    kinds = typing.get_args(kind) or (kind,)
+    if isinstance(value, dict):
+        kind = next(each for each in kinds if isinstance(each, type) and is_dataclass(each))
+        hints = typing.get_type_hints(kind)
+        return kind(**{name: _restore(hints[name], each) for name, each in value.items()})
+    if isinstance(value, list):
+        return tuple(_restore(kinds[0], each) for each in value)
+    return dtype_named(value) if torch.dtype in kinds and value else value

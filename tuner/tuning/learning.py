@@ -1,21 +1,14 @@
 """After a run: evidence for the problems that another release tuned, and a new predictor."""
 
-import dataclasses
 import itertools
-import json
-import typing
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
-
-import torch
 
 from tuner.prediction.evidence import FORMAT, leave_evidence
 from tuner.prediction.fitting import refit
 from tuner.registry.device import Device
 from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem, problem_key
-from tuner.registry.tensors import dtype_named
+from tuner.registry.problem import Problem, problem_from_key, problem_key
 from tuner.storage.database import Database
 from tuner.storage.schema import Subject
 
@@ -35,18 +28,7 @@ def _without_evidence(database: Database, catalogue: Catalogue, device: Device) 
     """Those that their keys give back. One with a function among its fields has to be tuned again."""
     for subject in database.evidence.lacking(catalogue.operation.name, device.name, FORMAT):
         with suppress(Exception):  # a problem's class may have changed in any way since
-            problem = _restore(catalogue.operation.problem, json.loads(subject.problem))
+            problem = problem_from_key(catalogue.operation.problem, subject.problem)
             if (problem_key(problem), problem.label) == (subject.problem, subject.label):
                 catalogue.default(problem, device)
                 yield subject, problem
-
-
-def _restore(kind: Any, value: Any) -> Any:
-    kinds = typing.get_args(kind) or (kind,)
-    if isinstance(value, dict):
-        kind = next(each for each in kinds if isinstance(each, type) and dataclasses.is_dataclass(each))
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _restore(hints[name], each) for name, each in value.items()})
-    if isinstance(value, list):
-        return tuple(_restore(kinds[0], each) for each in value)
-    return dtype_named(value) if torch.dtype in kinds and value else value

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from tuner.errors import ArgumentError
 from tuner.prediction.evidence import FORMAT, Outcome, atlas_of, evidence_of
 from tuner.prediction.similarity import FAR, NEAR, describe_problem
 from tuner.registry.family import Instance
@@ -51,6 +50,6 @@ def borrowed_picks(task: Task, candidates: Candidates) -> tuple[list[Pick], bool
 
 def _picks(task: Task, candidates: Candidates, outcomes: Iterator[Outcome]) -> Iterator[Pick]:
     for outcome in outcomes:
-        with suppress(ArgumentError):  # the family has changed since
-            if pick := candidates.most_like(task.catalogue.resolve(outcome.instance), outcome.programs):
-                yield pick
+        instance = task.catalogue.existing(outcome.instance)
+        if instance and (pick := candidates.most_like(instance, outcome.programs)):
+            yield pick
