@@ -14,7 +14,7 @@ import torch
 from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, output_of, processes_with, python
 
 import tuner
-from tuner.measure.gpu_lock import gpu_lock
+from tuner.measure.host_lock import host_lock
 from tuner.workers.helper import helper
 
 FAULTS = {
@@ -117,8 +117,8 @@ def test_the_gpu_lock_admits_one_process_and_survives_its_death():
     name = f"test-{uuid.uuid4().hex}"
     script = f"""
 import time
-from tuner.measure.gpu_lock import gpu_lock
-with gpu_lock({name!r}):
+from tuner.measure.host_lock import host_lock
+with host_lock({name!r}):
     print(flush=True)
     time.sleep(60)
 """
@@ -127,7 +127,7 @@ with gpu_lock({name!r}):
     entered = threading.Event()
 
     def enter():
-        with gpu_lock(name):
+        with host_lock(name):
             entered.set()
 
     threading.Thread(target=enter, daemon=True).start()
@@ -144,7 +144,7 @@ def test_a_run_waits_for_the_gpu_lock_without_timing_out(db):
     arguments = layer_norm_arguments()
     function.tune(*arguments, quiet=True)
     run = threading.Thread(target=lambda: results.append(function.tune(*arguments, force=True, timeout=4, quiet=True)))
-    with gpu_lock(str(torch.cuda.get_device_properties(0).uuid)):
+    with host_lock(str(torch.cuda.get_device_properties(0).uuid)):
         run.start()
         run.join(6)
         assert not results

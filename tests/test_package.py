@@ -13,27 +13,6 @@ from support import ON_GPU, ROOT, output_of, python
 from tuner import ops
 from tuner.cli.workload import read_workload
 
-NOTEBOOK = f"""
-import linecache
-cell = open({str(ROOT / "examples/row_scale.py")!r}).read()
-linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(True), "<cell 1>")
-exec(compile(cell, "<cell 1>", "exec"))
-"""
-
-
-@pytest.mark.parametrize(
-    ("command", "environment"),
-    [([ROOT / "examples/row_scale.py"], {}), (["-c", NOTEBOOK], {"TRITON_INTERPRET": "0"})],
-    ids=["script", "notebook"],
-)
-def test_an_operation_with_no_module_and_no_main_guard_is_tuned_once(command, environment):
-    process = python(*command, **environment)
-    out, err = process.communicate(timeout=300)
-    assert process.returncode == 0, err
-    assert err.count("winner 1: blocks:") == 1 and "failed" not in err
-    # Without the interpreter, CPU tensors go on running on torch.
-    assert out == ("default\n" if environment and not ON_GPU else "tuned\n")
-
 
 def test_a_wheel_holds_tuner_alone_and_tunes_from_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -8,6 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tuner.decorator.autotuned import autotune
+    from tuner.decorator.configs import configs
+    from tuner.decorator.patching import patch
     from tuner.dispatch.dispatcher import Dispatcher
     from tuner.errors import ArgumentError, DatabaseError, NotTunedError, TunerError, TuningError
     from tuner.index_map import IndexMap
@@ -38,10 +41,16 @@ __all__ = [
     "TensorSpec",
     "TunerError",
     "TuningError",
+    "autotune",
+    "configs",
     "configure",
+    "patch",
 ]
 
 _HOMES = {
+    "decorator.autotuned": ("autotune",),
+    "decorator.configs": ("configs",),
+    "decorator.patching": ("patch",),
     "dispatch.dispatcher": ("Dispatcher",),
     "errors": ("ArgumentError", "DatabaseError", "NotTunedError", "TunerError", "TuningError"),
     "index_map": ("IndexMap",),

@@ -34,8 +34,8 @@ def database() -> str:
     return _setting("TUNER_DB") or str(user_data_path("instance-tuner") / "tuner.db")
 
 
-def on_miss() -> str:
-    return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or "predict")
+def on_miss(default: str = "predict") -> str:
+    return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or default)
 
 
 def workers() -> int:

@@ -108,9 +108,7 @@ def problem_from_arguments(catalogue: Catalogue, arguments: argparse.Namespace) 
 
 def problem_from_texts(catalogue: Catalogue, texts: Mapping[str, str]) -> Problem:
     if not hasattr(catalogue.operation.problem, "from_flags"):
-        raise ArgumentError(
-            f"operation: {catalogue.operation.name} takes no flags, since its problem has no from_flags"
-        )
+        raise ArgumentError(f"operation: {catalogue.operation.name} has no from_flags, and so takes no flags")
     flags = {flag.name: flag for flag in flags_of(catalogue)}
     if unknown := [name for name in texts if name not in flags]:
         raise ArgumentError(f"{unknown[0]}: {catalogue.operation.name} has no such field, only {', '.join(flags)}")

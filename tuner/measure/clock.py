@@ -1,11 +1,11 @@
-"""Timing calls: in a CUDA graph on a GPU, by the wall clock on the interpreter. Times are microseconds."""
+"""Timing calls: on a GPU by its events, and by the wall clock on the interpreter. Times are microseconds."""
 
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -43,6 +43,39 @@ class GraphClock:
         events[-1].synchronize()
         # A problem with no elements launches nothing, and no time may be 0.
         return [max(1000 * start.elapsed_time(end), 1) / self._calls for start, end in itertools.pairwise(events)]
+
+
+class ColdClock:
+    """Times launches one by one, each after `reset` and with L2 flushed. A sample is the mean of `launches`."""
+
+    def __init__(self, call: Call, reset: Call, flush: torch.Tensor, launches: int) -> None:
+        self._call, self._reset, self._flush, self._launches = call, reset, flush, launches
+
+    def sample(self, count: int) -> list[float]:
+        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count * self._launches)]
+        stream = torch.cuda.current_stream()
+        self._flush.sum()  # this one lets the host get ahead of the GPU
+        for start, end in pairs:
+            self._reset()
+            self._flush.sum()  # a read leaves no dirty lines for the launch to write back
+            start.record(stream)
+            self._call()
+            end.record(stream)
+        stream.synchronize()
+        times = [max(1000 * start.elapsed_time(end), 0.1) for start, end in pairs]
+        return [statistics.fmean(times[at : at + self._launches]) for at in range(0, len(times), self._launches)]
+
+
+class GivenClock:
+    """A user's `do_bench`, asked once. Its median and its outer quantiles take turns as the samples."""
+
+    def __init__(self, call: Call, do_bench: Callable[..., Any]) -> None:
+        result = do_bench(call, quantiles=(0.5, 0.2, 0.8))
+        milliseconds = result if isinstance(result, Iterable) else [result]
+        self._times = itertools.cycle([max(1000 * float(each), 1e-3) for each in milliseconds])
+
+    def sample(self, count: int) -> list[float]:
+        return list(itertools.islice(self._times, count))
 
 
 class WallClock:

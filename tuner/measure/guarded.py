@@ -7,7 +7,7 @@ from tuner.registry.tensors import TensorSpec
 
 GUARD_BYTES = 64 * 1024
 _POISON = -1  # all bits set: a NaN in every floating-point format
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Guarded:
@@ -19,7 +19,7 @@ class Guarded:
         words = ((offset + spec.span) * size + GUARD_BYTES) // 8 + 1
         self._words = torch.full((words,), _POISON, dtype=torch.int64, device=location)
         self.tensor = self._words.view(spec.dtype).as_strided(spec.shape, spec.strides, offset)
-        self._bits = self.tensor.view(_INTEGERS[size])
+        self._bits = self.tensor.view(INTEGERS[size])
 
     def poison(self) -> None:
         self._bits.fill_(_POISON)

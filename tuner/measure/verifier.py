@@ -22,6 +22,10 @@ class WrongResult(Exception):
     """The candidate ran, and did something that it must not."""
 
 
+class Dissent(WrongResult):
+    """The same, where nothing that later candidates rely on has come to harm."""
+
+
 @dataclass(frozen=True)
 class _Case:
     inputs: Sequence[Guarded]

@@ -92,4 +92,7 @@ class Family:
             if str(given[name]) not in by_text:
                 raise ArgumentError(f"instance: {name} must be one of {', '.join(by_text)}, got {given[name]}")
             resolved[name] = by_text[str(given[name])]
-        return Instance(family=self.name, config=resolved, _traits=self.traits)
+        return self._of(resolved)
+
+    def _of(self, config: Config) -> Instance:
+        return Instance(family=self.name, config=config, _traits=self.traits)

@@ -23,7 +23,12 @@ _MISSING = object()
 
 
 def fingerprint(*roots: Any) -> str:
-    return hashlib.sha256(_Describer().describe(roots).encode()).hexdigest()[:16]
+    return hashlib.sha256(outline(*roots).encode()).hexdigest()[:16]
+
+
+def outline(*roots: Any) -> str:
+    """The text that is digested. A `while` loop shows in it as `While(`, and `tl.dot` as `attr='dot'`."""
+    return _Describer().describe(roots)
 
 
 class _Describer:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tuner.registry.device import Device
 from tuner.registry.family import Config, Instance, Rule
+from tuner.registry.listed import ListedFamily
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 
@@ -66,6 +67,8 @@ class Space:
         self._tables = [
             _Table((name,), np.arange(len(values), dtype=np.int32)[:, None]) for name, values in self._values.items()
         ]
+        if isinstance(self.family, ListedFamily):
+            self._tables = [_Table(tuple(self._values), self.family.points())]
         self.combinations = self.size
         self.refused = [self._apply(rule) for rule in catalogue.rules(family)]
 
@@ -104,7 +107,7 @@ class Space:
 
     def _instance(self, point: list[int]) -> Instance:
         config = {name: values[at] for (name, values), at in zip(self._values.items(), point, strict=True)}
-        return Instance(family=self.family.name, config=config, _traits=self.family.traits)
+        return self.family._of(config)
 
     def holds(self, instance: Instance) -> bool:
         if (instance.family, instance.config.keys()) != (self.family.name, self._values.keys()):

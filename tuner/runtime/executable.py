@@ -11,13 +11,14 @@ from tuner.registry.operation import as_tuple
 from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.registry.problem import Problem, destinations
 from tuner.registry.tensors import TensorSpec
+from tuner.runtime.arguments import with_tensors
 from tuner.runtime.triton_api import Binary, interpret
 
 Tensors = Sequence[torch.Tensor]
 
 # What Inductor's generated code calls. The public forms cost a microsecond or two more each. CPU builds lack some.
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _empty_on_current_device: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
@@ -116,7 +117,7 @@ class CompiledLaunches(Launches):
         return run, arguments, slots
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        if _current_device() != self._location.index:
+        if current_device() != self._location.index:
             with torch.cuda.device(self._location):
                 return self(tensors)
         # torch's allocator orders memory by stream, so the workspace can be let go as soon as it is launched on.
@@ -129,12 +130,30 @@ class CompiledLaunches(Launches):
     def launch(self, tensors: Tensors) -> None:
         """The tensors' device must be the current one."""
         # Given an address and not a tensor, the launcher skips a query of the driver.
-        values = [*map(torch.Tensor.data_ptr, tensors), _current_stream(self._location.index)]
+        values = [*map(torch.Tensor.data_ptr, tensors), current_stream(self._location.index)]
         for run, template, slots in self._steps:
             arguments = template.copy()
             for position, source in slots:
                 arguments[position] = values[source]
             run(*arguments)
+
+
+def bind_launch(
+    launch: Launch, tensors: Mapping[str, torch.Tensor], device: Device, location: torch.device
+) -> Callable[[], None]:
+    """One launch on these very tensors, which tuples and descriptors among its arguments may hold."""
+    if not device.is_gpu:
+        return lambda: interpret(launch, tensors)
+    specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
+    run, arguments, positions = Binary(launch, specs, device).load(location.index, launch.grid)
+    for name, value in with_tensors(launch.args, tensors).items():
+        arguments[positions[name]] = value
+
+    def call() -> None:
+        arguments[positions[""]] = current_stream(location.index)
+        run(*arguments)
+
+    return call
 
 
 def _allocation_strides(spec: TensorSpec) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +13,22 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.autotuner import autotune as triton_autotune
 from triton.runtime.cache import triton_key
-from triton.runtime.errors import OutOfResources
-from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface, create_function_from_signature
 
 from tuner.registry.device import Device
-from tuner.registry.plan import Buffer, Launch
+from tuner.registry.plan import Launch
 from tuner.registry.tensors import TensorSpec
+from tuner.runtime.arguments import with_tensors
 
-__all__ = ["Binary", "OutOfResources", "interpret", "interpreting", "is_kernel", "jit_options", "warm_up"]
+__all__ = ["Autotuner", "Heuristics", "KernelInterface", "OutOfResources", "triton_autotune"]
+
+# The errors by which Triton's own autotuner passes a config over.
+UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 # The interpreter patches `triton.language` and keeps the current program's index in a global.
 _interpreter_lock = threading.Lock()
@@ -38,28 +46,68 @@ def warm_up() -> None:
 
 
 def is_kernel(value: Any) -> bool:
-    return isinstance(value, JITFunction) or type(value).__name__ == "InterpretedFunction"
+    return isinstance(value, JITFunction) or is_interpreted(value)
 
 
-def jit_options(kernel: KernelInterface) -> dict[str, Any]:
-    """The arguments with which `triton.jit` makes this kernel from `kernel.fn`."""
-    given = vars(kernel) if isinstance(kernel, JITFunction) else kernel.kwargs
-    return {name: given[name] for name in ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")}
+def is_interpreted(kernel: Any) -> bool:
+    return type(kernel).__name__ == "InterpretedFunction"
+
+
+def decorator_of(value: Any) -> Callable[[Any], Any] | None:
+    """What makes a kernel, a device function or a compile-time function again from its `fn`. None for other values."""
+    if isinstance(value, ConstexprFunction):
+        return triton.constexpr_function
+    if not is_kernel(value):
+        return None
+    given = {**vars(value), "repr": value._repr} if isinstance(value, JITFunction) else value.kwargs
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "repr")
+    decorator: Any = type(value) if is_gluon(value) else triton.jit
+    return functools.partial(decorator, **{name: given[name] for name in names})
+
+
+def is_gluon(kernel: Any) -> bool:
+    return isinstance(kernel, JITFunction) and kernel.is_gluon()
+
+
+def own_options(kernel: Any) -> dict[str, Any]:
+    """The options under which a `Binary` is the very one that `kernel[grid]` would compile."""
+    debug = getattr(kernel, "debug", None) or triton.knobs.runtime.debug
+    mode = triton.knobs.compilation.instrumentation_mode
+    return {"enable_fp_fusion": None, "debug": debug, "instrumentation_mode": mode}
+
+
+def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
+    """The user's `do_bench`, or the one that Triton makes of `warmup`, `rep` and `use_cuda_graph`."""
+    return autotuner._do_bench
+
+
+def launches_are_watched(kernel: JITFunction) -> bool:
+    """Whether a profiler or a hook expects Triton to tell it of each launch."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook) or kernel.pre_run_hooks)
+
+
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function that takes a grid's three lengths, a stream, these arguments, and then the kernel's own."""
+    run = compiled.run
+    return run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
-    with _interpreter_lock:
-        _interpret(launch, tensors)
+    with mended_interpreter():
+        launch.kernel[launch.grid](**with_tensors(launch.args, tensors))
 
 
-def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
+@contextmanager
+def mended_interpreter() -> Iterator[None]:
     from unittest.mock import patch
 
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
-    options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
-    patch_tensor = interpreter._patch_lang_tensor
+    with _interpreter_lock:
+        options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
+        patch_tensor = interpreter._patch_lang_tensor
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
         # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
@@ -89,11 +137,12 @@ def _interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
         "create_maxnumf": maximum_of_numbers,
     }
     with (
+        _interpreter_lock,
         patch.multiple(builder, options=options, **mended),
         patch.object(interpreter, "_patch_lang_tensor", allow_run_time_loops),
         np.errstate(all="ignore"),
     ):
-        launch.kernel[launch.grid](**_arguments(launch, tensors))
+        yield
 
 
 @dataclass(frozen=True)
@@ -121,7 +170,7 @@ class Binary:
         self._target = GPUTarget(device.backend, device.arch, device.warp_size)
         # Triton's own default for fused multiply-adds changes between versions.
         self._options = {"enable_fp_fusion": True, **launch.options}
-        arguments = _arguments(launch, {name: _Pointer(spec) for name, spec in specs.items()})
+        arguments = with_tensors(launch.args, {name: _Pointer(spec) for name, spec in specs.items()})
         self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(**arguments)
         # Two functions can print alike, so those passed as arguments stand in the key as themselves.
         functions = (self._kernel, *filter(is_kernel, launch.args.values()))
@@ -143,15 +192,14 @@ class Binary:
         """
         if (self.key, index) not in _loaded:
             _loaded.setdefault((self.key, index), self.compile())
-        compiled = _loaded[self.key, index]
-        run = compiled.run
-        head = [*(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None]
+        run, fixed = direct_launch(_loaded[self.key, index])
+        head = [*(*grid, 1, 1)[:3], None, *fixed]
         positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}
         return run, [*head, *self._bound.values()], positions
 
 
 def _source_type(kernel: JITFunction) -> type[ASTSource]:
-    if not kernel.is_gluon():
+    if not is_gluon(kernel):
         return ASTSource
     from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -161,7 +209,3 @@ def _source_type(kernel: JITFunction) -> type[ASTSource]:
 @functools.cache
 def _binder(kernel: JITFunction, target: GPUTarget) -> Callable[..., Any]:
     return create_function_from_signature(kernel.signature, kernel.params, make_backend(target))
-
-
-def _arguments(launch: Launch, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tensors[value.name] if isinstance(value, Buffer) else value for name, value in launch.args.items()}

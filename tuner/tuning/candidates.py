@@ -25,8 +25,7 @@ class Candidates:
         self.pools = {pool.family: pool for pool in pools if pool}
 
     def instance(self, pick: Pick) -> Instance:
-        traits = self._task.catalogue.families[pick.pool.family].traits
-        return Instance(family=pick.pool.family, config=pick.config, _traits=traits)
+        return self._task.catalogue.families[pick.pool.family]._of(pick.config)
 
     def find(self, instance: Instance | None, *, any_run_time: bool = False) -> Pick | None:
         if instance is None or instance.family not in self.pools:

@@ -155,13 +155,13 @@ class _Run:
             self._tried[task.catalogue] += search.tried
             job.new_trials += len(task.searched) - before
             searched = task.elapsed
-            job.outcome = _conclude(task, job.new_trials, changed=len(task.searched) > before)
+            job.outcome = conclude(task, job.new_trials, changed=len(task.searched) > before)
         job.stake = stake(job.request.calls, job.outcome.time_us, task.floor_us())
         if budget:
             budget.settle(claim, finished=job.finished, final_seconds=task.elapsed - searched)
 
 
-def _conclude(task: Task, new_trials: int, *, changed: bool) -> Tuned:
+def conclude(task: Task, new_trials: int, *, changed: bool) -> Tuned:
     stored = incumbent(task)
     if changed or not (task.history.settled and stored and stored.instance):
         hold_final(task)

@@ -23,9 +23,14 @@ Timing = Future[tuple[float, bool]] | Failure
 
 
 class TaskSearch:
-    """`earlier` are the instances that this run has tried on other problems, whose binaries may serve here."""
+    """`earlier` are the instances that this run has tried on other problems, whose binaries may serve here.
 
-    def __init__(self, task: Task, options: Options, earlier: Collection[Instance]) -> None:
+    `cold_starts` are tried first if no other problem has anything to lend.
+    """
+
+    def __init__(
+        self, task: Task, options: Options, earlier: Collection[Instance], cold_starts: Collection[Instance] = ()
+    ) -> None:
         self._task = task
         known = known_instances(task)
         if not task.searched:  # so there is work to come, and the workers can start on it now
@@ -49,7 +54,8 @@ class TaskSearch:
         ).items():
             if pick := candidates.find(task.usable(name)):
                 search.recall(pick, outcome)
-        search.start_with([*filter(None, map(candidates.find, known)), *borrowed])
+        starts = known if borrowed else [*known, *cold_starts]
+        search.start_with([*filter(None, map(candidates.find, starts)), *borrowed])
         if task.searched:
             search.floor = task.floor_us()
         if not task.device.is_gpu:

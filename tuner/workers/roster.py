@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tuner.errors import TuningError
 from tuner.workers.helper import helper
-from tuner.workers.worker import Worker
+from tuner.workers.worker import LocalWorker, Worker
 
 
 class Roster:
     """Each worker has a thread that waits for it, so that the run deals only in futures."""
 
-    def __init__(self) -> None:
-        self.closed = False
-        self._workers: list[Worker] = []
+    def __init__(self, *, local: bool = False) -> None:
+        self.closed, self.local = False, local
+        self._workers: list[Worker | LocalWorker] = []
         self._threads: list[ThreadPoolExecutor] = []
         self._lock = threading.Lock()
 
@@ -21,8 +21,8 @@ class Roster:
         self._threads.append(ThreadPoolExecutor(count, name))
         return self._threads[-1]
 
-    def start_worker(self, *, interpret: bool) -> Worker:
-        worker = Worker(helper(interpret))
+    def start_worker(self, *, interpret: bool) -> Worker | LocalWorker:
+        worker = LocalWorker() if self.local else Worker(helper(interpret))
         with self._lock:
             if not self.closed:
                 self._workers = [*(each for each in self._workers if not each.stopped), worker]

@@ -14,8 +14,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+import torch
+
 from tuner.runtime import triton_api
-from tuner.workers.jobs import WorkerState, classify
+from tuner.workers.jobs import UNSENT, WorkerState, classify, summary
 
 _PR_SET_PDEATHSIG = 1
 
@@ -79,14 +81,18 @@ def _work(connection: Connection) -> None:
     interpret = os.environ["TRITON_INTERPRET"]
     os.environ.clear()
     os.environ.update(environment, TRITON_INTERPRET=interpret)
+    torch.seed()  # a fork has its parent's random state
     state = WorkerState()
     while True:
         message = connection.recv_bytes()
         try:
             job, arguments = pickle.loads(message)
+        except Exception as error:
+            connection.send((UNSENT, f"it cannot be sent to a worker: {summary(error)}", False))
+            continue
+        try:
             with state.exclusive():
                 connection.send(("started", None))
-                outcome = "ok", job(state, *arguments)
+                connection.send(("ok", job(state, *arguments)))
         except Exception as error:
-            outcome = classify(error)
-        connection.send(outcome)
+            connection.send(classify(error))

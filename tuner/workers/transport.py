@@ -1,42 +1,87 @@
 """Sending operations and plans to a worker. These pickles exist only in transit."""
 
+import dis
+import functools
 import io
 import linecache
+import pickle
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import triton
+import triton.language as tl
 
-from tuner.runtime.triton_api import is_kernel, jit_options
+from tuner.runtime.triton_api import decorator_of
+
+_DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    _Pickler(buffer, within_kernel).dump(value)
     return buffer.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    """A kernel is made again on arrival, since the worker may interpret what the caller compiles."""
+    """A kernel is made again on arrival, since the worker may interpret what the caller compiles.
+
+    One that cannot be imported by name travels with all that it calls, which spares each worker the
+    import of its package.
+    """
+
+    def __init__(self, file: io.BytesIO, within_kernel: bool) -> None:
+        super().__init__(file)
+        self._within_kernel = within_kernel
 
     def reducer_override(self, value: Any) -> Any:
-        if not is_kernel(value):
+        if id(value) in _DTYPES:
+            return pkgutil.resolve_name, (f"triton.language:{_DTYPES[id(value)]}",)
+        if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn
-        module = sys.modules.get(function.__module__)
-        importable = function.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
-        if importable and getattr(module, function.__qualname__, None) is value:
+        stays = function.__module__.startswith("triton.") or _calls_itself(function)
+        if _importable(value) and (stays or not self._within_kernel):
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
-        return _kernel, (function, linecache.getlines(function.__code__.co_filename), jit_options(value))
+        if not self._within_kernel:
+            return _arrived, (dumps(value, within_kernel=True),)
+        source = linecache.getlines(function.__code__.co_filename, function.__globals__)
+        return _kernel, (decorator, function, source, _header_globals(function, source))
 
 
-def _kernel(function: Callable[..., None], source: list[str], options: dict[str, Any]) -> Any:
+def _importable(kernel: Any) -> bool:
+    module = sys.modules.get(kernel.fn.__module__)
+    named = kernel.fn.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
+    return named and getattr(module, kernel.fn.__qualname__, None) is kernel
+
+
+def _calls_itself(function: FunctionType) -> bool:
+    steps = dis.get_instructions(function) if function.__name__ in function.__code__.co_names else ()
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == function.__name__ for step in steps)
+
+
+def _header_globals(function: FunctionType, source: list[str]) -> dict[str, Any]:
+    """The globals in defaults and annotations. Triton looks them up, and the function's code does not."""
+    text = "".join(source[function.__code__.co_firstlineno - 1 :][:500])
+    header = re.search(rf"def\s+{function.__name__}\s*\((.*?)\)\s*(->[^\n]*)?:\s*(#[^\n]*)?\n", text, re.DOTALL)
+    names = re.findall(r"[:=]\s*(\w+)", header[1]) if header else []
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+# The same kernel arrives with each job, and what Triton and the binaries know of it hangs on its identity.
+@functools.lru_cache(maxsize=256)
+def _arrived(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
+
+
+def _kernel(decorator: Callable[[Any], Any], function: FunctionType, source: list[str], used: dict[str, Any]) -> Any:
     # Triton reads a kernel's source, and a notebook's cells are in no file.
     name = function.__code__.co_filename
     linecache.cache[name] = (0, None, source, name)
     # Only the globals that it uses have come along, and the interpreter looks for this module among them.
-    function.__globals__["_triton_language"] = triton.language
-    return triton.jit(function, **options)
+    function.__globals__.update(used, _triton_language=triton.language)
+    return decorator(function)

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tuner.errors import TuningError
 from tuner.workers.helper import Helper, import_path
-from tuner.workers.jobs import WorkerState
+from tuner.workers.jobs import UNSENT, WorkerState, classify
 from tuner.workers.transport import dumps
 
 Arguments = ParamSpec("Arguments")
@@ -22,9 +22,10 @@ Result = TypeVar("Result")
 class Failure(Exception):
     """A job failed. `status` and `reason` are those of the trial that it was for."""
 
-    def __init__(self, status: str, reason: str) -> None:
+    def __init__(self, status: str, reason: str, harmless: bool = False) -> None:
         super().__init__(reason)
-        self.status, self.reason = status, reason
+        self.status, self.reason, self.harmless = "error" if status == UNSENT else status, reason, harmless
+        self.unsent = status == UNSENT
 
 
 class Worker:
@@ -56,20 +57,19 @@ class Worker:
         try:
             message = dumps((job, arguments))
         except Exception as error:
-            raise Failure("error", f"it cannot be sent to a worker: {error}") from error
+            raise Failure(UNSENT, f"it cannot be sent to a worker: {error}") from error
         try:
-            status, value = self._exchange(self._connection, message, timeout)
+            status, *details = self._exchange(self._connection, message, timeout)
         except (EOFError, OSError):
             raise Failure("crash", self._obituary(self.stop())) from None
         if status != "ok":
-            raise Failure(status, value)
-        return value
+            raise Failure(status, *details)
+        return details[0]
 
-    def _exchange(self, connection: Connection, message: bytes, timeout: float) -> tuple[str, Any]:
+    def _exchange(self, connection: Connection, message: bytes, timeout: float) -> tuple[Any, ...]:
         connection.send_bytes(message)
-        status, value = connection.recv()
-        if status != "started":
-            return status, value
+        if (answer := connection.recv())[0] != "started":
+            return answer
         if not connection.poll(timeout):
             self.stop()
             return "timeout", f"no answer within {timeout:g} s"
@@ -92,3 +92,22 @@ class Worker:
 
     def __del__(self) -> None:
         self._log.close()
+
+
+class LocalWorker:
+    """Does the jobs in the thread that asks, for what cannot be sent. It has no timeout, and nothing is isolated."""
+
+    stopped = False
+
+    def __init__(self) -> None:
+        self._state = WorkerState()
+
+    def call(self, timeout: float, job: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            with self._state.exclusive():
+                return job(self._state, *arguments)
+        except Exception as error:
+            raise Failure(*classify(error)) from error
+
+    def stop(self) -> None:
+        self.stopped = True

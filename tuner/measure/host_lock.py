@@ -1,4 +1,4 @@
-"""One user of a GPU at a time, among all tuning runs on this host."""
+"""Locks among all threads and processes of this host: one user of a GPU at a time, and one tuner of a kernel."""
 
 import fcntl
 import os
@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def gpu_lock(uuid: str) -> Iterator[None]:
-    """Wait for the GPU's lock and hold it. The kernel lets go of it when the holder dies."""
+def host_lock(name: str) -> Iterator[None]:
+    """Wait for the lock and hold it. Linux lets go of it when the holder dies."""
     # Not TMPDIR, which often differs between the jobs and users of one host.
-    path = f"/tmp/instance-tuner-{uuid}.lock"
+    path = f"/tmp/instance-tuner-{name}.lock"
     # In two steps, since Linux refuses O_CREAT on another user's file in /tmp.
     with suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)
@@ -18,4 +18,7 @@ def gpu_lock(uuid: str) -> Iterator[None]:
         os.close(created)
     with open(path, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile

@@ -1,0 +1,135 @@
+"""Under torch.compile a graph holds one config: the stored one, or a predicted one."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import LOCATION, ON_GPU
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, tuned, vector
+
+import tuner
+from tuner.decorator import patching
+from tuner.decorator.choosing import choose
+from tuner.decorator.kernel import Kernel
+from tuner.registry.device import INTERPRETER
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    torch.compiler.reset()
+
+
+@JITFunction
+def reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
+    """What it adds tells which config ran."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)
+
+
+def nearest_block():
+    """Options by which the block nearest to the length is the fastest."""
+    seen = []
+
+    def do_bench(call, quantiles):
+        call()
+        return [1 + seen[-1]] * 3
+
+    def hook(args, reset_only=False):
+        return reset_only or seen.append(abs(args["n"] - args["BLOCK"]))
+
+    return {"pre_hook": hook, "do_bench": do_bench, "verify": False}
+
+
+def wrapped(kernel):
+    def function(x):
+        y, n = torch.empty_like(x), x.shape[0]
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, n)
+        return y - x
+
+    return function
+
+
+def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_winner(db, monkeypatch):
+    if not ON_GPU:  # nothing is launched here, and the workers can interpret
+        monkeypatch.setattr(Kernel, "place", lambda self: (INTERPRETER, LOCATION))
+    kernel, graphs = tuned(blocks(16, 32, 64), reveal, **nearest_block()), []
+    for n in (30, 60):
+        choose(kernel._kernel, kernel._kernel.call(over(n), (vector(n), vector(n), n), {}))
+
+    def backend(graph, inputs):
+        [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]
+        [config] = kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
+        graphs.append(config)
+        return lambda *inputs: [config.kwargs["BLOCK"]]
+
+    compiled = torch.compile(wrapped(kernel), backend=backend, fullgraph=True, dynamic=True)
+    assert [compiled(vector(n)) for n in (29, 30, 31, 60, 30)] == [32, 32, 32, 64, 32]
+    assert len(graphs) == 2 and len(trials(db)) == 6
+
+
+def test_on_the_interpreter_and_with_a_configs_hook_the_call_runs_between_graphs():
+    kernel = tuned(blocks(32, 64, pre_hook=lambda args: None))
+    tuner.configure(on_miss="predict")
+    torch.compile(launch, backend="eager")(kernel)
+    assert kernel.best_config is kernel.configs[0]
+
+
+@pytest.mark.gpu
+def test_inductor_runs_the_stored_or_predicted_config_and_benchmarks_nothing(db, monkeypatch):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def bench(self, *args, **kwargs):
+        assert "reveal" not in self.fn.__name__ and "add_one" not in self.fn.__name__
+        return 1.0
+
+    monkeypatch.setattr(CachingAutotuner, "bench", bench)
+    monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
+    even = triton.heuristics({"EVEN": lambda args: args["BLOCK"] > 16})
+    kernel = tuned(blocks(16, 32, 64), even(reveal), **nearest_block())
+    above = triton.heuristics({"n": lambda args: args["x"].shape[0]})(kernel)
+    for n in (30, 60):
+        wrapped(kernel)(vector(n))
+    compiled = torch.compile(wrapped(kernel), fullgraph=True)
+    assert [compiled(vector(n)).unique().item() for n in (30, 60, 61, 30)] == [32, 64, 64, 32]
+    y = vector(60)
+    torch.compile(lambda x, y: above[(4,)](x, y), fullgraph=True)(vector(60), y)
+    assert y[0] == 65 and len(trials(db)) == 6
+
+    refusing = tuned(listed(DOUBLED, RIGHT, RIGHT))
+    with pytest.warns(UserWarning, match="refused"):
+        launch(refusing)
+    for n in (100, 5000):
+        assert torch.compile(wrapped(refusing), fullgraph=True, dynamic=False)(vector(n)).unique().item() == 1
+
+
+@pytest.mark.gpu
+def test_descriptors_and_triton_ops_are_traced(monkeypatch):
+    monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
+    for name in ("wrap_triton", "capture_triton"):
+        monkeypatch.setattr(torch.library, name, torch.library.wrap_triton, raising=False)
+    patching._replace_wrap_triton(torch)
+    kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
+
+    @torch.library.triton_op("tuner_tests::reveal", mutates_args=())
+    def operation(x: torch.Tensor) -> torch.Tensor:
+        return wrapped(torch.library.wrap_triton(kernel))(x)
+
+    assert operation(vector(30))[0] == 32 == torch.compile(lambda x: operation(x), fullgraph=True)(vector(30))[0]
+
+    described = tuned(blocks(8, 16), from_descriptor, verify=False, key=[])
+
+    def function(x):
+        y = torch.empty(32, device="cuda")
+        described[(1,)](TensorDescriptor.from_tensor(x, [32]), y)
+        return y
+
+    assert torch.equal(function(vector(64)), torch.compile(function, fullgraph=True)(vector(64)))
+
+
+@JITFunction
+def from_descriptor(source, y, BLOCK: tl.constexpr):
+    tl.store(y + tl.arange(0, 32), source.load([0]) + BLOCK)

@@ -1,0 +1,123 @@
+"""What one config did to a call's tensors, and how that differs from what another did."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tuner.measure.compare import ACCUMULATION, mismatch
+from tuner.measure.guarded import INTEGERS
+from tuner.measure.replica import Changes, HookedPlan, Replica
+
+_CHUNK = 2**25  # elements compared at a time, which bounds the memory of their float64 forms
+_MARKER = 0.4375  # every floating-point format holds it
+_TF32_EPSILON, _BF16_EPSILON = 2**-10, 2**-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks:
+    """How the results of a user's kernel are verified."""
+
+    verify: bool
+    reference: Callable[[dict[str, Any]], Mapping[str, torch.Tensor]] | None
+    tolerance: float | None
+    multiplies: bool  # it has a `tl.dot`, and so may round its intermediate values to the operands' dtype
+    loops: bool  # it has a `while`, and so may spin on an integer that it was given
+
+
+@dataclass(frozen=True)
+class Written:
+    """One tensor after a run, flat."""
+
+    values: torch.Tensor
+    mask: torch.Tensor  # the elements that it is known to have written
+    complete: bool = False  # whether it is known to have written no others
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tensors: dict[str, Written]
+    strays: bool
+
+
+def marker(tensor: torch.Tensor) -> float:
+    return _MARKER if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 3
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(INTEGERS[tensor.itemsize])
+
+
+def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
+    return bits(tensor) == bits(torch.full((1,), value, dtype=tensor.dtype, device="cpu")).item()
+
+
+class Judge:
+    def __init__(self, replica: Replica, checks: Checks) -> None:
+        self.replica, self.checks = replica, checks
+        floats = [torch.finfo(each.dtype).eps for each in replica.start.values() if each.is_floating_point()]
+        self._operands = min(max([_TF32_EPSILON, *floats]), _BF16_EPSILON) if checks.multiplies else 0
+
+    def run(
+        self, plan: HookedPlan, fills: Mapping[str, float] | None = None
+    ) -> tuple[Changes, dict[str, torch.Tensor]]:
+        seen = []
+        self.replica.reset(fills)
+        self.replica.bind(plan)(lambda: seen.append(self.replica.changes(keep=fills or ())))
+        return seen[0]
+
+    def outcome(self, plan: HookedPlan, outputs: Collection[str] = ()) -> Outcome:
+        """A second run, over markers, shows which elements of `outputs` are written, even with what they held."""
+        changes, values = self.run(plan)
+        tensors = {name: Written(values[name], mask) for name, mask in changes.masks.items()}
+        if outputs:
+            _, marked = self.run(plan, {name: marker(self.replica.start[name]) for name in outputs})
+            for name in outputs:
+                tensors[name] = self.overwritten(tensors.get(name) or self.untouched(name), marked[name])
+        return Outcome(tensors, changes.strays)
+
+    def overwritten(self, plain: Written, marked: torch.Tensor) -> Written:
+        """It is complete unless the markers have had a say in the values, as they do where a kernel accumulates."""
+        mark = marker(marked)
+        mask = plain.mask | ~holds(marked, mark) | holds(plain.values, mark)
+        merged = torch.where(mask, bits(marked), bits(plain.values)).view(marked.dtype)
+        return Written(plain.values, mask, complete=not self.difference(Written(merged, mask), plain))
+
+    def untouched(self, name: str) -> Written:
+        values = self.replica.start[name].reshape(-1)
+        return Written(values, torch.zeros_like(values, dtype=torch.bool))
+
+    def difference(self, actual: Written, expected: Written, *, referenced: bool = False) -> str | None:
+        """Why the values disagree, or None. Two configs both round, so they may differ by twice what one may."""
+        got, wanted = actual.values, expected.values
+        if got.dtype == wanted.dtype and torch.equal(bits(got), bits(wanted)):
+            return None
+        tolerance = self.checks.tolerance
+        if tolerance is None and got.is_floating_point():
+            epsilon = torch.finfo(got.dtype).eps
+            tolerance = ACCUMULATION + (epsilon if referenced else 2 * max(epsilon, self._operands))
+        among = actual.mask | expected.mask
+        for start in range(0, len(got), _CHUNK):
+            a, b, mask = (each[start : start + _CHUNK] for each in (got, wanted, among))
+            if not a.is_floating_point():
+                a, b = bits(a), bits(b.to(a.dtype))
+            elif a.itemsize == 1:  # torch has no arithmetic for fp8
+                a = a.float()
+            b = b.double() if a.is_floating_point() else b
+            if fault := mismatch(a, b, exact=False, tolerance=tolerance, among=mask):
+                return f"{fault} (counting from element {start})" if start else fault
+        return None
+
+    def fault(self, outcome: Outcome, standard: Outcome, names: Collection[str], referenced: bool) -> str | None:
+        """The first way in which the named tensors fall short of the standard's."""
+        whose = "the reference" if referenced else "the baseline"
+        for name in (name for name in names if name in outcome.tensors or name in standard.tensors):
+            actual, expected = (each.tensors.get(name) or self.untouched(name) for each in (outcome, standard))
+            if actual.complete and expected.complete and (missing := int((expected.mask & ~actual.mask).sum())):
+                return f"{name} has {missing} of {len(actual.mask)} elements left unwritten, which {whose} writes"
+            if fault := self.difference(actual, expected, referenced=referenced):
+                return f"{name} {fault}"
+        if outcome.strays and not standard.strays:
+            return f"it writes outside its tensors, in their storage, where {whose} does not"
+        return None
