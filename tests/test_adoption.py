@@ -70,21 +70,22 @@ import triton, triton.language as tl, tuner
 def step(values):
     return values + {}
 
-@tuner.autotune([triton.Config(dict(BLOCK=size)) for size in (64, 128)], ["n"], reference=lambda a: dict(y=a["x"] + {}))
+@tuner.autotune([triton.Config(dict(BLOCK=size)) for size in {}], ["n"], reference=lambda a: dict(y=a["x"] + {}))
 @triton.jit
 def kernel(x, y, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + at, step(tl.load(x + at, at < n)), at < n)
 """
     names = {"__name__": "__main__"}
-    for amount in (2, 1):
-        text, file = cell.format(amount, amount), f"<cell {amount}>"
+    for amount, sizes in ((2, (64, 128)), (1, (64,)), (1, (64, 128))):  # a longer list is no edit of the code
+        text, file = cell.format(amount, sizes, amount), f"<cell {amount} {len(sizes)}>"
         monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
         exec(compile(text, file, "exec"), names)
         y = vector()
         names["kernel"][(2,)](vector(), y, 100)
         assert torch.equal(y, vector() + amount)
     assert [trial.reason for trial in trials(db)] == [None] * 4
+    assert len({trial.fingerprint for trial in trials(db)}) == 2
 
 
 def test_patch_leaves_to_triton_what_it_cannot_tune(monkeypatch):

@@ -360,3 +360,12 @@ def test_16_threads_tune_once_and_all_use_that_winner(db, tunings):
     with ThreadPoolExecutor(16) as threads:
         assert len(set(threads.map(work, range(16)))) == 1
     assert len(tunings) == 1 and len(trials(db)) == 3
+
+
+def test_a_hook_may_refer_to_values_that_contain_themselves():
+    def hook(args, reset_only=False):
+        return loop, hooks
+
+    loop, hooks = [], {hook}
+    loop.append(loop)
+    assert tuned(blocks(32), pre_hook=hook)._kernel.fingerprint != tuned(blocks(32))._kernel.fingerprint

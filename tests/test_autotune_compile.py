@@ -23,11 +23,13 @@ def fresh_dynamo(monkeypatch, tmp_path):
     torch.compiler.reset()
 
 
-@JITFunction
-def reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
+def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
     """What it adds tells which config ran."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)
+
+
+reveal = JITFunction(_reveal)  # Dynamo knows no interpreted kernel
 
 
 def nearest_block():
@@ -56,6 +58,7 @@ def wrapped(kernel):
 def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_winner(db, monkeypatch):
     if not ON_GPU:  # nothing is launched here, and the workers can interpret
         monkeypatch.setattr(Kernel, "place", lambda self: (INTERPRETER, LOCATION))
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     kernel, graphs = tuned(blocks(16, 32, 64), reveal, **nearest_block()), []
     for n in (30, 60):
         choose(kernel._kernel, kernel._kernel.call(over(n), (vector(n), vector(n), n), {}))
@@ -130,6 +133,6 @@ def test_descriptors_and_triton_ops_are_traced(monkeypatch):
     assert torch.equal(function(vector(64)), torch.compile(function, fullgraph=True)(vector(64)))
 
 
-@JITFunction
+@triton.jit
 def from_descriptor(source, y, BLOCK: tl.constexpr):
     tl.store(y + tl.arange(0, 32), source.load([0]) + BLOCK)

@@ -20,10 +20,11 @@ from typing import Any
 _OPAQUE = ("torch", "triton", "numpy", "tuner.registry", "tuner.errors")
 _CLASS_BOOKKEEPING = ("_abc_impl", "_is_protocol")
 _MISSING = object()
+_IN_SET = -1  # the members of a set have no order, so each is described afresh
 
 
 def fingerprint(*roots: Any) -> str:
-    return hashlib.sha256(outline(*roots).encode()).hexdigest()[:16]
+    return _digest(outline(*roots))
 
 
 def outline(*roots: Any) -> str:
@@ -31,17 +32,35 @@ def outline(*roots: Any) -> str:
     return _Describer().describe(roots)
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, within: frozenset[tuple[int, int]] = frozenset()) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._within = within
 
     def describe(self, value: Any) -> str:
         if value is None or isinstance(value, bool | int | float | complex | str | bytes | range):
             return ascii(value)
+        # A value that leads back to itself, with nothing new on the way, would never end.
+        step = id(value), _IN_SET if isinstance(value, set | frozenset) else len(self._seen)
+        if step in self._within:
+            return "@"
+        outer, self._within = self._within, self._within | {step}
+        try:
+            return self._parts(value)
+        finally:
+            self._within = outer
+
+    def _parts(self, value: Any) -> str:
         if isinstance(value, tuple | list):
             return f"[{','.join(map(self.describe, value))}]"
         if isinstance(value, set | frozenset):
-            return f"{{{','.join(sorted(map(fingerprint, value)))}}}"
+            sets = frozenset(step for step in self._within if step[1] == _IN_SET)
+            digests = (_digest(_Describer(sets).describe((each,))) for each in value)
+            return f"{{{','.join(sorted(digests))}}}"
         if isinstance(value, Mapping):
             return self.describe(list(value.items()))
         if isinstance(value, enum.Enum):
@@ -135,7 +154,15 @@ def _syntax(function: FunctionType) -> ast.AST | None:
     nodes: list[Any] = [
         n for n in by_line.get(code.co_firstlineno, ()) if getattr(n, "name", "<lambda>") == code.co_name
     ]
-    return ast.Module(body=nodes, type_ignores=[]) if nodes else None
+    return ast.Module(body=list(map(_without_tuners, nodes)), type_ignores=[]) if nodes else None
+
+
+def _without_tuners(node: Any) -> Any:
+    """The decorators above `jit` hold a kernel's configs, and are no part of its code."""
+    decorators = getattr(node, "decorator_list", ())
+    names = [ast.unparse(getattr(each, "func", each)) for each in decorators] if len(decorators) > 1 else []
+    first = next((at for at, name in enumerate(names) if name.endswith("jit")), 0)
+    return type(node)(**dict(ast.iter_fields(node)) | {"decorator_list": decorators[first:]}) if first else node
 
 
 def _dump(node: Any) -> str:

@@ -1,0 +1,146 @@
+"""Run kernels of published packages under `tuner.patch()` and without it: `python results/packages.py OUT.csv`.
+
+It needs liger-kernel, fla-core and mamba-ssm. Only the Triton kernels of mamba-ssm run, so its CUDA extension need
+not be built.
+"""
+
+import csv
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import tuner
+from tuner.storage.database import Database
+
+
+def random(*shape, dtype=torch.bfloat16, scale=1.0):
+    return (scale * torch.randn(shape, device="cuda")).to(dtype).requires_grad_()
+
+
+def with_gradients(function, *tensors):
+    output = function(*tensors)
+    output = output[0] if isinstance(output, tuple) else output
+    return [output, *torch.autograd.grad(output, tensors, torch.randn_like(output))]
+
+
+def liger_dyt():
+    from liger_kernel.ops.dyt import LigerDyTFunction
+
+    return with_gradients(LigerDyTFunction.apply, random(512, 8192), random(1), random(8192), random(8192))
+
+
+def liger_mlp():
+    from liger_kernel.ops.mlp import LigerMLPFunction
+
+    weights = (random(*shape, scale=0.05) for shape in ((1024, 512), (1024, 512), (512, 1024)))
+    return with_gradients(LigerMLPFunction.apply, random(2, 256, 512), *weights)
+
+
+def fla_softmax():
+    from fla.ops.utils.logsumexp import logsumexp_fwd
+    from fla.ops.utils.softmax import softmax_bwd, softmax_fwd
+
+    x = random(1024, 256).detach()
+    probabilities = softmax_fwd(x)
+    return [probabilities, softmax_bwd(probabilities, torch.randn_like(probabilities)), logsumexp_fwd(x)]
+
+
+def fla_hgrn():
+    from fla.ops.hgrn import fused_recurrent_hgrn
+
+    return with_gradients(
+        lambda x, g: fused_recurrent_hgrn(x, torch.nn.functional.logsigmoid(g)),
+        random(2, 256, 512),
+        random(2, 256, 512),
+    )
+
+
+def fla_chunk_states():
+    from fla.ops.common.chunk_h import chunk_fwd_h
+
+    k, v = (random(1, 512, 4, 64, scale=0.3).detach() for _ in range(2))
+    lengths = torch.tensor([0, 100, 300, 512], device="cuda")
+    return list(chunk_fwd_h(k=k, v=v, output_final_state=True, cu_seqlens=lengths))
+
+
+def mamba_scan():
+    # The package's own __init__ imports the CUDA extension.
+    sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    def scan(x, dt, a, b, c):
+        return mamba_chunk_scan_combined(x, dt - 3, -a.exp(), b, c, chunk_size=128, dt_softplus=True)
+
+    states = (random(2, 512, 1, 64, scale=0.3) for _ in range(2))
+    return with_gradients(scan, random(2, 512, 8, 64), random(2, 512, 8), random(8, dtype=torch.float32), *states)
+
+
+PACKAGES = {
+    "liger-kernel": [liger_dyt, liger_mlp],
+    "fla-core": [fla_softmax, fla_hgrn, fla_chunk_states],
+    "mamba-ssm": [mamba_scan],
+}
+
+
+def run(package, folder, patched):
+    if patched:
+        tuner.patch()
+    for case in PACKAGES[package]:
+        torch.manual_seed(0)
+        tuner.configure(db=f"{folder}/{case.__name__}.db")
+        start = time.perf_counter()
+        try:
+            with warnings.catch_warnings(record=True) as said:
+                torch.save([each.detach().cpu() for each in case()], f"{folder}/{case.__name__}-{patched}.pt")
+        except Exception:
+            traceback.print_exc()
+        print(f"{case.__name__}, patched {patched}: {time.perf_counter() - start:.1f} s")
+        for each in said:
+            print(f"  {str(each.message)[:700]}")
+
+
+def compare(package, folder):
+    for patched in ("1", ""):
+        subprocess.run([sys.executable, __file__, package, folder, patched], check=False)
+    for name in (case.__name__ for case in PACKAGES[package]):
+        files = [f"{folder}/{name}-{patched}.pt" for patched in (True, False)]
+        if not all(map(os.path.exists, files)):
+            yield package, version(package), name, "failed", "", "", ""
+            continue
+        pairs = zip(*map(torch.load, files), strict=True)
+        error = max(float((own.double() - other).norm() / other.double().norm()) for own, other in pairs)
+        database = Database(f"{folder}/{name}.db")
+        for subject, winner in reversed(database.winners()):
+            trials = database.history(subject, [winner.fingerprint]).trials
+            kernel, tried = re.sub(r".*\.", "", subject.operation), sum(each.stage == "search" for each in trials)
+            yield (
+                package,
+                version(package),
+                name,
+                kernel,
+                tried,
+                sum(each.status == "wrong" for each in trials),
+                f"{error:.1e}",
+            )
+
+
+if __name__ == "__main__" and len(sys.argv) == 4:
+    run(*sys.argv[1:3], bool(sys.argv[3]))
+elif __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor() as threads:
+        tables = list(threads.map(lambda package: list(compare(package, temporary)), PACKAGES))
+    heading = "package", "version", "case", "kernel", "configs_tried", "refused", "largest_relative_rms_difference"
+    with Path(sys.argv[1]).open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([heading, *(row for table in tables for row in table)])
+    print(Path(sys.argv[1]).read_text())
