@@ -219,6 +219,15 @@ def test_heuristics_above_and_below_keywords_defaults_and_none_hold_on_hits(tuni
     assert tunings == ["HAS_BIAS=False fp32", "HAS_BIAS=True fp32"] and inner.fn is below
 
 
+def test_a_heuristic_may_give_a_variable_and_an_option():
+    rules = {"scale": lambda args: args["n"] - 29, "num_warps": lambda args: 1 + args["n"] % 2}
+    kernel = tuned(blocks(64, 128), triton.heuristics(rules)(scaled), key=[])
+    for n in (30, 31, 33, 34, 45) * 2:
+        y = vector(n)
+        compiled = kernel[over(n)](vector(n), y, n)
+        assert torch.equal(y, vector(n) * (n - 29)) and (not ON_GPU or compiled.metadata.num_warps == 1 + n % 2)
+
+
 def test_hits_follow_what_triton_specialises_on():
     @triton.jit
     def fill(y, value, shift, n, BLOCK: tl.constexpr, SCALE: tl.constexpr = 1):

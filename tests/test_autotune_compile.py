@@ -23,13 +23,14 @@ def fresh_dynamo(monkeypatch, tmp_path):
     torch.compiler.reset()
 
 
-def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
+def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
     """What it adds tells which config ran."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)
 
 
-reveal = JITFunction(_reveal)  # Dynamo knows no interpreted kernel
+# Dynamo knows no interpreted kernel.
+reveal = triton.heuristics({"EVEN": lambda args: args["BLOCK"] > 16})(JITFunction(_reveal))
 
 
 def nearest_block():
@@ -67,6 +68,7 @@ def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_win
         [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]
         [config] = kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
         graphs.append(config)
+        assert kernel.best_config.kwargs.items() < config.kwargs.items()
         return lambda *inputs: [config.kwargs["BLOCK"]]
 
     compiled = torch.compile(wrapped(kernel), backend=backend, fullgraph=True, dynamic=True)
@@ -91,8 +93,7 @@ def test_inductor_runs_the_stored_or_predicted_config_and_benchmarks_nothing(db,
 
     monkeypatch.setattr(CachingAutotuner, "bench", bench)
     monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
-    even = triton.heuristics({"EVEN": lambda args: args["BLOCK"] > 16})
-    kernel = tuned(blocks(16, 32, 64), even(reveal), **nearest_block())
+    kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
     above = triton.heuristics({"n": lambda args: args["x"].shape[0]})(kernel)
     for n in (30, 60):
         wrapped(kernel)(vector(n))

@@ -244,3 +244,17 @@ def test_a_prediction_passes_over_a_config_that_does_not_compile():
     kernel = tuned(listed(REFUSES, RIGHT))
     launch(kernel)
     assert kernel.best_config.kwargs["FAULT"] == RIGHT
+
+
+@pytest.mark.gpu
+def test_a_config_that_goes_wrong_only_in_a_later_run_is_refused(db):
+    runs = []
+
+    def flaky(args):
+        runs.append(1)
+        if len(runs) > 2:  # a job unpickles the hook anew, and its first two runs are the trial's check
+            args["x"][3] += 1
+
+    fast = {"do_bench": lambda call, quantiles: 1.0, "reference": plus_one}
+    with pytest.warns(UserWarning, match="in a later run"):
+        launch(tuned([*blocks(16, 32, 128), *blocks(64, pre_hook=flaky)], **fast))

@@ -18,7 +18,7 @@ def shifted(values, BY: tl.constexpr):
 
 
 @triton.jit
-def add_one(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = RIGHT):
+def add_one(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = 0):
     tl.static_assert(FAULT != 7, "this config refuses to compile")
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = shifted(tl.load(x + at, at < n), 1)

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tuner import settings
 from tuner.decorator.choosing import Choice, choose
 from tuner.decorator.kernel import Kernel
-from tuner.decorator.launcher import Describer, Entry, Launcher, describer, entry_for, remember, through_triton
+from tuner.decorator.launcher import Describer, Entry, describer, entry_for, hooked_entry, remember, through_triton
 from tuner.decorator.tracing import Pins, Traceable, traced_launch
 from tuner.errors import ArgumentError
 from tuner.runtime.triton_api import KernelInterface, is_interpreted, triton_autotune
@@ -81,7 +81,7 @@ class Autotuned(KernelInterface):
         own = kernel.autotuner
         self.fn, self.base_fn, self.arg_names, self.keys = own.fn, own.base_fn, own.arg_names, own.keys
         self.cache: dict[Hashable, triton.Config] = {}
-        self._kernel, self._pins = kernel, Pins(kernel)
+        self._kernel, self._pins = kernel, Pins(kernel, self)
         self._entries: dict[Hashable, tuple[triton.Config, Entry]] = {}
         self._provisional: dict[Hashable, Choice] = {}
         _everyone.add(self)
@@ -116,10 +116,6 @@ class Autotuned(KernelInterface):
     def _describe(self) -> Describer:
         return describer(self._kernel.jit, self.keys)
 
-    @functools.cached_property
-    def _launcher(self) -> Launcher:
-        return Launcher(self._kernel.jit)
-
     def _wrapped(self, wrap_triton: Callable[[Any], Any]) -> Any:
         """What `torch.library.wrap_triton` gives under `patch()`. It returns its argument while nothing is traced."""
         if (
@@ -135,19 +131,24 @@ class Autotuned(KernelInterface):
             cache.clear()
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        key, values, named = self._describe(*args, **kwargs)
         try:
-            key, values, named = self._describe(*args, **kwargs)
             hit = self._entries.get(key)
-        except TypeError:  # an argument has no hash, or the call is wrong: the checks will say which
+        except TypeError:  # an argument has no hash
             key = hit = None
-            named = {}
         if hit is None:
-            return self._miss(key, named, grid, args, kwargs)
+            return self._miss(key, grid, args, kwargs, values, named)
         self.best_config, entry = hit
         return entry(grid, args, kwargs, values, named)
 
     def _miss(
-        self, key: Hashable, named: dict[str, Any], grid: Any, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        key: Hashable,
+        grid: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        values: list[Any],
+        named: dict[str, Any],
     ) -> Any:
         kernel, choice = self._kernel, self._choice(grid, args, kwargs)
         config = self.best_config = choice.config
@@ -160,10 +161,10 @@ class Autotuned(KernelInterface):
                 if everything.get(name) is not None:
                     everything[name].zero_()
         if config.pre_hook or kernel.heuristics:
-            entry = self._hooked(config)
-            compiled = entry(grid, args, kwargs, [], named)
+            entry = hooked_entry(kernel.jit, config, kernel.heuristics, kwargs, named)
+            compiled = entry(grid, args, kwargs, values, named)
         else:
-            compiled = through_triton(kernel.jit, grid, args, {**kwargs, **added})
+            compiled = through_triton(kernel.jit, grid, args, dict(kwargs, **added))
             entry = entry_for(kernel.jit, compiled, added, named)
         if key is not None and not choice.provisional:
             remember(self._entries, key, (config, entry))
@@ -188,21 +189,6 @@ class Autotuned(KernelInterface):
             return Choice(self.cache[key])
         finally:
             call.release()
-
-    def _hooked(self, config: triton.Config) -> Entry:
-        """The hook and the heuristics run on every call, and may change what is launched."""
-        names, added, hook = self.arg_names, config.all_kwargs(), config.pre_hook
-        heuristics, launcher = self._kernel.heuristics, self._launcher
-
-        def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *_: Any) -> Any:
-            named = dict(zip(names, args, strict=False), **kwargs, **added)
-            if hook:
-                hook({**named, "grid": grid, "warmup": False})
-            for name, heuristic in heuristics:
-                named[name] = heuristic(named)
-            return launcher(grid, named)
-
-        return entry
 
 
 def _forget_all() -> None:

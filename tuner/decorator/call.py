@@ -24,7 +24,6 @@ Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
 _ALSO_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # even where the kernel has such a parameter
 
 
-@functools.lru_cache(maxsize=4096)
 def layout(strides: tuple[int, ...]) -> str:
     """The order of the dims in memory, and whether the innermost has gaps. No length has a say in it."""
     dims = [dim for dim, stride in enumerate(strides) if stride]
@@ -41,12 +40,7 @@ class Call:
     ) -> None:
         self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
         self._parameters = _parameters(jit.fn)
-        if len(args) > len(self._parameters):
-            raise TypeError(f"{jit.fn.__name__}() takes {len(self._parameters)} arguments, got {len(args)}")
-        self.given = dict(zip(self._parameters, args, strict=False))
-        if twice := self.given.keys() & kwargs:
-            raise TypeError(f"{jit.fn.__name__}() got multiple values for argument {min(twice)!r}")
-        self.given |= kwargs
+        self.given = dict(zip(self._parameters, args, strict=False), **kwargs)
         self.arguments = self._bound(self.given)
         self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
 

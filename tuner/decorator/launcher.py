@@ -2,30 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import triton
 
-from tuner.decorator.call import layout
+from tuner.decorator.call import Heuristics, layout
 from tuner.runtime.arguments import is_holder, leaves
 from tuner.runtime.executable import current_device, current_stream
-from tuner.runtime.triton_api import direct_launch, is_interpreted, launches_are_watched, mended_interpreter
+from tuner.runtime.triton_api import direct_launch, is_interpreted, launch_watchers, mended_interpreter
 
 CACHED_CALLS = 4096
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
+Value = TypeVar("Value")
 
 _UNSET = object()
 
 # A loop over the arguments would cost more than the launch, so each kernel gets a function with this for each of them.
 _STEP = """
-    if (_t_type := _t_type_of({name})) is _t_tensor or _t_type is _t_parameter:
-        _t_value{at} = {name}.data_ptr()
-        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.is_cuda, _t_layout({name}.stride())
-    elif _t_type is _t_int and -0x80000000 <= {name} <= 0x7FFFFFFF:
+    if (_t_type := _t_type_of({name})) is _t_int and -0x40000000 < {name} < 0x40000000:
         _t_value{at}, _t_kind{at} = {name}, 2 if {name} == 1 else not {name} & 15
+    elif _t_type is _t_tensor or _t_type is _t_parameter:
+        _t_value{at} = {name}.data_ptr()
+        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.is_cuda, _t_layouts[{name}.stride()]
     else:
         _t_value{at}, _t_kind{at} = {name}, _t_kind({name})"""
 _EXACT_STEP = """
@@ -38,13 +40,18 @@ def describe({parameters}**_t_options):{steps}
     return (_t_device(), {kinds}*_t_options.items()), [{values}], {{{named}}}"""
 
 
+class _Layouts(dict[tuple[int, ...], str]):
+    def __missing__(self, strides: tuple[int, ...]) -> str:
+        return remember(self, strides, layout(strides))
+
+
 def describer(jit: Any, keys: Collection[str] = ()) -> Describer:
     """A function of a call's arguments. It gives a cache key, the values to launch with, and the arguments by name.
 
     The key holds all that decides the binary, the tensors' layouts, and the values of `keys`.
     """
     parameters = inspect.signature(jit.fn).parameters
-    constants = {name for name, each in parameters.items() if "constexpr" in str(each.annotation)}
+    constants = _constants(jit)
     steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
     source = _DESCRIBER.format(
         parameters="".join(f"{name}=_t_unset, " for name in parameters),
@@ -57,10 +64,16 @@ def describer(jit: Any, keys: Collection[str] = ()) -> Describer:
     )
     helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": _UNSET}
     device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
-    helpers |= {"layout": layout, "kind": _kind, "exact": _exact, "device": device}
+    helpers |= {"layouts": _Layouts(), "kind": _kind, "exact": _exact, "device": device}
     scope = {f"_t_{name}": each for name, each in helpers.items()}
     exec(source, scope)
-    return scope["describe"]  # type: ignore[return-value]
+    describe: Any = scope["describe"]
+    describe.__qualname__ = jit.fn.__name__  # for the error of a call with wrong arguments
+    return describe
+
+
+def _constants(jit: Any) -> set[str]:
+    return {name for name, each in inspect.signature(jit.fn).parameters.items() if "constexpr" in str(each.annotation)}
 
 
 def _kind(value: Any) -> Any:
@@ -104,17 +117,18 @@ def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[
     if not hasattr(compiled, "function") or torch.version.hip or not on_gpu:
         return slow
     parameters = inspect.signature(jit.fn).parameters
-    unset = [name for name, each in named.items() if each is _UNSET or name in added]
+    unset = [name for name in parameters if named[name] is _UNSET or name in added]
     supplied = {name: added.get(name, parameters[name].default) for name in unset}
-    filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied]
-    (run, fixed), index = direct_launch(compiled), current_device()
+    # The launcher reads no constant, so any value may hold its place.
+    filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied.keys() - _constants(jit)]
+    (run, fixed), index, watched = direct_launch(compiled), current_device(), launch_watchers(jit)
 
     def direct(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
-        if launches_are_watched(jit):
+        if watched():
             return slow(grid, args, kwargs)
         for at, value in filled:
             values[at] = value
-        if callable(grid):
+        if type(grid) is not tuple and callable(grid):
             named.update(supplied)
             grid = grid(named)
         rank = len(grid)
@@ -124,27 +138,45 @@ def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[
     return direct
 
 
-def remember(entries: dict[Hashable, Any], key: Hashable, entry: Any) -> None:
+def hooked_entry(
+    jit: Any, config: triton.Config, heuristics: Heuristics, given: Mapping[str, Any], named: Mapping[str, Any]
+) -> Entry:
+    """For a config with a hook, or heuristics below the decorator. They run on each call, and may change the binary."""
+    added, hook = config.all_kwargs(), config.pre_hook
+    known = {name: each for name, each in given.items() if name not in named} | added
+    absent = {name: _UNSET for name, each in named.items() if each is _UNSET and name not in added}
+    holders = [name for name, each in named.items() if hook and (is_holder(each) or isinstance(each, tuple))]
+    variables = {name: at for at, name in enumerate(named) if name not in _constants(jit)}
+    moving = [(name, variables[name]) for name, _ in heuristics if name in variables]
+    entries: dict[Hashable, Entry] = {}
+
+    def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
+        for name in absent:
+            del named[name]
+        named.update(known)
+        if hook:
+            hook({**named, "grid": grid, "warmup": False})
+        found = {}
+        for name, heuristic in heuristics:
+            named[name] = found[name] = heuristic(named)
+        kinds = found
+        if moving or holders:
+            kinds = found | {name: _kind(named[name]) for name in holders}
+            for name, at in moving:
+                values[at], kinds[name] = found[name], _kind(found[name])
+            kwargs = kwargs | found
+        if direct := entries.get(key := (*kinds.values(),)):
+            return direct(grid, args, kwargs, values, named)
+        compiled = through_triton(jit, grid, args, {**kwargs, **added, **found})
+        constant = {name: each for name, each in found.items() if name not in variables}
+        remember(entries, key, entry_for(jit, compiled, added | constant, absent | named))
+        return compiled
+
+    return entry
+
+
+def remember(entries: dict[Any, Value], key: Hashable, value: Value) -> Value:
     if len(entries) >= CACHED_CALLS:
         entries.clear()
-    entries[key] = entry
-
-
-class Launcher:
-    """What `jit[grid](**kwargs)` does, at less cost to the host."""
-
-    def __init__(self, jit: Any) -> None:
-        self._jit, self._describe = jit, describer(jit)
-        self._entries: dict[Hashable, Entry] = {}
-
-    def __call__(self, grid: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            key, values, named = self._describe(**kwargs)
-            entry = self._entries.get(key)
-        except TypeError:  # an argument has no hash
-            return through_triton(self._jit, grid, (), kwargs)
-        if entry is not None:
-            return entry(grid, (), kwargs, values, named)
-        compiled = through_triton(self._jit, grid, (), kwargs)
-        remember(self._entries, key, entry_for(self._jit, compiled, {}, named))
-        return compiled
+    entries[key] = value
+    return value

@@ -28,8 +28,8 @@ _latest = threading.local()
 class Pins:
     """For each config that a graph uses, an attribute with a `triton.autotune` of that config alone."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, owner: Any) -> None:
+        self.kernel, self._owner = kernel, owner
 
     def pin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """The attribute for a call with fake tensors and symbolic numbers, or None if no graph can hold it."""
@@ -40,7 +40,7 @@ class Pins:
         with kernel.lock, torch.utils._python_dispatch._disable_current_modes():
             example = map_leaves(traced.given, lambda _, leaf: _example(leaf))
             call = kernel.call(None, list(example.values())[: len(args)], {name: example[name] for name in kwargs})
-            config = choose(kernel, call).config
+            config = self._owner.best_config = choose(kernel, call).config
             if len(kernel.autotuner.configs) > 1:
                 _guard(kernel, traced, call, config)
         name = f"config_{id(config)}"

@@ -9,7 +9,7 @@ import torch
 
 from tuner.measure.bench import BaseBench
 from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, WallClock
-from tuner.measure.judge import Checks, Judge
+from tuner.measure.judge import Checks, Judge, Outcome
 from tuner.measure.replica import HookedPlan, Replica, Setup
 from tuner.measure.snapshot import Snapshot
 from tuner.measure.verifier import Dissent
@@ -18,7 +18,7 @@ from tuner.registry.device import Device
 
 _FLUSHES = 5  # times the size of L2
 _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
-_RACE_SECONDS = 0.02
+_RACE_SECONDS = 0.01
 
 Decided = tuple[Sequence[Any], Verdict]  # the panel's plans, and their verdict
 
@@ -64,11 +64,23 @@ class CallBench(BaseBench):
     def _verify(self, plan: HookedPlan, repeats: int) -> None:
         if self._standard is None:
             return self.screen(plan)
-        deadline = time.monotonic() + _RACE_SECONDS
-        with self._replica.watched():
-            for run in range(1 + repeats):
-                if fault := self._standard.fault(self._judge.outcome(plan, self._standard.outputs)):
-                    raise Dissent(f"{fault}, in run {run + 1}" if run else fault)
+        standard, replica, passed = self._standard, self._replica, set()
+
+        def judge(outcome: Outcome, when: str) -> None:
+            if fault := standard.fault(outcome):
+                raise Dissent(fault + when)
+
+        def look() -> None:
+            if (checksum := replica.checksum()) not in passed:
+                judge(Outcome.of(*replica.changes()), ", in a later run")
+                passed.add(checksum)
+
+        with replica.watched():
+            judge(self._judge.outcome(plan, standard.outputs), "")
+            launch, deadline = replica.bind(plan), time.monotonic() + _RACE_SECONDS
+            for _ in range(repeats if self._device.is_gpu else 0):  # the interpreter has no races
+                replica.reset()
+                launch(look)
                 if time.monotonic() > deadline:
                     break
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -40,6 +40,10 @@ class Outcome:
     tensors: dict[str, Written]
     strays: bool
 
+    @classmethod
+    def of(cls, changes: Changes, values: Mapping[str, torch.Tensor]) -> Self:
+        return cls({name: Written(values[name], mask) for name, mask in changes.masks.items()}, changes.strays)
+
 
 def marker(tensor: torch.Tensor) -> float:
     return _MARKER if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 3
@@ -69,13 +73,13 @@ class Judge:
 
     def outcome(self, plan: HookedPlan, outputs: Collection[str] = ()) -> Outcome:
         """A second run, over markers, shows which elements of `outputs` are written, even with what they held."""
-        changes, values = self.run(plan)
-        tensors = {name: Written(values[name], mask) for name, mask in changes.masks.items()}
+        outcome = Outcome.of(*self.run(plan))
+        tensors = outcome.tensors
         if outputs:
             _, marked = self.run(plan, {name: marker(self.replica.start[name]) for name in outputs})
             for name in outputs:
                 tensors[name] = self.overwritten(tensors.get(name) or self.untouched(name), marked[name])
-        return Outcome(tensors, changes.strays)
+        return outcome
 
     def overwritten(self, plain: Written, marked: torch.Tensor) -> Written:
         """It is complete unless the markers have had a say in the values, as they do where a kernel accumulates."""

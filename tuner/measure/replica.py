@@ -105,6 +105,9 @@ class Replica:
         flat = {name: mask.reshape(-1) for (name, mask), flag in zip(masks.items(), changed, strict=True) if flag}
         return Changes(flat, strays), {name: self.now[name].reshape(-1).clone() for name in {*flat, *keep}}
 
+    def checksum(self) -> int:
+        return int(self._work.view(torch.int64).sum())
+
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Only a fault that leaves the pristine copy alone lets the worker go on."""

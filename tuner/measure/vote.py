@@ -135,8 +135,7 @@ def _roles(judge: Judge, plans: Sequence[HookedPlan], probe_integers: bool) -> t
             fills = [marker(tensor)] if tensor.is_floating_point() else [0, marker(tensor)][: 2 - judge.checks.loops]
             for fill in fills:
                 changes, values = judge.run(plan, {name: fill})
-                others = Outcome({other: Written(values[other], mask) for other, mask in changes.masks.items()}, False)
-                read = judge.fault(others, plain, start.keys() - {name}, False)
+                read = judge.fault(Outcome.of(changes, values), plain, start.keys() - {name}, False)
                 if name not in plain.tensors and holds(values[name], fill).all():
                     inputs += [name] * bool(read)
                     break

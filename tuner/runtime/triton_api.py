@@ -1,5 +1,6 @@
 """The one module that touches Triton's private interfaces. They are the same from 3.6 to 3.9."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -81,16 +82,30 @@ def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
     return autotuner._do_bench
 
 
-def launches_are_watched(kernel: JITFunction) -> bool:
-    """Whether a profiler or a hook expects Triton to tell it of each launch."""
-    hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook) or kernel.pre_run_hooks)
+def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
+    """A function whose result is true while a profiler or a hook expects Triton to tell it of each launch."""
+    runtime, before = triton.knobs.runtime, kernel.pre_run_hooks
+    return lambda: before or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook)
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A function that takes a grid's three lengths, a stream, these arguments, and then the kernel's own."""
-    run = compiled.run
-    return run, (compiled.function, compiled.packed_metadata, None, None, None)
+    """A function that takes a grid's three lengths, a stream, these arguments, and then the kernel's own.
+
+    For a kernel with no scratch memory, `run` only rearranges its arguments, in a way that each
+    version has of its own. So it is watched doing that once, and passed over from then on.
+    """
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    if type(run).__name__ != "CudaLauncher" or any(getattr(run, name, 0) for name in needs):
+        return run, fixed
+    spy, own = copy.copy(run), object()
+    seen: list[Any] = []
+    spy.launch = lambda *arguments: seen.extend(arguments[4:])
+    spy(1, 1, 1, 0, *fixed, own)
+    *between, last = seen
+    if last is own:
+        return run.launch, tuple(between)
+    return lambda x, y, z, stream, *arguments: run.launch(x, y, z, stream, *between, arguments), ()
 
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:

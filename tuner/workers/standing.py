@@ -50,10 +50,9 @@ def standing_crew(device: Device, location: torch.device, name: str, fingerprint
     with standing.lock:
         if standing.timer:
             standing.timer.cancel()
-        surroundings = dict(os.environ), import_path(), os.getcwd()
-        if surroundings != standing.surroundings or standing.fingerprints.get(name, fingerprint) != fingerprint:
+        if _surroundings() != standing.surroundings or standing.fingerprints.get(name, fingerprint) != fingerprint:
             standing.dismiss()
-        standing.surroundings, standing.fingerprints[name] = surroundings, fingerprint
+        standing.fingerprints[name] = fingerprint
         crew = standing.crew = standing.crew or _crew(device, location, Roster())
         try:
             yield crew
@@ -61,6 +60,7 @@ def standing_crew(device: Device, location: torch.device, name: str, fingerprint
         except BaseException:
             standing.dismiss()
             raise
+        standing.surroundings = _surroundings()  # only now, since a tuning's own imports add to the environment
         standing.timer = threading.Timer(IDLE_SECONDS, standing.retire)
         standing.timer.daemon = True
         standing.timer.start()
@@ -71,6 +71,10 @@ def local_crew(device: Device, location: torch.device) -> Iterator[Crew]:
     """A crew of this process's own threads."""
     with closing(Roster(local=True)) as roster:
         yield _crew(device, location, roster)
+
+
+def _surroundings() -> object:
+    return dict(os.environ), import_path(), os.getcwd()
 
 
 def _crew(device: Device, location: torch.device, roster: Roster) -> Crew:
