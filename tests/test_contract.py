@@ -32,6 +32,10 @@ SMALL = {
         {"shape": "16x9x13", "metric": "chebyshev", "layout": "column_major"},
         {"shape": "5x18x10", "metric": "minkowski", "p": "1.5", "dtype": "fp16"},
     ],
+    "pairwise_distance_bwd": [
+        {"shape": "13x20x8", "dtype": "bf16"},
+        {"shape": "19x8x5", "metric": "euclidean", "wrt": "b", "layout": "column_major"},
+    ],
     "norm_bwd_gamma_beta": [
         {"shape": "37x24", "dtype": "bf16"},
         {"shape": "9x13", "dtype": "fp16", "out_dtype": "fp32"},
@@ -59,6 +63,11 @@ LARGE = {
         {"shape": "1024x1024x1024"},
         {"shape": "64x64x4096", "layout": "column_major", "dtype": "bf16"},
         {"shape": f"{2**20}x{2**20}x2"},
+    ],
+    "pairwise_distance_bwd": [
+        {"shape": "1024x1024x1024"},
+        {"shape": "4096x64x64", "metric": "sqeuclidean", "wrt": "b", "dtype": "bf16"},
+        {"shape": f"{2**20}x2x{2**20}"},
     ],
     "norm_bwd_gamma_beta": [
         {"shape": "4096x768", "dtype": "bf16"},
@@ -139,7 +148,8 @@ def test_every_distance_and_convolution_has_a_triton_default(data):
         "shape": shape(*(draw(0, 1, 3, 32, 1021, 48000) for _ in "mnk")),
         "layout": draw("row_major", "column_major"),
     }
-    for catalogue, flags in ((CONV, convolution), (DISTANCE, distance)):
+    gradient = catalogues()["pairwise_distance_bwd"], distance | {"wrt": draw("a", "b")}
+    for catalogue, flags in ((CONV, convolution), (DISTANCE, distance), gradient):
         each = problem(catalogue, dtype=dtype, **flags)
         for device in (H100, MI300):
             assert catalogue.plan(each, catalogue.default(each, device), device).launches

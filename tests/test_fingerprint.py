@@ -116,6 +116,7 @@ def test_the_built_in_families_keep_theirs():
         "conv2d_bwd_weight": "17d5ed 7b2c34 e4b5c0 5c3e38 1bade3",
         "norm_bwd_gamma_beta": "45c822 c39b06",
         "pairwise_distance": "dc8856 3d6dcc 07cf31",
+        "pairwise_distance_bwd": "5d3613 f0d766",
         "reduce": "188cc0 719312 b4d7c5",
         "transfer": "575f5b 3758e6 47bb66",
     }

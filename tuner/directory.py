@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tuner import ops
-from tuner.dispatch.dispatcher import Dispatcher
+from tuner.dispatch.dispatcher import Dispatcher, made
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
+from tuner.runtime.triton_api import is_kernel
 
 ENTRY_POINTS = "instance_tuner.operations"
 
@@ -30,7 +31,7 @@ def dispatchers() -> dict[str, Dispatcher]:
 
 
 def include(target: str) -> None:
-    """Add the dispatchers of a module, given by its name or its file."""
+    """Add the dispatchers of a module, given by its name or its file. A workload can then name its kernels too."""
     path = Path(target)
     is_file = path.suffix == ".py"
     if is_file and not path.is_file():
@@ -51,8 +52,9 @@ def catalogues() -> dict[str, Catalogue]:
 
 
 def catalogue_named(name: str) -> Catalogue:
-    for known, each in dispatchers().items():
-        if _folded(known) == _folded(name):
+    """Failing those, the last dispatcher of that name that this process has made."""
+    for each in (*dispatchers().values(), *reversed(made)):
+        if _folded(each.operation.name) == _folded(name):
             return _catalogue(each.operation)
     known = ", ".join(dispatchers())
     raise ArgumentError(f"operation: expected one of {known}, or one that --import adds, got {name!r}")
@@ -60,8 +62,8 @@ def catalogue_named(name: str) -> Catalogue:
 
 def _add(known: dict[str, Dispatcher], source: Any, blamed: str) -> None:
     found = [each for each in (source, *vars(source).values()) if isinstance(each, Dispatcher)]
-    if not found:
-        raise ArgumentError(f"{blamed} defines no tuner.Dispatcher")
+    if not found and not any(map(is_kernel, vars(source).values())):
+        raise ArgumentError(f"{blamed} defines no tuner.Dispatcher, and no @triton.jit function")
     for each in found:
         name = each.operation.name
         same = next((other for taken, other in known.items() if _folded(taken) == _folded(name)), None)

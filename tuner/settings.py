@@ -1,7 +1,9 @@
 """Settings: `configure` first, then the environment, then the defaults."""
 
+import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from platformdirs import user_data_path
 
@@ -13,15 +15,23 @@ _overrides: dict[str, str] = {}
 _listeners: list[Callable[[], None]] = []
 
 
-def configure(*, db: str | os.PathLike[str] | None = None, on_miss: str | None = None) -> None:
-    """Override `TUNER_DB` and `TUNER_ON_MISS` in this process, and forget the choices made so far.
+def configure(
+    *,
+    db: str | os.PathLike[str] | None = None,
+    on_miss: str | None = None,
+    record: str | os.PathLike[str] | None = None,
+) -> None:
+    """Override `TUNER_DB`, `TUNER_ON_MISS` and `TUNER_RECORD` in this process, and forget the choices made so far.
 
     A setting that is not given stays as it is; an empty string hands it back to the environment.
+    The calls that were recorded so far are written to their file.
     """
     if on_miss is not None:
         _overrides["TUNER_ON_MISS"] = on_miss and _miss_policy("on_miss", on_miss)
     if db is not None:
         _overrides["TUNER_DB"] = os.fspath(db)
+    if record is not None:
+        _overrides["TUNER_RECORD"] = os.fspath(record) and os.path.abspath(os.path.expanduser(record))
     for listener in _listeners:
         listener()
 
@@ -34,8 +44,13 @@ def database() -> str:
     return _setting("TUNER_DB") or str(user_data_path("instance-tuner") / "tuner.db")
 
 
-def on_miss() -> str:
-    return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or "predict")
+def on_miss(default: str = "predict") -> str:
+    return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or default)
+
+
+def record() -> Path | None:
+    text = _setting("TUNER_RECORD")
+    return _absolute(text) if text else None
 
 
 def workers() -> int:
@@ -49,6 +64,12 @@ def workers() -> int:
 
 def _setting(name: str) -> str:
     return _overrides.get(name) or os.environ.get(name, "").strip()
+
+
+@functools.cache
+def _absolute(text: str) -> Path:
+    """Taken once, so that a process which changes its folder goes on with the same file."""
+    return Path(text).expanduser().resolve()
 
 
 def _miss_policy(name: str, text: str) -> str:

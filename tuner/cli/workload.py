@@ -9,6 +9,7 @@ from typing import Any
 from tuner.cli.flags import problem_from_texts
 from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
 from tuner.directory import catalogue_named
+from tuner.dispatch.records import is_record, parse_record, restore_problem
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
@@ -16,7 +17,8 @@ from tuner.tuning.run import Request
 
 MOST_BYTES = 4 * 2**20
 
-Rows = Iterator[tuple[int, list[tuple[str, str]]]]  # a line number, and that row's fields with their texts
+Cells = list[tuple[str, str]]  # a row's fields with their texts
+Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its cells or its record
 
 
 def read_workload(path: Path) -> list[Request]:
@@ -26,7 +28,7 @@ def read_workload(path: Path) -> list[Request]:
     with blaming(path):
         for line, cells in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
             try:
-                request = _request(cells)
+                request = _recorded(cells) if isinstance(cells, dict) else _request(cells)
             except ArgumentError as error:
                 raise BadLine(line, error) from None
             key = request.catalogue, request.problem
@@ -52,10 +54,16 @@ def _json_rows(text: str) -> Rows:
             row = None
         if not isinstance(row, dict):
             raise BadLine(number, "expected one JSON object on each line")
-        yield number, [(name, "" if value is None else str(value)) for name, value in row.items()]
+        yield number, row if is_record(row) else [(name, "" if v is None else str(v)) for name, v in row.items()]
 
 
-def _request(cells: list[tuple[str, str]]) -> Request:
+def _recorded(row: dict[str, Any]) -> Request:
+    operation, key, calls = parse_record(row)
+    catalogue = catalogue_named(operation)
+    return Request(catalogue, restore_problem(catalogue.operation.problem, key), calls)
+
+
+def _request(cells: Cells) -> Request:
     fields: dict[str, str] = {}
     for heading, cell in cells:
         name, text = field_name(heading), cell.strip()

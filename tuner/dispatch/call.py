@@ -34,6 +34,8 @@ def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, A
             raise ArgumentError(f"{name}: expected a tensor on a GPU or the CPU, got one on {tensor.device}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ArgumentError(f"{name}: expected a plain strided tensor, got a sparse or nested one")
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise ArgumentError(f"{name}: expected a plain tensor, got one inside a transform of torch.func")
         if tensor.is_neg():
             raise ArgumentError(f"{name}: its negation is lazy, so call resolve_neg() on it first")
     problem = operation.problem.from_call(*args, **kwargs)

@@ -5,20 +5,24 @@ import inspect
 import operator
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tuner import settings
 from tuner.dispatch.call import Call, parse_call
 from tuner.dispatch.destinations import Run, guard_destinations
+from tuner.dispatch.recording import recorder
 from tuner.dispatch.selection import Selection, Selector
 from tuner.errors import ArgumentError, NotTunedError, TuningError
+from tuner.registry.device import Device
 from tuner.registry.family import Instance
-from tuner.registry.operation import Catalogue, Operation
+from tuner.registry.operation import TORCH, Catalogue, Operation
+from tuner.registry.problem import problem_key
 from tuner.registry.space import ValidInstances
 from tuner.runtime.devices import running_device
 from tuner.runtime.executable import Tensors, bind
@@ -27,9 +31,12 @@ from tuner.tuning.options import SAMPLERS, TIMEOUT_SECONDS, Options
 from tuner.tuning.result import Tuned
 
 CACHED_CALLS = 4096
+MEASURED = ("tuned", "shipped")  # the sources that are no miss
 
 _requires_grad = operator.attrgetter("requires_grad")
 _database = functools.lru_cache(maxsize=8)(Database)
+
+made: list["Dispatcher"] = []  # in this process, in order
 
 
 class Dispatcher:
@@ -38,13 +45,20 @@ class Dispatcher:
     It takes the arguments of the problem's `from_call`, and `instance=` to force an instance.
     """
 
+    # The same call through `torch.library`, which torch can trace and differentiate. It comes back here to launch.
+    _through_library: Callable[..., Any] | None = None
+
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
+        self._settings = operation.settings
         self._catalogue = Catalogue(operation)
         self._selector = Selector(self._catalogue)
         self._cache: dict[Hashable, Run] = {}
-        self._miss_lock = threading.RLock()
+        self._warmed: dict[tuple[str, Device], Selection] = {}
+        # One for all of an operation's dispatchers, since tuning under it makes them all forget.
+        self._miss_lock: Any = next((e._miss_lock for e in made if e.operation is operation), threading.RLock())
         settings.on_configure(self._forget)
+        made.append(self)
 
         signature = inspect.signature(operation.problem.from_call)
         forced = inspect.Parameter("instance", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -52,18 +66,27 @@ class Dispatcher:
         self.__name__, self.__doc__ = operation.name, operation.problem.from_call.__doc__
 
     def __call__(self, *args: Any, instance: Instance | str | None = None, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():  # it cannot follow a launch by address, so the call runs between two graphs
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(self.operation.name, *args, *kwargs.values())
+        if is_dynamo_compiling():
+            if self._through_library:
+                return self._through_library(*args, instance=instance, **kwargs)
+            # It cannot follow a launch by address, so the call runs between two graphs.
             return torch.compiler.disable(self.__call__)(*args, instance=instance, **kwargs)
         tensors: list[Tensor] = []
         try:
-            key = _key(args, kwargs, instance, tensors, self.operation.settings)
+            key = _key(args, kwargs, instance, tensors, self._settings)
             run = self._cache.get(key)
         except (TypeError, RuntimeError):  # unhashable, or not a strided tensor: the checks will say which
+            if self._through_library and torch.compiler.is_compiling():  # `torch.export`, whose tensors have no address
+                return self._through_library(*args, instance=instance, **kwargs)
             key = run = None
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if run is None:
             run = self._miss(key, parse_call(self.operation, args, kwargs), instance)
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
+            if self._through_library and kwargs.get("out") is None:
+                return self._through_library(*args, instance=instance, **kwargs)
             outputs = _NoGradient.apply(self.operation.name, run, *tensors)
         else:
             outputs = run(tensors)
@@ -78,7 +101,8 @@ class Dispatcher:
         """What the database now says for these arguments, and so what the next such call runs."""
         call = parse_call(self.operation, args, kwargs)
         with self._miss_lock:
-            self._cache.pop(_key(args, kwargs, None, [], self.operation.settings), None)
+            self._cache.pop(_key(args, kwargs, None, [], self._settings), None)
+            self._warmed.pop(_place(call), None)
             return self._select(call)
 
     def tune(
@@ -107,6 +131,7 @@ class Dispatcher:
     def _forget(self) -> None:
         with self._miss_lock:
             self._cache.clear()
+            self._warmed.clear()
 
     def _select(self, call: Call) -> Selection:
         return self._selector.select(call.problem, running_device(call.location), _database(settings.database()))
@@ -120,7 +145,9 @@ class Dispatcher:
         try:
             [outcome] = tune([request], [call.location], _database(settings.database()), options, quiet=quiet)
         finally:
-            self._forget()
+            for each in made:
+                if each.operation is self.operation:
+                    each._forget()
         if isinstance(outcome, TuningError):
             raise outcome
         if not quiet:
@@ -141,6 +168,8 @@ class Dispatcher:
                 run = guard_destinations(run, problem, call.given)
             if call.order != tuple(range(len(call.order))):
                 run = _reordered(run, call.order)
+            if path := settings.record():
+                run = recorder.counted(run, path, self.operation.name, problem_key(problem))
             if key is not None:
                 if len(self._cache) >= CACHED_CALLS:
                     del self._cache[next(iter(self._cache))]
@@ -148,8 +177,10 @@ class Dispatcher:
             return run
 
     def _choose(self, call: Call) -> Selection:
+        if self._warmed and (warmed := self._warmed.get(_place(call))):
+            return warmed
         policy, selection = settings.on_miss(), self._select(call)
-        if selection.source == "tuned" or running_device(call.location).backend == "cpu":
+        if selection.source in MEASURED or running_device(call.location).backend == "cpu":
             return selection
         if policy == "error":
             raise NotTunedError(f"{self.operation.name} is not tuned for {call.problem.label}: {selection.reason}")
@@ -158,9 +189,16 @@ class Dispatcher:
             return self._select(call)
         return selection
 
+    def _warm(self, call: Call, selection: Selection) -> None:
+        """Load the selection's binaries, and keep to it, though another process may change the predictions."""
+        with self._miss_lock:
+            self._bind_choice(call, selection)
+            self._warmed[_place(call)] = selection
+
     def _bind(self, call: Call, instance: Instance) -> Run:
         problem, device = call.problem, running_device(call.location)
-        return bind(problem, self._catalogue.plan(problem, instance, device), device, call.location, call.given)
+        run = bind(problem, self._catalogue.plan(problem, instance, device), device, call.location, call.given)
+        return _without_autocast(run, call.location.type) if instance == TORCH else run
 
     def _bind_choice(self, call: Call, selection: Selection) -> Run:
         try:
@@ -188,8 +226,30 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: 
     return tuple(key)
 
 
+def _place(call: Call) -> tuple[str, Device]:
+    return problem_key(call.problem), running_device(call.location)
+
+
 def _reordered(run: Run, order: tuple[int, ...]) -> Run:
     return lambda tensors: run([tensors[at] for at in order])
+
+
+def _without_autocast(run: Run, device_type: str) -> Run:
+    """Autocast would change the dtypes in torch's implementation, and in no other instance."""
+
+    def plain(tensors: Tensors) -> Tensors:
+        if not torch.is_autocast_enabled(device_type):
+            return run(tensors)
+        with torch.autocast(device_type, enabled=False):
+            return run(tensors)
+
+    return plain
+
+
+def _refuse_tangents(name: str, *values: Any) -> None:
+    for value in values:
+        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(f"{name} has no forward-mode derivative")
 
 
 class _NoGradient(torch.autograd.Function):

@@ -109,8 +109,12 @@ def _plain(value: Any) -> Any:
         values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
         return {field.name: each for field, each in values.items() if each != field.default}
     if callable(value):
-        return f"{value.__name__}@{fingerprint(value)}"
+        return function_key(value)
     raise TypeError(f"a problem's fields must be JSON-able, got a {type(value).__name__}")
+
+
+def function_key(function: Any) -> str:
+    return f"{function.__name__}@{fingerprint(function)}"
 
 
 def problem_from_key(kind: type[Problem], key: str) -> Problem:
@@ -126,4 +130,4 @@ def _restore(kind: Any, value: Any) -> Any:
         return kind(**{name: _restore(hints[name], each) for name, each in value.items()})
     if isinstance(value, list):
         return tuple(_restore(kinds[0], each) for each in value)
-    return dtype_named(value) if torch.dtype in kinds and value else value
+    return (dtype_named(value) or value) if torch.dtype in kinds and isinstance(value, str) else value
