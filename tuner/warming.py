@@ -1,0 +1,58 @@
+"""Doing, before the first call, all that would make a workload's calls wait."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import wait
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from tuner import settings
+from tuner.cli.workload import read_workload
+from tuner.dispatch.call import Call
+from tuner.dispatch.dispatcher import made
+from tuner.prediction.plans import try_plan
+from tuner.registry.device import Device
+from tuner.registry.family import Instance
+from tuner.registry.operation import Catalogue
+from tuner.registry.problem import Problem
+from tuner.runtime.devices import running_device
+from tuner.workers.compilers import Compilers
+from tuner.workers.roster import Roster
+
+# About what starting the workers costs. Binaries that Triton's cache holds are loaded well within it.
+ALONE_SECONDS = 5.0
+
+
+def warmup(workload: str | os.PathLike[str]) -> None:
+    """Choose, compile and load an instance for each problem of a workload file, on the current GPU.
+
+    Calls with those problems then compile nothing. A miss is treated as in a call: under the
+    policy `error` it raises here, and under `tune` it is tuned here.
+    """
+    location = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = running_device(location)
+    calls = [
+        (dispatcher, Call(request.problem, location, (), ()))
+        for request in read_workload(Path(workload))
+        for dispatcher in made
+        if dispatcher.operation is request.catalogue.operation
+    ]
+    left = [(dispatcher, call, dispatcher._choose(call)) for dispatcher, call in calls]
+    deadline = time.monotonic() + ALONE_SECONDS
+    while left and time.monotonic() < deadline:
+        dispatcher, call, selection = left.pop()
+        dispatcher._warm(call, selection)
+    compile_all([(each._catalogue, call.problem, selection.instance) for each, call, selection in left], device)
+    for dispatcher, call, selection in left:
+        dispatcher._warm(call, selection)
+
+
+def compile_all(choices: Sequence[tuple[Catalogue, Problem, Instance]], device: Device) -> None:
+    """Leave the binaries in Triton's cache, on all cores. One that fails here is reported when it is loaded."""
+    with closing(Roster()) as roster:
+        compilers = Compilers(roster, settings.workers())
+        plans = [(problem, try_plan(catalogue, problem, instance, device)) for catalogue, problem, instance in choices]
+        wait([future for problem, plan in plans if plan for future in compilers.compile(problem, plan, device)])
