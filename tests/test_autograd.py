@@ -139,7 +139,7 @@ def second_derivative(x):
         ("metric minkowski", lambda x: ops.pairwise_distance(x, x, "minkowski", p=3)),
         ("pairwise_distance_bwd", second_derivative),
         ("conv2d_bwd_weight", lambda x: ops.conv2d_bwd_weight(x[None, None], (1, 1, 1, 1), x[None, None])),
-        ("transfer", lambda x: ops.transfer(x.detach(), out=x * 2)),
+        ("transfer with out=", lambda x: ops.transfer(x.detach(), out=x * 2)),
     ],
 )
 def test_a_backward_pass_with_no_derivative_raises(words, function):

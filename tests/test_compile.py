@@ -70,7 +70,9 @@ def test_an_exported_program_holds_every_operation():
             return every_operation(*arguments)
 
     first, second = ([each.cpu() for each in arguments_of(4)] for _ in range(2))
-    assert_alike(torch.export.export(Model(), tuple(first)).module()(*second), every_operation(*second))
+    program = torch.export.export(Model(), tuple(first))
+    assert all(f"tuner.{name}." in program.graph_module.code for name in ops.__all__)
+    assert_alike(program.module()(*second), every_operation(*second))
 
 
 @pytest.mark.usefixtures("on_a_gpu_or_torch")

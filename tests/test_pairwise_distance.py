@@ -11,7 +11,9 @@ from support import (
     DISTANCE,
     H100,
     LOCATION,
+    MI300,
     ON_GPU,
+    compile_instance,
     family_defaults,
     interpretable,
     output_of,
@@ -23,6 +25,7 @@ from support import (
 from views import FLOATS, views
 
 from tuner import ArgumentError, ops
+from tuner.directory import catalogue_named
 from tuner.instances.pairwise_distance.problem import METRICS, DistanceProblem, eager, reference
 from tuner.registry.problem import problem_key
 from tuner.registry.space import ValidInstances
@@ -170,3 +173,20 @@ def test_a_split_sum_is_bitwise_repeatable():
     assert DISTANCE.default(DistanceProblem.from_call(a, b), DEVICE).config["split"] > 1
     first = ops.pairwise_distance(a, b)
     assert all(torch.equal(ops.pairwise_distance(a, b), first) for _ in range(50))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (5, 19, 6)])
+def test_the_gradient_takes_empty_matrices_views_and_splits(m, n, k):
+    a, b, dy = randn(m, 2 * k + 1, dtype=torch.float16)[:, 1::2], randn(k, n).t(), randn(1, n).expand(m, n)
+    expected = (dy[:, :, None] * 2 * (a[:, None] - b)).sum(1)
+    for split in (1, 3) if n > 16 else (1,):
+        instance = f"plain:m_slice=2,n_slice=2,m_threads=16,n_threads=4,k_step=4,split={split}"
+        actual = ops.pairwise_distance_bwd(a, b, dy, "sqeuclidean", instance=instance)
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("device", "wrt"), [(H100, "a"), (MI300, "b")])
+def test_the_gradient_compiles_and_stays_in_registers(device, wrt):
+    catalogue = catalogue_named("pairwise_distance_bwd")
+    each = problem(catalogue, shape="256x64x64", wrt=wrt)
+    assert compile_instance(catalogue, each, catalogue.default(each, device), device)[0]["shared"] == 0

@@ -87,7 +87,8 @@ class Dispatcher:
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
             if self._through_library and kwargs.get("out") is None:
                 return self._through_library(*args, instance=instance, **kwargs)
-            outputs = _NoGradient.apply(self.operation.name, run, *tensors)
+            name = self.operation.name + (" with out=" if self._through_library else "")
+            outputs = _NoGradient.apply(name, run, *tensors)
         else:
             outputs = run(tensors)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
