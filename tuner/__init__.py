@@ -1,6 +1,6 @@
 """instance-tuner: tune Triton kernels once, verify the winners, and dispatch them from a database.
 
-The public names are those in `__all__` here, in `tuner.ops` and in `tuner.language`. They are
+The public names are those in `__all__` here, in `tuner.ops`, `tuner.nn` and `tuner.language`. They are
 imported on first use, so that the command line can answer without loading torch.
 """
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tuner.registry.problem import Problem
     from tuner.registry.tensors import TensorSpec
     from tuner.settings import configure
+    from tuner.warming import warmup
 
 __all__ = [
     "ArgumentError",
@@ -45,6 +46,7 @@ __all__ = [
     "configs",
     "configure",
     "patch",
+    "warmup",
 ]
 
 _HOMES = {
@@ -61,11 +63,12 @@ _HOMES = {
     "registry.problem": ("Problem",),
     "registry.tensors": ("TensorSpec",),
     "settings": ("configure",),
+    "warming": ("warmup",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "language"):
+    if name in ("ops", "nn", "language"):
         return import_module(f"tuner.{name}")
     for home, names in _HOMES.items():
         if name in names:
@@ -74,4 +77,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "language", "ops"]
+    return [*__all__, "language", "nn", "ops"]
