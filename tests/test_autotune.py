@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from user_kernels import (
 )
 
 import tuner
-from tuner.decorator import tuning
+from tuner.decorator import autotuned, launcher, tuning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -378,3 +379,23 @@ def test_a_hook_may_refer_to_values_that_contain_themselves():
     loop, hooks = [], {hook}
     loop.append(loop)
     assert tuned(blocks(32), pre_hook=hook)._kernel.fingerprint != tuned(blocks(32))._kernel.fingerprint
+
+
+@pytest.mark.parametrize(
+    "heuristics", [{}, {"EVEN": lambda args: args["n"] % 2 == 0, "scale": lambda args: args["n"] / 2}]
+)
+def test_a_direct_launch_passes_what_triton_would(heuristics, monkeypatch):
+    """With no GPU, a stand-in for the compiled kernel records it."""
+    slow, direct = [], []
+    compiled = SimpleNamespace(run=lambda *arguments: direct.append(arguments), function=7, packed_metadata=8)
+    for module in (launcher, autotuned):
+        monkeypatch.setattr(module, "through_triton", lambda *arguments: slow.append(arguments) or compiled)
+    monkeypatch.setattr(launcher, "leaves", lambda named: {})
+    monkeypatch.setattr(launcher, "current_device", int)
+    monkeypatch.setattr(launcher, "current_stream", lambda index: 9)
+    kernel, x = tuned(blocks(32), triton.heuristics(heuristics)(scaled) if heuristics else scaled, key=[]), vector()
+    for n in (34, 70, 35, 99):
+        kernel[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]), 1 + meta["HAS_BIAS"])](x, x[4:], n=n)
+    assert len(slow) == 1 + bool(heuristics) and direct[-1][:9] == (4, 1, 1, 9, 7, 8, None, None, None)
+    assert direct[-1][9:14] == (x.data_ptr(), x.data_ptr() + 16, 99, None, 49.5 if heuristics else 1.0)
+    assert len(direct[-1]) == 9 + len(scaled.arg_names)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,13 @@ def test_the_python_examples_in_the_docs_run(page):
     names = {}
     exec(example, names)
     assert names["ops"] is ops
+
+
+@pytest.mark.parametrize("page", ["docs/autotune.md", "docs/pytorch.md"])
+def test_the_scripts_in_the_docs_run(page, tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(example)
+    assert runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")["tuner"].ops is ops
 
 
 def test_the_workloads_in_the_docs_are_read(tmp_path):
