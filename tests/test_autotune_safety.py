@@ -102,6 +102,17 @@ def test_an_unwritten_integer_is_found_too(db):
     assert list(faults(db)) == [LAZY]
 
 
+def test_a_kernel_that_a_probe_sends_astray_is_still_tuned(db):
+    @triton.jit
+    def based(x, y, base, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + at, tl.load(x + at + (tl.load(base) - 1) * 2**42, at < n) + 1, at < n)
+
+    y = vector()
+    tuned(blocks(64, 128), based)[over(100)](vector(), y, vector(1, torch.int64), 100)
+    assert torch.equal(y, vector() + 1) and [trial.reason for trial in trials(db)] == [None] * 2
+
+
 def test_a_reference_overrules_a_majority(db):
     with pytest.warns(UserWarning, match="refused"):
         launch(tuned(listed(DOUBLED, DOUBLED, LAZY, LAZY, RIGHT), reference=plus_one), vector(), vector() + 1)

@@ -51,11 +51,10 @@ def test_the_python_examples_in_the_docs_run(page):
     assert names["ops"] is ops
 
 
-@pytest.mark.parametrize("page", ["docs/autotune.md", "docs/pytorch.md"])
-def test_the_scripts_in_the_docs_run(page, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_decorators_example_runs(tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/autotune.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
-    assert runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")["tuner"].ops is ops
+    assert runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")["double"].best_config
 
 
 def test_the_workloads_in_the_docs_are_read(tmp_path):

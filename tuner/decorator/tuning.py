@@ -39,7 +39,7 @@ from tuner.workers.worker import Failure
 FEW = 32  # configs. Up to so many all vote and all are tried.
 _PANEL, _LEAST_PANEL, _MOST_PANEL = 16, 5, 64
 _CLEAR_SHARE = 0.75  # a smaller majority of a sample may be none among all the configs
-_RUNS_A_VOTER = 4
+_PROBES = 8  # timeouts that a vote gets, beyond one for each voter
 
 
 def tune_call(
@@ -205,16 +205,20 @@ class _Tuning:
                     task.record("search", candidate.instance, failure)
         return passed
 
-    def _count(self, plans: Sequence[object], probe_integers: bool = True) -> Verdict:
-        timeout = self._task.timeout * _RUNS_A_VOTER * (len(plans) + len(self._problem.inputs))
-        try:
-            # Changing an integer can send a sound kernel astray, which only a worker survives.
-            return self._crew.ask(timeout, "vote", plans, probe_integers and not self._crew.roster.local).result()
-        except Failure as failure:
-            _refuse_shortage(failure)
-            if probe_integers and failure.status != "error":
-                return self._count(plans, False)
-            raise TuningError(f"{self._problem.label}: the configs could not be compared: {failure.reason}") from None
+    def _count(self, plans: Sequence[object]) -> Verdict:
+        """Other values in a tensor can send a sound kernel astray, so after a failure fewer tensors are probed."""
+        tensors = self._problem.call.tensors
+        floats = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
+        attempts = [floats, []] if self._crew.roster.local else [list(tensors), floats, []]
+        for probed in attempts:
+            try:
+                return self._crew.ask(self._task.timeout * (len(plans) + _PROBES), "vote", plans, probed).result()
+            except Failure as failure:
+                _refuse_shortage(failure)
+                reason = failure.reason
+                if failure.status == "error":
+                    break
+        raise TuningError(f"{self._problem.label}: the configs could not be compared: {reason}")
 
 
 def _spread(names: Iterable[str]) -> list[str]:

@@ -55,9 +55,9 @@ class CallBench(BaseBench):
         with self._replica.watched():
             self._judge.run(plan)
 
-    def vote(self, panel: Sequence[HookedPlan], probe_integers: bool) -> Verdict:
+    def vote(self, panel: Sequence[HookedPlan], probed: Sequence[str]) -> Verdict:
         with self._replica.watched():
-            verdict = hold_vote(self._judge, self._recording.arguments, panel, probe_integers)
+            verdict = hold_vote(self._judge, self._recording.arguments, panel, probed)
             self._standard = Standard(self._judge, self._recording.arguments, panel, verdict)
         return verdict
 

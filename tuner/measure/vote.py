@@ -47,9 +47,11 @@ class Standard:
         return self._judge.fault(outcome, self._expected, self._names, self._referenced)
 
 
-def hold_vote(judge: Judge, arguments: Mapping[str, Any], panel: Sequence[HookedPlan], probe_integers: bool) -> Verdict:
+def hold_vote(
+    judge: Judge, arguments: Mapping[str, Any], panel: Sequence[HookedPlan], probed: Sequence[str]
+) -> Verdict:
     """Each plan of the panel has run once without harm."""
-    outputs, inputs = _roles(judge, panel[:_PROBED], probe_integers)
+    outputs, inputs = _roles(judge, panel[:_PROBED], probed)
     verdict = Verdict(baseline=None, outputs=outputs, inputs=inputs)
     if judge.checks.reference is None:
         return _by_majority(judge, panel, verdict)
@@ -120,7 +122,7 @@ def _unrepeatable(judge: Judge, plan: HookedPlan, scratch: Collection[str]) -> l
     return [name for name in first.tensors if name not in scratch and judge.fault(first, second, [name], False)]
 
 
-def _roles(judge: Judge, plans: Sequence[HookedPlan], probe_integers: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _roles(judge: Judge, plans: Sequence[HookedPlan], probed: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The outputs and the inputs, found by running with one tensor at a time filled with something else.
 
     What a run changes does not tell: memory from `torch.empty` often holds the last call's results.
@@ -129,7 +131,7 @@ def _roles(judge: Judge, plans: Sequence[HookedPlan], probe_integers: bool) -> t
     for plan in plans:
         plain = judge.outcome(plan)
         for name, tensor in start.items():
-            if name in outputs or not tensor.numel() or not (probe_integers or tensor.is_floating_point()):
+            if name in outputs or not tensor.numel() or name not in probed:
                 continue
             # An integer may be an index, a length or a lock, so 0 is tried first, and another only if it is written.
             fills = [marker(tensor)] if tensor.is_floating_point() else [0, marker(tensor)][: 2 - judge.checks.loops]
