@@ -11,12 +11,15 @@ from pathlib import Path
 import planted
 import pytest
 import torch
-from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, output_of, processes_with, python
+from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, processes_with, python
 
 import tuner
+from tuner.cli.main import main
 from tuner.measure.host_lock import host_lock
+from tuner.workers import standing
 from tuner.workers.helper import helper
 
+TIMEOUT = 8 if ON_GPU else 4
 FAULTS = {
     "second_output": ("wrong", "dbeta has"),
     "half_written": ("wrong", "dgamma has 4 of 8 elements left unwritten"),
@@ -27,7 +30,7 @@ FAULTS = {
     "race": ("wrong", "in run 12"),
     "illegal_access": ("illegal_access", "illegal memory access") if ON_GPU else ("crash", "Segmentation fault"),
     "abort": ("crash", "Aborted"),
-    "hang": ("timeout", "no answer within 8 s"),
+    "hang": ("timeout", f"no answer within {TIMEOUT} s"),
     "no_compile": ("compile_error" if ON_GPU else "error", "planted compile error"),
     "out_of_memory": ("resources", "planted shortage"),
     "bad_plan": ("error", "KeyError"),
@@ -35,6 +38,8 @@ FAULTS = {
 
 
 def workers_alive():
+    for each in standing._standing.values():  # those that another test's decorator has left
+        each.dismiss()
     pid = helper(interpret=not ON_GPU)._process.pid
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
@@ -42,7 +47,7 @@ def workers_alive():
 def test_planted_instances_never_win_and_never_end_the_run(db):
     function = planted.dispatcher("none", *FAULTS)
     arguments = layer_norm_arguments(100_000, 8, torch.bfloat16)
-    tuned = function.tune(*arguments, sampler="exhaustive", timeout=8, quiet=True)
+    tuned = function.tune(*arguments, sampler="exhaustive", timeout=TIMEOUT, quiet=True)
 
     assert tuned.instance.config["fault"] == "none"
     assert_norm(function(*arguments), *arguments)
@@ -95,11 +100,11 @@ def test_an_interrupted_command_goes_on_without_repeating_a_trial(db, how):
     before = searched()
     assert len(before) < trials
 
-    output_of(python(*command, MARKER=marker))
+    assert main(list(map(str, command[2:]))) == 0
     after = searched()
     assert after[: len(before)] == before
     assert len(set(after)) == len(after) == trials
-    assert not processes_with(marker)
+    assert workers_alive() == []
 
 
 def test_killing_the_caller_ends_a_hung_worker():

@@ -115,6 +115,7 @@ def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
 
 @contextmanager
 def mended_interpreter() -> Iterator[None]:
+    """For one launch."""
     from unittest.mock import patch
 
     from triton.runtime import interpreter
@@ -122,7 +123,8 @@ def mended_interpreter() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     with _interpreter_lock:
         options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
-        patch_tensor = interpreter._patch_lang_tensor
+        patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    patched: set[int] = set()
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
         # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
@@ -144,6 +146,12 @@ def mended_interpreter() -> Iterator[None]:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_once(function: Any) -> Any:
+        # The interpreter patches the whole language again for each call of a device function, which is half its time.
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            return patch_language(function)
+
     # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
     options = replace(options, sanitize_overflow=options.debug)
     mended: dict[str, Any] = {
@@ -154,7 +162,7 @@ def mended_interpreter() -> Iterator[None]:
     with (
         _interpreter_lock,
         patch.multiple(builder, options=options, **mended),
-        patch.object(interpreter, "_patch_lang_tensor", allow_run_time_loops),
+        patch.multiple(interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once),
         np.errstate(all="ignore"),
     ):
         yield
