@@ -21,7 +21,7 @@ from tuner.cli import commands
 from tuner.cli.main import main
 from tuner.dispatch import dispatcher
 from tuner.dispatch.selection import Selector
-from tuner.prediction import fitting
+from tuner.prediction.forest import grow
 from tuner.prediction.plans import compiled_form
 from tuner.registry.plan import TorchPlan
 from tuner.registry.space import Space
@@ -150,12 +150,14 @@ def test_an_unusable_predictor_gives_the_default_until_any_tuning_makes_it_again
     assert len(Selector(NORM).ranking(UNSEEN, GPU, lab.database).neighbours(99)) == len(TUNED)
 
 
-def test_the_stored_forest_is_the_one_that_was_fitted():
-    inputs = np.random.default_rng(0).random((300, 5), dtype=np.float32)
+def test_a_forest_learns_its_rows_generalises_and_is_the_same_each_time():
+    inputs = np.random.default_rng(0).random((500, 5), dtype=np.float32)
     targets = np.sin(5 * inputs[:, 0]) + inputs[:, 1]
-    model = fitting.regressor()(24, max_depth=fitting.DEPTH, max_features=0.5, random_state=0)
-    expected = model.fit(inputs[:200], targets[:200]).predict(inputs[200:])
-    assert fitting._grow(inputs[:200], targets[:200]).predict(inputs[200:]) == pytest.approx(expected, abs=1e-5)
+    forest = grow(inputs[:400], targets[:400])
+    errors = forest.predict(inputs) - targets
+    assert forest.is_sound(5) and np.abs(errors[:400]).max() < 0.05 and errors[400:].std() < 0.15 * targets.std()
+    assert np.array_equal(grow(inputs[:400], targets[:400]).predict(inputs), forest.predict(inputs))
+    assert grow(np.ones((3, 2)), np.arange(3.0)).predict(np.zeros((1, 2))) == [1]
 
 
 def test_explain_shows_the_evidence(lab, monkeypatch, capsys):

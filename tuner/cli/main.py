@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,6 +11,8 @@ from typing import Any, NoReturn
 from tuner.errors import ArgumentError, TunerError, TuningError
 from tuner.tuning.options import GPU_TRIALS, INTERPRETER_TRIALS, SAMPLERS, TIMEOUT_SECONDS
 from tuner.workers.helper import helper
+
+_MODULES = {"tune": "tune", "export": "shipping", "import": "shipping", "check": "check", "replay": "replay"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,14 +32,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         ("tune", "Search for the fastest instance of a problem, or of each in a workload, and store it."),
         ("explain", "Say what dispatch picks for a problem and why, and what each rule refused."),
         ("show", "Print the stored winners."),
+        ("export", "Write the stored winners, and what prediction needs, as a table to review and ship."),
+        ("import", "Merge a table into the database."),
+        ("check", "Verify and time the stale entries again, and fail on a wrong result or a slowdown."),
         ("replay", "Run the search over a recorded space, with no GPU."),
     ):
         # Help waits until the operation is known, since it brings flags of its own.
         command = commands[name] = subparsers.add_parser(name, help=job, description=job, add_help=False)
-        if name not in ("show", "replay"):
+        if name in ("list", "tune", "explain"):
             command.add_argument("operation", nargs="?", metavar="OP", help="an operation from `tuner list`")
         command.add_argument("-h", "--help", action="store_true", help="show this help; after OP, with its flags")
-        command.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
+        command.add_argument("--db", metavar="PATH_OR_URL", help="the database or table (default: TUNER_DB)")
         command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         if name != "replay":
             command.add_argument(
@@ -44,7 +50,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
                 dest="imports",
                 action="append",
                 default=[],
-                metavar="MODULE",
+                metavar="MODULE_OR_FILE",
                 help="a module or file whose operations to add; repeatable",
             )
     job = "Run a script with tuner.autotune in place of triton.autotune."
@@ -73,19 +79,32 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         search.add_argument("--sampler", choices=SAMPLERS, default=SAMPLERS[0], help="(default: %(default)s)")
     tune.add_argument("--save-space", metavar="FILE", help="write what an exhaustive search measured, for replay")
     tune.add_argument("--force", action="store_true", help="search afresh, although trials are stored")
-    tune.add_argument(
-        "--timeout", type=float, default=TIMEOUT_SECONDS, metavar="S", help="per candidate (default: %(default)g)"
+    tune.add_argument("--ray", metavar="ADDRESS", help="tune a workload on this Ray cluster: HOST:PORT, or auto")
+    for name in ("export", "import"):
+        commands[name].add_argument("table", nargs="?", metavar="FILE.json", help="the table")
+    check = commands["check"]
+    check.add_argument("--update", action="store_true", help="store the outcome")
+    check.add_argument(
+        "--max-slowdown",
+        type=float,
+        default=10,
+        metavar="PERCENT",
+        help="how much longer than its stored time a winner may take (default: %(default)g)",
     )
+    for timing in (tune, check):
+        timing.add_argument(
+            "--timeout", type=float, default=TIMEOUT_SECONDS, metavar="S", help="per candidate (default: %(default)g)"
+        )
     return parser, commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit 0 on success, 1 if tuning found no winner, 2 on bad usage or input, 130 after Ctrl-C."""
+    """Exit 0 on success, 1 if tuning found no winner or a check failed, 2 on bad usage or input, 130 after Ctrl-C."""
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except TunerError as error:
-        print(f"tuner: {error}", file=sys.stderr)
+        print(f"tuner: {_without_passwords(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, TuningError) else 2
     except KeyboardInterrupt:
         print("tuner: interrupted; finished trials are stored, and the same command goes on from them", file=sys.stderr)
@@ -94,6 +113,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _without_passwords(message: str) -> str:
+    """A URL in the wrong place is quoted like any other word."""
+    return re.sub(r"(password=)\S+", r"\1***", re.sub(r"(:/+[^:/\s]*:)\S*@", r"\1***@", message))
 
 
 def _run(argv: list[str]) -> None:
@@ -105,7 +129,7 @@ def _run(argv: list[str]) -> None:
     if first.command == "run":
         return import_module("tuner.cli.script").run_script(parser.parse_args(argv))
     command = parsers[first.command]
-    if first.command == "tune" and not first.help:
+    if first.command == "tune" and not first.help and first.ray is None:
         # Its import of torch takes seconds, so it starts beside ours. A wrong guess only loses that head start.
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")
@@ -126,7 +150,7 @@ def _run(argv: list[str]) -> None:
         return
 
     arguments = parser.parse_args(_attach_values(argv, flags))
-    module = import_module("tuner.cli.replay" if first.command == "replay" else "tuner.cli.commands")
+    module = import_module(f"tuner.cli.{_MODULES.get(first.command, 'commands')}")
     getattr(module, f"run_{first.command}")(arguments)
 
 

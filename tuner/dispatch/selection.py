@@ -1,17 +1,22 @@
 """Which instance runs a problem. This reads the database, and never times or writes."""
 
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tuner import settings
-from tuner.prediction.evidence import FORMAT
-from tuner.prediction.predictor import Predictor
+from tuner.prediction.evidence import FORMAT, predictor_of
 from tuner.prediction.ranking import Ranker, Ranking
 from tuner.registry.device import Device
 from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 from tuner.storage.database import Database, Found
-from tuner.tuning.entries import as_entries, describe
+from tuner.storage.schema import Subject
+from tuner.storage.table import one_line, title
+from tuner.tuning.entries import Entry, as_entries, describe
+from tuner.tuning.shipped import shipped_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,65 +24,98 @@ class Selection:
     """What `.select()` returns."""
 
     instance: Instance
-    source: str  # "tuned", "predicted" or "default"
+    source: str  # "tuned", "shipped", "predicted" or "default"
     stale: bool  # tuned under another toolchain
     reason: str
 
 
+class _Source(NamedTuple):
+    """A place that was asked about a problem."""
+
+    kind: str  # "tuned" or "shipped"
+    database: Database
+    subject: Subject
+    found: Found
+
+
 class Selector:
-    """One operation's choices. It keeps a predictor for each device, but only as long as the database has the same."""
+    """One operation's choices. It keeps each device's predictors, but only as long as their databases have the same."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._rankers: dict[str, tuple[str, Ranker]] = {}
+        self._rankers: dict[tuple[str, str], tuple[str | None, Ranker | None]] = {}
 
     def select(self, problem: Problem, device: Device, database: Database) -> Selection:
-        """The stored winner; on a miss the prediction, if the policy allows and there is one; or the default."""
+        """The stored winner; the shipped one; the prediction, if the policy allows and there is one; or the default."""
         catalogue = self._catalogue
         if device.backend == "cpu":
             return _default(catalogue.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
-        found = database.find(describe(catalogue, problem, device))
-        entries = as_entries(found.winners, catalogue, problem, device)
-        for entry in entries:
-            if entry.same_source and entry.instance:
-                reason = f"it won with {entry.winner.time_us:.1f} us under {entry.toolchain}"
-                return Selection(instance=entry.instance, source="tuned", stale=not entry.same_toolchain, reason=reason)
-        if not entries:
-            miss = f"{database.name} has no winner for this problem on {device.name}"
-        elif entries[0].same_source:
-            miss = "the stored winner is no longer a valid instance"
-        else:
-            miss = "the stored winner is stale, since the source of its family has changed"
-        if not found.predictor or settings.on_miss() not in ("predict", "tune"):
+        sources: list[_Source] = []
+        miss = ""
+        for source in self._sources(problem, device, database):
+            entries = as_entries(source.found.winners, catalogue, problem, device)
+            for entry in entries:
+                failed_here = any(entry.winner.instance in each.found.failed for each in sources)
+                if entry.same_source and entry.instance and not failed_here:
+                    where = f" on {source.subject.device}" if source.kind == "shipped" else ""
+                    reason = f"it won with {entry.winner.time_us:.1f} us{where} under {entry.toolchain}"
+                    stale = not entry.same_toolchain
+                    return Selection(instance=entry.instance, source=source.kind, stale=stale, reason=reason)
+            miss = miss or _miss(source, entries)
+            sources.append(source)
+        if not any(each.found.predictor for each in sources) or settings.on_miss() not in ("predict", "tune"):
             return _default(catalogue.default(problem, device), miss)
-        ranking = self._ranking(problem, device, database, found)
+        ranking = self._ranking(problem, device, sources)
         if ranking is None:
             unusable = "its predictor is damaged or another release's, until the next tuning"
             return _default(catalogue.default(problem, device), f"{miss}, and {unusable}")
         [nearest], best = ranking.neighbours(1), next(iter(ranking), None)
         if best is None:
             lack = "is too far" if ranking.is_far else "suggests nothing that is valid here"
-            return _default(ranking.default, f"{miss}, and the nearest tuned problem, {nearest.problem}, {lack}")
-        reason = (
-            f"{miss}, and it ranks first by the trials of other problems, of which the nearest is {nearest.problem}"
-        )
+            reason = f"{miss}, and the nearest {ranking.origin} problem, {nearest.problem}, {lack}"
+            return _default(ranking.default, reason)
+        evidence = f"the trials of {ranking.origin} problems, of which the nearest is {nearest.problem}"
+        reason = f"{miss}, and it ranks first by {evidence}"
         return Selection(instance=best.instance, source="predicted", stale=False, reason=reason)
 
     def ranking(self, problem: Problem, device: Device, database: Database) -> Ranking | None:
         """What a prediction rests on, or None with no usable predictor."""
-        found = database.find(describe(self._catalogue, problem, device))
-        return self._ranking(problem, device, database, found)
+        return self._ranking(problem, device, list(self._sources(problem, device, database)))
 
-    def _ranking(self, problem: Problem, device: Device, database: Database, found: Found) -> Ranking | None:
-        known, ranker = self._rankers.get(device.name, (None, None))
-        if known != found.predictor:
-            stored = database.evidence.predictor(self._catalogue.operation.name, device.name)
-            if stored is None:
-                return None
-            ranker = Ranker(self._catalogue, Predictor.loads(stored.arrays)) if stored.is_sound(FORMAT) else None
-            if ranker:
-                self._rankers[device.name] = stored.digest, ranker
-        return Ranking(ranker, problem, device, found.failed) if ranker else None
+    def _sources(self, problem: Problem, device: Device, database: Database) -> Iterator[_Source]:
+        """A hit in the database never opens the shipped table."""
+        subject = describe(self._catalogue, problem, device)
+        yield _Source("tuned", database, subject, database.find(subject))
+        if shipped := shipped_for(subject):
+            subject = shipped.own(subject)
+            yield _Source("shipped", shipped.database, subject, shipped.database.find(subject))
+
+    def _ranking(self, problem: Problem, device: Device, sources: Sequence[_Source]) -> Ranking | None:
+        rankers = list(filter(None, map(self._ranker, sources)))
+        failed = {name for each in sources for name in each.found.failed}
+        return Ranking(rankers, problem, device, failed) if rankers else None
+
+    def _ranker(self, source: _Source) -> Ranker | None:
+        key = source.kind, source.subject.device
+        known, ranker = self._rankers.get(key, (None, None))
+        if known != source.found.predictor:
+            stored = source.database.evidence.predictor(source.subject.operation, source.subject.device)
+            predictor = predictor_of(stored)
+            ranker = Ranker(self._catalogue, predictor, source.kind) if predictor else None
+            if stored is None or stored.is_sound(FORMAT):  # a damaged one can be mended under the same digest
+                self._rankers[key] = stored.digest if stored else None, ranker
+        return ranker
+
+
+def _miss(source: _Source, entries: Sequence[Entry]) -> str:
+    if not entries:
+        return f"{source.database.name} has no winner for this problem on {source.subject.device}"
+    if not entries[0].same_source:
+        return "the stored winner is stale, since the source of its family has changed"
+    reason = f"the stored winner is no longer a valid instance: {one_line(entries[0].winner.instance)}"
+    if source.database.read_only:  # an import would have refused it
+        warnings.warn(f"table {source.database.name}, {title(source.subject)}: {reason}", stacklevel=2)
+    return reason
 
 
 def _default(instance: Instance, reason: str) -> Selection:

@@ -4,22 +4,24 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tuner.errors import DatabaseError
 from tuner.prediction.plans import grid_of, run_time_parameters, try_plan
+from tuner.prediction.predictor import Predictor
 from tuner.prediction.similarity import Atlas, Features, describe_problem
 from tuner.registry.device import Device
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 from tuner.storage.database import Database
 from tuner.storage.evidence import Witness
-from tuner.storage.schema import Subject, Trial
+from tuner.storage.schema import StoredPredictor, Subject, Trial
 
 FORMAT = 1  # of evidence and predictors. Those of another are ignored, and made again from the trials.
 WORST = 3.0  # times the best: a failure counts as this, and so does anything slower
 
 _BEST_TRIALS, _OTHER_TRIALS = 64, 32
+_LARGEST = 2**62  # of any number in evidence: its square still fits a float32
 
 
 class Outcome(NamedTuple):
@@ -81,6 +83,31 @@ def evidence_of(database: Database, witnesses: Sequence[Witness]) -> list[Eviden
         return list(map(Evidence.parse, database.evidence.trials(witnesses)))
     except (ValueError, TypeError, KeyError) as error:
         raise DatabaseError(f"database {database.name} is damaged: its evidence cannot be read: {error}") from None
+
+
+def predictor_of(stored: StoredPredictor | None) -> Predictor | None:
+    """None if it is damaged, or another release's."""
+    return Predictor.loads(stored.arrays) if stored and stored.is_sound(FORMAT) else None
+
+
+def is_evidence(features: str, trials: str) -> bool:
+    """Whether a fit and a search can rely on these texts, which may be anyone's."""
+
+    def within(least: float, *numbers: Any) -> bool:
+        return all(type(each) in (int, float) and least <= each < _LARGEST for each in numbers)
+
+    try:
+        evidence = Evidence.parse(trials)
+        powers = [power for each in evidence.run_time.values() for power in each.values()]
+        return (
+            all(type(name) is str for name in (evidence.default, *(each.instance for each in evidence.outcomes)))
+            and len(evidence.outcomes) <= _BEST_TRIALS + _OTHER_TRIALS
+            and all(within(1, each.slowdown, each.programs, each.warps) for each in evidence.outcomes)
+            and within(0, evidence.flops, evidence.min_bytes)
+            and within(-_LARGEST, *json.loads(features).values(), *powers)
+        )
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return False
 
 
 def _slowdowns(trials: Sequence[Trial]) -> dict[str, float]:

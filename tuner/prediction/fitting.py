@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from tuner.prediction.evidence import FORMAT, Evidence, atlas_of, evidence_of
+from tuner.prediction.evidence import FORMAT, Evidence, atlas_of, evidence_of, predictor_of
+from tuner.prediction.forest import grow
 from tuner.prediction.plans import binary_of
-from tuner.prediction.predictor import DEPTH, Forest, Predictor, encode, forest_inputs
+from tuner.prediction.predictor import MOST_NAMES, Predictor, encode, forest_inputs
 from tuner.prediction.similarity import Atlas
 from tuner.registry.device import Device
 from tuner.registry.operation import Catalogue
 from tuner.storage.database import Database
+from tuner.storage.evidence import Witness
 
 _MOST_PROBLEMS = 256
 _MOST_ROWS = 8192
-_TREES = 24
 _UNTRIED = 1.1  # times the best: what a binary counts as on a problem whose search passed it over
 _AS_GOOD = 1.03  # times the best: any binary within this may stand in for a problem's winner
 
@@ -29,20 +30,27 @@ def refit(database: Database, catalogue: Catalogue, device: Device) -> None:
     operation = catalogue.operation.name
     witnesses = database.evidence.witnesses(operation, FORMAT, device.name)
     stored = database.evidence.predictor(operation, device.name)
-    if not witnesses or (stored and stored.is_sound(FORMAT) and stored.revision == witnesses[0].revision):
+    if not witnesses or (stored and stored.revision == witnesses[0].revision and predictor_of(stored)):
         return
-    everything = atlas_of(database, witnesses)
-    chosen = everything.spread(_MOST_PROBLEMS)
+    chosen, atlas = spread_out(database, witnesses)
     predictor = fit(
         catalogue,
         device,
-        Atlas(everything.names, everything.rows[chosen]),
-        [witnesses[at].label for at in chosen],
-        evidence_of(database, [witnesses[at] for at in chosen]),
+        atlas,
+        [each.label for each in chosen],
+        evidence_of(database, chosen),
         database.faulty_instances(operation, device.name, list(catalogue.fingerprints.values())),
     )
     if predictor:
         database.evidence.set_predictor(operation, device.name, FORMAT, witnesses[0].revision, predictor.dumps())
+
+
+def spread_out(database: Database, witnesses: Sequence[Witness]) -> tuple[list[Witness], Atlas]:
+    """Those that a fit takes, whatever the order in which they were tuned. A problem counts by its newest evidence."""
+    witnesses = sorted(witnesses, key=lambda each: (each.problem, -each.revision))
+    everything = atlas_of(database, witnesses)
+    chosen = everything.spread(_MOST_PROBLEMS)
+    return [witnesses[at] for at in chosen], Atlas(everything.names, everything.rows[chosen])
 
 
 def fit(
@@ -83,10 +91,10 @@ def fit(
         served_by=served_by,
         losses=np.array([_losses(each, binary, [each.default, *choices]) for each in evidence], dtype=np.float32),
         choices=choices,
-        faulty=faulty,
+        faulty=faulty[:MOST_NAMES],
         run_time=run_time,
         parameters=parameters,
-        forest=_grow(np.vstack(inputs), np.log(slowdowns)),
+        forest=grow(np.vstack(inputs), np.log(slowdowns)),
     )
 
 
@@ -131,24 +139,5 @@ def _losses(evidence: Evidence, binary: Callable[[str], Hashable], instances: Se
 
 
 def regressor() -> Any:
-    """Its import takes a second. A run with nothing to fit is spared it, and others ask for it while they wait."""
-    from sklearn.ensemble import ExtraTreesRegressor
-
-    return ExtraTreesRegressor
-
-
-def _grow(inputs: np.ndarray, targets: np.ndarray) -> Forest:
-    model = regressor()(_TREES, max_depth=DEPTH, max_features=0.5, random_state=0).fit(inputs, targets)
-    trees = [each.tree_ for each in model.estimators_]
-    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
-    children = []
-    for root, tree in zip(roots, trees, strict=True):
-        pairs = np.column_stack([tree.children_left, tree.children_right])
-        children.append(root + np.where(pairs < 0, np.arange(len(pairs))[:, None], pairs).ravel())
-    return Forest(
-        roots=roots,
-        column=np.concatenate([tree.feature.clip(0) for tree in trees]),
-        threshold=np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
-        children=np.concatenate(children),
-        value=np.concatenate([tree.value.ravel() for tree in trees]).astype(np.float32),
-    )
+    """The function that grows the trees."""
+    return grow

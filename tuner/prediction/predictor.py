@@ -1,42 +1,23 @@
-"""A fitted predictor: plain arrays, their form in the database, and the forest's evaluation."""
+"""A fitted predictor: plain arrays, their form in the database, and what its forest is given."""
 
 import io
 import json
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from tuner.prediction.forest import Forest
 from tuner.prediction.similarity import Atlas
 from tuner.registry.family import Instance
 
-DEPTH = 16
+MOST_NAMES = 10_000  # in any one list
 
-
-@dataclass(frozen=True)
-class Forest:
-    """The nodes of all trees. A leaf's children are itself, so every walk may take `DEPTH` steps."""
-
-    roots: np.ndarray
-    column: np.ndarray
-    threshold: np.ndarray
-    children: np.ndarray  # of node n: at 2n the one for values up to the threshold, at 2n + 1 the other
-    value: np.ndarray
-
-    def __post_init__(self) -> None:
-        for name in ("roots", "column", "children"):  # or each step would convert its indices
-            object.__setattr__(self, name, getattr(self, name).astype(np.intp))
-
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
-        flat, starts = inputs.ravel(), np.arange(len(inputs)) * inputs.shape[1]
-        nodes = np.repeat(self.roots[:, None], len(inputs), axis=1)
-        for _ in range(DEPTH):
-            above = flat.take(self.column.take(nodes) + starts) > self.threshold.take(nodes)
-            nodes = self.children.take(2 * nodes + above)
-        return self.value.take(nodes).mean(0, dtype=np.float64)
+_LAUNCHED = 6  # columns of `forest_inputs`
 
 
 @dataclass(frozen=True)
@@ -63,11 +44,31 @@ class Predictor:
         return buffer.getvalue()
 
     @classmethod
-    def loads(cls, data: bytes) -> Self:
-        buffer = io.BytesIO(data)
-        text, rows, losses, *forest = (np.load(buffer, allow_pickle=False) for _ in range(8))
-        about = json.loads(text.tobytes())
-        return cls(**about | {"atlas": Atlas(about["atlas"], rows), "losses": losses, "forest": Forest(*forest)})
+    def loads(cls, data: bytes) -> Self | None:
+        """None unless ranking can rely on all of it. The bytes may be anyone's."""
+        with suppress(Exception):  # NumPy's reader alone has half a dozen ways to refuse
+            buffer = io.BytesIO(data)
+            text, *arrays = (np.lib.format.read_array(buffer, allow_pickle=False) for _ in range(8))
+            if all(each.dtype in (np.int32, np.float32) and np.isfinite(each).all() for each in arrays):
+                about, (rows, losses, *forest) = json.loads(text.tobytes()), arrays
+                about |= {"atlas": Atlas(about["atlas"], rows), "losses": losses, "forest": Forest(*forest)}
+                if (predictor := cls(**about))._is_sound():
+                    return predictor
+        return None
+
+    def _is_sound(self) -> bool:
+        problems, features = self.atlas.rows.shape
+        lists = self.atlas.names, self.labels, self.winners, self.choices, self.faulty, self.parameters
+        return (
+            all(type(each) is list and len(each) <= MOST_NAMES for each in (*lists, self.served_by))
+            and all(type(name) is str and len(name) <= MOST_NAMES for each in lists for name in each)
+            and len(self.labels) == len(self.winners) == len(self.served_by) == problems > 0
+            and len(self.atlas.names) == features
+            and self.losses.shape == (problems, 1 + len(self.choices))
+            and all(each is None or (type(each) is int and 0 <= each < len(self.choices)) for each in self.served_by)
+            and all(math.isfinite(power) for powers in self.run_time.values() for power in powers.values())
+            and self.forest.is_sound(features + 2 * (1 + len(self.parameters)) + _LAUNCHED)
+        )
 
 
 def encode_value(value: Any) -> float:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -70,13 +70,13 @@ def _merit(scored: _Scored) -> float:
 
 
 class Ranker:
-    """A predictor, with its names resolved in an operation as it is now."""
+    """A predictor, with its names resolved in an operation as it is now. `origin` is "tuned" or "shipped"."""
 
-    def __init__(self, catalogue: Catalogue, predictor: Predictor) -> None:
-        self.catalogue, self.predictor = catalogue, predictor
+    def __init__(self, catalogue: Catalogue, predictor: Predictor, origin: str) -> None:
+        self.catalogue, self.predictor, self.origin = catalogue, predictor, origin
         self.resolve = functools.cache(catalogue.existing)
         self.settings = functools.cache(self._settings)
-        self.faulty = {self.binary(each) for each in map(self.resolve, predictor.faulty) if each}
+        self.faulty = list(filter(None, map(self.resolve, predictor.faulty)))
         self.choices = [self.resolve(name) for name in predictor.choices]
         self.binaries = {self.binary(each) for each in self.choices if each}
 
@@ -102,17 +102,29 @@ class Ranker:
 
 
 class Ranking:
-    """Iterating gives valid instances, the most promising first, or none if the problem is far from all evidence."""
+    """Iterating gives valid instances, the most promising first, or none if the problem is far from all evidence.
 
-    def __init__(self, ranker: Ranker, problem: Problem, device: Device, failed: Collection[str]) -> None:
-        self._ranker, self._problem, self._device, self._failed = ranker, problem, device, failed
-        self._judge = functools.cache(lambda family: Judge(ranker.catalogue, family, problem, device))
+    Of several rankers, the first of those that have seen the nearest problem decides. What any knows to be faulty is
+    barred.
+    """
+
+    def __init__(self, rankers: Sequence[Ranker], problem: Problem, device: Device, failed: Collection[str]) -> None:
+        self._problem, self._device, self._failed = problem, device, failed
+        self._faulty = [instance for each in rankers for instance in each.faulty]
+        catalogue = rankers[0].catalogue
+        self._judge = functools.cache(lambda family: Judge(catalogue, family, problem, device))
         # The catalogue's default, but found by the judges, which then need not ask the same rules again.
-        valid = (j.default for j in map(self._judge, ranker.catalogue.families) if j.allows(j.default.config))
-        self.default = next(valid, None) or ranker.catalogue.default(problem, device)
+        valid = (j.default for j in map(self._judge, catalogue.families) if j.allows(j.default.config))
+        self.default = next(valid, None) or catalogue.default(problem, device)
         self._features = describe_problem(problem, self.default.family)
-        self._distances = ranker.predictor.atlas.distances(self._features)
+        distances = [(each, each.predictor.atlas.distances(self._features)) for each in rankers]
+        self._ranker, self._distances = min(distances, key=lambda pair: pair[1].min())
         self._nearest = np.argsort(self._distances, kind="stable")
+        self._alike = self._ranker.predictor.atlas.of_family(self.default.family)
+
+    @property
+    def origin(self) -> str:
+        return self._ranker.origin
 
     def neighbours(self, most: int) -> list[Neighbour]:
         predictor, nearest = self._ranker.predictor, self._nearest[:most].tolist()
@@ -120,12 +132,12 @@ class Ranking:
 
     @property
     def is_far(self) -> bool:
-        return bool(self._distances.min() > FAR)
+        return bool(self._distances.min() > FAR or not self._alike.any())
 
     def __iter__(self) -> Iterator[Ranked]:
         if self.is_far:
             return
-        seen = set(self._ranker.faulty)
+        seen = set(map(self._ranker.binary, self._faulty))
         queue: list[_Scored] = []
         for favourite, record in self._favourites():
             queue = sorted(self._score([("favourite", favourite)], seen), key=_merit)
@@ -143,7 +155,7 @@ class Ranking:
         No length has a say in the choice, so a stream of shapes does not wander between binaries.
         """
         predictor = self._ranker.predictor
-        overall = predictor.losses[predictor.atlas.of_family(self.default.family)].mean(0)
+        overall = predictor.losses[self._alike].mean(0)
         weights = np.exp(-self._distances / _REACH) * (self._distances <= FAR)
         records = (predictor.losses * weights[:, None]).sum(0) / weights.sum()
         best = int(overall.argmin())

@@ -73,7 +73,7 @@ class Atlas:
 
     def of_family(self, family: str) -> np.ndarray:
         """A mask of the problems whose default is of this family."""
-        return self.rows[:, self.names.index(f"family={family}")] > 0
+        return self.rows[:, [name == f"family={family}" for name in self.names]].sum(1) > 0
 
     def spread(self, most: int) -> list[int]:
         """At most so many rows, each the farthest from those before it, and none twice."""

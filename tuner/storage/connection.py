@@ -1,50 +1,38 @@
-"""Opening the database without harming it, whoever else has it open."""
+"""Transactions on a database whose schema is ours, whoever else has it open."""
 
-import os
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Executable, NullPool, Row, create_engine, insert, make_url, select, update
+from sqlalchemy import Connection, Executable, Row, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import DatabaseError
 from tuner.storage.schema import VERSION, metadata, schema_version, tables_of
 
-_BUSY_SECONDS = 120
+BUSY_SECONDS = 120
+
 _VERSION = select(schema_version.c.version)
 
 
-class Connector:
-    """Hands out transactions on a database whose schema is ours. No connection stays open between them.
+class Connector(ABC):
+    """`name` is for messages, and holds no password."""
 
-    SQLite keeps its rollback journal: WAL fails on network file systems, and when many processes
-    switch one new file to it.
-    """
+    name: str
+    read_only = False
+    shared = False  # other programs may keep their tables there too
 
-    def __init__(self, target: str) -> None:
-        self._path: Path | None = None
-        self.name = target if "://" not in target else "the URL"
-        with self._errors():
-            url = make_url(target) if "://" in target else None
-            if url is None or url.get_backend_name() == "sqlite":
-                file = target if url is None else url.database
-                if not file or file == ":memory:":
-                    raise DatabaseError(f"database {target}: a database in memory would lose its results, name a file")
-                self._path = Path(file).expanduser().absolute()
-                self.name = str(self._path)
-                self._engine: Engine = create_engine("sqlite://", creator=self._connect_sqlite, poolclass=NullPool)
-            else:
-                self.name = url.render_as_string(hide_password=True)
-                self._engine = create_engine(url, poolclass=NullPool)
+    @abstractmethod
+    def _connect(self) -> AbstractContextManager[Connection]: ...
 
-    def _connect_sqlite(self) -> sqlite3.Connection:
-        # "rw" never creates the file and settles for reading a protected one. Unlike "ro", it can
-        # roll back what a killed writer left half done.
-        assert self._path is not None
-        return sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
+    @abstractmethod
+    def _begin(self, connection: Connection, *, write: bool) -> None:
+        """A reader must see one state throughout, and a writer must be the only one."""
+
+    def _exists(self) -> bool:
+        return True
 
     @contextmanager
     def reading(self, since: int = 1) -> Iterator[Connection | None]:
@@ -52,37 +40,33 @@ class Connector:
 
         `connection.info["schema"]` is its version.
         """
-        if self._path is not None and not os.path.exists(self._path):
+        if not self._exists():
             yield None
             return
-        with self._transaction("BEGIN") as connection:
+        with self._transaction(write=False) as connection:
             version = connection.info["schema"] = self._version(connection)
             yield connection if version >= since else None
 
     def glance(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
         """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
-        with suppress(DatabaseError), self._errors(), self._engine.connect() as connection:
-            return connection.execute(query, values).first()
+        if self._exists():
+            with self._errors(), self._connect() as connection, suppress(SQLAlchemyError):
+                return connection.execute(query, values).first()
         return None
 
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        # Taking the write lock first lets SQLite wait for it; a read lock cannot wait to be upgraded.
-        with self._transaction("BEGIN IMMEDIATE") as connection:
-            yield connection
+    def writing(self) -> AbstractContextManager[Connection]:
+        return self._transaction(write=True)
 
     def make_writable(self) -> None:
         """Create or migrate the database if need be, and refuse one that must not or cannot be written."""
-        if self._path is not None:
-            with self._errors():
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                sqlite3.connect(self._path).close()
         with self.writing() as connection:
             if not self._version(connection):
                 schema_version.create(connection)
                 connection.execute(insert(schema_version).values(version=VERSION))
-            elif self._path and (verdict := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
-                raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
+            elif connection.dialect.name == "sqlite":
+                verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
+                if verdict != "ok":
+                    raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
             metadata.create_all(connection)
             # Even at this version already: a read-only database shows itself only to a write.
             connection.execute(update(schema_version).values(version=VERSION))
@@ -91,8 +75,7 @@ class Connector:
         """0 for an empty database."""
         tables = set(connection.dialect.get_table_names(connection))
         if schema_version.name not in tables:
-            # A server's database may be shared with other programs; a file is not.
-            if (tables and self._path) or not tables.isdisjoint(metadata.tables):
+            if (tables and not self.shared) or not tables.isdisjoint(metadata.tables):
                 raise DatabaseError(f"database {self.name} belongs to another program")
             return 0
         version = connection.scalar(_VERSION)
@@ -106,10 +89,9 @@ class Connector:
         return version
 
     @contextmanager
-    def _transaction(self, sqlite_begin: str) -> Iterator[Connection]:
-        with self._errors(), self._engine.begin() as connection:
-            if self._path is not None:
-                connection.exec_driver_sql(sqlite_begin)
+    def _transaction(self, *, write: bool) -> Iterator[Connection]:
+        with self._errors(), self._connect() as connection, connection.begin():
+            self._begin(connection, write=write)
             yield connection
 
     @contextmanager

@@ -1,29 +1,45 @@
 """The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
-from tuner.storage.connection import Connector
+from tuner.storage import exchange
 from tuner.storage.evidence import EvidenceStore
-from tuner.storage.schema import VERSION, Subject, Trial, Winner, predictors, problems, schema_version, trials, winners
-
-Record = TypeVar("Record", Subject, Trial, Winner)
-
-_KEY = ("operation", "problem", "device", "toolchain")
+from tuner.storage.schema import (
+    FAULTS,
+    KEY,
+    NEWEST_FIRST,
+    VERSION,
+    Subject,
+    Trial,
+    Winner,
+    predictors,
+    problems,
+    record,
+    schema_version,
+    trials,
+    winners,
+)
+from tuner.storage.table import Table
+from tuner.storage.targets import connector_for
 
 # A miss has a few milliseconds in all, so its queries are built once.
-_SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in _KEY[:3]]
+_SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
 _WINNERS = (
     select(problems, *(winners.c[field.name] for field in fields(Winner)))
     .join_from(problems, winners)
-    .order_by(winners.c.created.desc(), problems.c.id.desc())
+    .order_by(*NEWEST_FIRST)
 )
 _OWN_WINNERS = _WINNERS.where(*_SAME_PROBLEM)
-_FAILED = select(trials.c.instance).join_from(problems, trials).where(*_SAME_PROBLEM, trials.c.reason.is_not(None))
+_FAILED = (
+    select(trials.c.instance, trials.c.fingerprint, problems.c.toolchain)
+    .join_from(problems, trials)
+    .where(*_SAME_PROBLEM, trials.c.reason.is_not(None))
+)
 _DIGEST = select(predictors.c.digest).where(
     *(predictors.c[name] == bindparam(name) for name in ("operation", "device"))
 )
@@ -47,25 +63,27 @@ class History:
 class Found:
     """What dispatch needs of one problem and device, under any toolchain and code."""
 
-    winners: list[tuple[Subject, Winner]]  # newest first
-    failed: set[str]  # the instances that have failed on it, if there is a predictor that might name them
+    winners: list[tuple[Subject, Winner]]  # newest first, without other toolchains' that have failed under this one
+    failed: set[str]  # the instances that have failed on it
     predictor: str | None  # the digest of the operation's predictor for the device
 
 
 class Database:
+    """`target` is a SQLite file, a URL, or an exported table, which alone is `read_only`."""
+
     def __init__(self, target: str) -> None:
-        self._connector = Connector(target)
-        self.name = self._connector.name
+        self._connector = connector_for(target)
+        self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)
 
     def winners(self, like: Subject | None = None, *, any_device: bool = False) -> list[tuple[Subject, Winner]]:
         """All winners, or those of one problem under any toolchain and code. Newest first."""
-        query = _WINNERS if like is None else _WINNERS.where(*_matching(like, _KEY[: 2 if any_device else 3]))
+        query = _WINNERS if like is None else _WINNERS.where(*_matching(like, KEY[: 2 if any_device else 3]))
         with self._connector.reading() as connection:
             return _winners(connection.execute(query)) if connection else []
 
     def find(self, subject: Subject) -> Found:
-        key = {column: getattr(subject, column) for column in _KEY[:3]}
+        key = {column: getattr(subject, column) for column in KEY[:3]}
         row = self._connector.glance(_GLANCE, key)
         if row and row.version == VERSION and not row.known:
             return Found([], set(), row.digest)
@@ -73,14 +91,21 @@ class Database:
             if connection is None:
                 return Found([], set(), None)
             digest = connection.scalar(_DIGEST, key) if connection.info["schema"] >= 2 else None
-            failed = set(connection.scalars(_FAILED, key)) if digest else set()
-            return Found(_winners(connection.execute(_OWN_WINNERS, key)), failed, digest)
+            failed = connection.execute(_FAILED, key).all()
+            won = _winners(connection.execute(_OWN_WINNERS, key))
+        refuted = {(row.instance, row.fingerprint) for row in failed if row.toolchain == subject.toolchain}
+        standing = [
+            (stored, winner)
+            for stored, winner in won
+            if stored.toolchain == subject.toolchain or (winner.instance, winner.fingerprint) not in refuted
+        ]
+        return Found(standing, {row.instance for row in failed}, digest)
 
     def faulty_instances(self, operation: str, device: str, fingerprints: Collection[str]) -> list[str]:
         """Those that have given a wrong result or broken their process, on any problem."""
         query = select(trials.c.instance).distinct().join_from(problems, trials)
         query = query.where(problems.c.operation == operation, problems.c.device == device)
-        query = query.where(trials.c.status.in_(("wrong", "illegal_access", "crash")))
+        query = query.where(trials.c.status.in_(FAULTS))
         with self._connector.reading() as connection:
             return sorted(connection.scalars(query.where(trials.c.fingerprint.in_(fingerprints)))) if connection else []
 
@@ -91,7 +116,7 @@ class Database:
                 return History([], set(), False)
             query = select(trials).where(trials.c.problem_id == problem.id, trials.c.fingerprint.in_(fingerprints))
             rows = connection.execute(query.order_by(trials.c.id)).all()
-        current = [_record(Trial, row) for row in rows if row.search == problem.search]
+        current = [record(Trial, row) for row in rows if row.search == problem.search]
         return History(current, {row.instance for row in rows if row.status == "wrong"}, problem.settled)
 
     def begin(self, subjects: Sequence[Subject], *, force: bool = False) -> None:
@@ -111,7 +136,9 @@ class Database:
     def add_trial(self, subject: Subject, trial: Trial) -> None:
         with self._connector.writing() as connection:
             problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(subject))).one()
-            connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **asdict(trial)})
+            # A crashed worker's last words can be any bytes, and PostgreSQL's text holds no NUL.
+            values = asdict(trial) | {"reason": trial.reason and trial.reason.replace("\0", " ")}
+            connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **values})
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
             if trial.status == "wrong":  # at once: this run may never reach its final
                 same = winners.c.instance == trial.instance, winners.c.fingerprint == trial.fingerprint
@@ -127,7 +154,9 @@ class Database:
         with self._connector.writing() as connection:
             problem_id = _problem_id(connection, subject)
             current = (winners.c.problem_id == problem_id, winners.c.fingerprint.in_(fingerprints))
-            if not set(connection.scalars(select(winners.c.instance).where(*current))) <= {replacing}:
+            # An import can leave several, and the newest is the one that counts.
+            newest = connection.scalar(select(winners.c.instance).where(*current).order_by(*NEWEST_FIRST))
+            if newest not in (None, replacing):
                 return False
             connection.execute(delete(winners).where(*current))
             if winner is not None:
@@ -135,8 +164,18 @@ class Database:
             connection.execute(update(problems).where(problems.c.id == problem_id).values(settled=True, forced_by=None))
             return True
 
+    def as_table(self) -> Table:
+        with self._connector.reading() as connection:
+            return exchange.extract(connection) if connection else Table([], {})
 
-def _matching(subject: Subject, columns: Sequence[str] = _KEY) -> list[ColumnElement[bool]]:
+    def merge(self, table: Table, current: Mapping[str, Collection[str]]) -> int:
+        """All or nothing, and how many entries were taken. `current` has the fingerprints of the known operations."""
+        self._connector.make_writable()
+        with self._connector.writing() as connection:
+            return exchange.merge(connection, table, current)
+
+
+def _matching(subject: Subject, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
     return [problems.c[column] == getattr(subject, column) for column in columns]
 
 
@@ -148,8 +187,4 @@ def _problem_id(connection: Connection, subject: Subject) -> int:
 
 
 def _winners(rows: Iterable[Row[Any]]) -> list[tuple[Subject, Winner]]:
-    return [(_record(Subject, row), _record(Winner, row)) for row in rows]
-
-
-def _record(kind: type[Record], row: Row[Any]) -> Record:
-    return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})
+    return [(record(Subject, row), record(Winner, row)) for row in rows]

@@ -1,13 +1,12 @@
 """The evidence that tuned problems leave for others, and the predictors that are fitted to it. Both are opaque here."""
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
 from tuner.storage.connection import Connector
-from tuner.storage.schema import Subject, evidence, predictors, problems, winners
+from tuner.storage.schema import KEY, StoredPredictor, Subject, evidence, predictors, problems, winners
 
 
 @dataclass(frozen=True)
@@ -22,24 +21,13 @@ class Witness:
     features: str
 
 
-@dataclass(frozen=True)
-class StoredPredictor:
-    format: int
-    revision: int  # of the newest evidence that it has seen
-    digest: str
-    arrays: bytes
-
-    def is_sound(self, format: int) -> bool:
-        return self.format == format and isinstance(self.arrays, bytes) and self.digest == _digest(self.arrays)
-
-
 class EvidenceStore:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
 
     def add(self, subject: Subject, format: int, features: str, trials: str) -> None:
         """Replace a subject's evidence, unless it is the same."""
-        key = (problems.c[name] == getattr(subject, name) for name in ("operation", "problem", "device", "toolchain"))
+        key = (problems.c[name] == getattr(subject, name) for name in KEY)
         values = {"format": format, "features": features, "trials": trials}
         with self._connector.writing() as connection:
             problem_id = connection.execute(select(problems.c.id).where(*key)).scalar_one()
@@ -91,12 +79,8 @@ class EvidenceStore:
         with self._connector.writing() as connection:
             if revision >= _revision(connection, operation, device, format):
                 connection.execute(delete(predictors).where(*_of(operation, device)))
-                stored = StoredPredictor(format, revision, _digest(arrays), arrays)
+                stored = StoredPredictor.of(format, revision, arrays)
                 connection.execute(insert(predictors), {"operation": operation, "device": device, **vars(stored)})
-
-
-def _digest(arrays: bytes) -> str:
-    return hashlib.sha256(arrays).hexdigest()[:16]
 
 
 def _of(operation: str, device: str) -> list[ColumnElement[bool]]:

@@ -1,6 +1,8 @@
 """The tables, and the records that go in and out of them."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -9,9 +11,11 @@ from sqlalchemy import (
     DateTime,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
+    Row,
     Table,
     Text,
     UniqueConstraint,
@@ -19,6 +23,8 @@ from sqlalchemy import (
 )
 
 VERSION = 2
+KEY = ("operation", "problem", "device", "toolchain")
+FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that discredit a binary on any problem
 
 metadata = MetaData()
 
@@ -41,7 +47,9 @@ problems = Table(
     Column("settled", Boolean, nullable=False, default=False),
     # Names the forced run that started the current search, until that search is settled.
     Column("forced_by", Text),
-    UniqueConstraint("operation", "problem", "device", "toolchain"),
+    # PostgreSQL's B-trees hold no row over 2.7 kB. Writers take turns, which keeps the key unique there too.
+    UniqueConstraint(*KEY).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
+    Index("ix_problems_problem", "problem", postgresql_using="hash").ddl_if(dialect="postgresql"),
 )
 
 trials = Table(
@@ -73,6 +81,8 @@ winners = Table(
     Column("ceiling_bytes_per_s", Double),
     Column("created", DateTime, nullable=False, default=func.now()),
 )
+
+NEWEST_FIRST = winners.c.created.desc(), winners.c.problem_id.desc(), winners.c.fingerprint
 
 # What a tuned problem tells of others. It is derived from the trials, and `format` says how.
 evidence = Table(
@@ -142,3 +152,25 @@ class Winner:
     default_us: float | None
     torch_us: float | None
     ceiling_bytes_per_s: float | None
+
+
+@dataclass(frozen=True)
+class StoredPredictor:
+    format: int
+    revision: int  # of the newest evidence that it has seen, or 0 if it came from a table
+    digest: str
+    arrays: bytes
+
+    @classmethod
+    def of(cls, format: int, revision: int, arrays: bytes) -> Self:
+        return cls(format, revision, hashlib.sha256(arrays).hexdigest()[:16], arrays)
+
+    def is_sound(self, format: int) -> bool:
+        return isinstance(self.arrays, bytes) and self == self.of(format, self.revision, self.arrays)
+
+
+Record = TypeVar("Record", Subject, Trial, Winner)
+
+
+def record(kind: type[Record], row: Row[Any]) -> Record:
+    return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})

@@ -88,6 +88,8 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
         out.print(table, soft_wrap=False)
         for number, each in group:
             out.print(f"winner {number}: {each['instance']}")
+            if each.get("invalid"):
+                out.print(f"  is invalid, and dispatch ignores it: {each['invalid']}")
             failures = each.get("failures", ())
             for status, count in Counter(failure["status"] for failure in failures).items():
                 reason = next(failure["reason"] for failure in failures if failure["status"] == status)

@@ -1,14 +1,18 @@
 """Stored winners, as seen from the code and toolchain of this process. Dispatch reads them too."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tuner.registry.device import Device
 from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem, problem_key
+from tuner.registry.problem import Problem, problem_from_key, problem_key
 from tuner.runtime.devices import toolchain
 from tuner.storage.schema import Subject, Winner
+
+_FUNCTION = re.compile(r'@[0-9a-f]{16}"')  # in a key
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,15 @@ def describe(catalogue: Catalogue, problem: Problem, device: Device) -> Subject:
         flops=problem.flops,
         min_bytes=problem.min_bytes,
     )
+
+
+def restored(catalogue: Catalogue, subject: Subject) -> Problem | None:
+    """The problem, if its key gives it back. One with a function among its fields is known only to its caller."""
+    with suppress(Exception):  # a problem's class may have changed in any way since, and a key may be anyone's
+        problem = problem_from_key(catalogue.operation.problem, subject.problem)
+        if problem_key(problem) == subject.problem and not _FUNCTION.search(subject.problem):
+            return problem
+    return None
 
 
 def as_entries(

@@ -6,11 +6,13 @@ from contextlib import suppress
 
 from tuner.prediction.evidence import FORMAT, leave_evidence
 from tuner.prediction.fitting import refit
+from tuner.prediction.similarity import describe_problem
 from tuner.registry.device import Device
 from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem, problem_from_key, problem_key
+from tuner.registry.problem import Problem
 from tuner.storage.database import Database
 from tuner.storage.schema import Subject
+from tuner.tuning.entries import restored
 
 _MOST_RESTORED = 64  # in one run
 
@@ -25,10 +27,9 @@ def learn(database: Database, catalogue: Catalogue, device: Device) -> None:
 
 
 def _without_evidence(database: Database, catalogue: Catalogue, device: Device) -> Iterator[tuple[Subject, Problem]]:
-    """Those that their keys give back. One with a function among its fields has to be tuned again."""
+    """Those that their keys give back. The others have to be tuned again."""
     for subject in database.evidence.lacking(catalogue.operation.name, device.name, FORMAT):
-        with suppress(Exception):  # a problem's class may have changed in any way since
-            problem = problem_from_key(catalogue.operation.problem, subject.problem)
-            if (problem_key(problem), problem.label) == (subject.problem, subject.label):
-                catalogue.default(problem, device)
+        if problem := restored(catalogue, subject):
+            with suppress(Exception):  # it may make no sense to the code as it is now
+                describe_problem(problem, catalogue.default(problem, device).family)
                 yield subject, problem

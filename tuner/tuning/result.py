@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tuner.errors import TuningError
 from tuner.registry.device import INTERPRETER
 from tuner.registry.family import Instance
 from tuner.storage.schema import Subject, Trial, Winner
@@ -36,6 +37,13 @@ class Tuned:
 
     def __repr__(self) -> str:
         return f"<Tuned {self.instance.name}, {self.time_us:.2f} us>"
+
+
+Summary = dict[str, Any] | TuningError
+
+
+def summary_of(outcome: Tuned | TuningError) -> Summary:
+    return outcome if isinstance(outcome, TuningError) else outcome.summary()
 
 
 def summarise(subject: Subject, winner: Winner) -> dict[str, Any]:

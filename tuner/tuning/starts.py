@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 
-import numpy as np
-
 from tuner.prediction.evidence import FORMAT, Outcome, atlas_of, evidence_of
 from tuner.prediction.similarity import FAR, NEAR, describe_problem
 from tuner.registry.family import Instance
 from tuner.search.rounds import Pick
+from tuner.storage.database import Database
+from tuner.storage.evidence import Witness
+from tuner.storage.schema import Subject
 from tuner.tuning.candidates import Candidates
 from tuner.tuning.final import incumbent
+from tuner.tuning.shipped import shipped_for
 from tuner.tuning.task import Task
 
 _BORROWED = 8
@@ -22,8 +24,8 @@ _OTHER_DEVICE = 1.0  # adds to a problem's distance
 
 
 def known_instances(task: Task) -> list[Instance]:
-    """The default, then this problem's winners, stale or from other GPUs, then the other families' defaults."""
-    winners = task.database.winners(task.subject, any_device=True)
+    """The default, then this problem's winners, stale, shipped or from other GPUs, then other families' defaults."""
+    winners = [row for database, subject in _sources(task) for row in database.winners(subject, any_device=True)]
     names = [winner.instance for _, winner in sorted(winners, key=lambda row: row[0].device != task.device.name)]
     for family in task.catalogue.operation.families:
         with suppress(Exception):  # the default of a family that does not apply may never have been asked for
@@ -33,19 +35,32 @@ def known_instances(task: Task) -> list[Instance]:
 
 def borrowed_picks(task: Task, candidates: Candidates) -> tuple[list[Pick], bool]:
     """The candidates most like the fastest of the nearest problems, one a binary; and whether any problem is near."""
-    witnesses = task.database.evidence.witnesses(task.subject.operation, FORMAT, most=_RECENT)
-    if incumbent(task):  # its own trials are no news, and a forced search is to be a new one
-        witnesses = [w for w in witnesses if (w.problem, w.device) != (task.subject.problem, task.device.name)]
-    distances = atlas_of(task.database, witnesses).distances(describe_problem(task.problem, task.default.family))
-    distances = distances + [_OTHER_DEVICE * (each.device != task.device.name) for each in witnesses]
-    nearest = [witnesses[at] for at in np.argsort(distances, kind="stable")[:_NEIGHBOURS] if distances[at] <= FAR]
-    rankings = (each.outcomes[:_LOOKED_AT] for each in evidence_of(task.database, nearest))
+    ranked = sorted(
+        (each for source in _sources(task) for each in _neighbours(task, *source)), key=lambda each: each[0]
+    )
+    nearest = (evidence_of(database, [witness])[0] for _, database, witness in ranked[:_NEIGHBOURS])
+    rankings = (each.outcomes[:_LOOKED_AT] for each in nearest)
     picks: dict[tuple[str, int], Pick] = {}
     for pick in _picks(task, candidates, filter(None, itertools.chain(*itertools.zip_longest(*rankings)))):
         picks.setdefault(pick.binary, pick)
         if len(picks) == _BORROWED:
             break
-    return list(picks.values()), bool(distances.min(initial=np.inf) <= NEAR)
+    return list(picks.values()), any(distance <= NEAR for distance, _, _ in ranked)
+
+
+def _sources(task: Task) -> Iterator[tuple[Database, Subject]]:
+    yield task.database, task.subject
+    if shipped := shipped_for(task.subject):
+        yield shipped.database, shipped.own(task.subject)
+
+
+def _neighbours(task: Task, database: Database, subject: Subject) -> list[tuple[float, Database, Witness]]:
+    witnesses = database.evidence.witnesses(subject.operation, FORMAT, most=_RECENT)
+    if incumbent(task):  # its own trials are no news, and a forced search is to be a new one
+        witnesses = [w for w in witnesses if (w.problem, w.device) != (subject.problem, subject.device)]
+    distances = atlas_of(database, witnesses).distances(describe_problem(task.problem, task.default.family))
+    distances = distances + [_OTHER_DEVICE * (each.device != subject.device) for each in witnesses]
+    return [(distance, database, each) for distance, each in zip(distances, witnesses, strict=True) if distance <= FAR]
 
 
 def _picks(task: Task, candidates: Candidates, outcomes: Iterator[Outcome]) -> Iterator[Pick]:

@@ -1,0 +1,200 @@
+"""Make the package's tables on a GPU, and measure what they give on shapes that they lack.
+
+    python results/shipped.py tune FOLDER [WORKLOAD ...]
+    python results/shipped.py measure FOLDER
+
+`tune` writes FOLDER/OPERATION.json as it goes, and goes on from the tables that are there. Name FOLDER after the GPU
+model, as in instances/shipped/h100. `measure` writes held_out.csv beside it. docs/shipping.md gives the method.
+"""
+
+import argparse
+import csv
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tuner.cli.workload import read_workload
+from tuner.directory import catalogues
+from tuner.dispatch.selection import Selector
+from tuner.errors import DatabaseError, TuningError
+from tuner.runtime.devices import default_location, toolchain, tuning_device
+from tuner.storage.database import Database
+from tuner.tuning.entries import describe
+from tuner.tuning.inspection import Inspector
+from tuner.tuning.learning import learn
+from tuner.tuning.options import TIMEOUT_SECONDS, Options
+from tuner.tuning.rematch import Rematch, hold_rematches
+from tuner.tuning.run import Request, tune
+from tuner.tuning.shipped import SWITCH
+from tuner.tuning.shipping import export_table, import_table
+from tuner.workers.helper import helper
+
+WORKLOADS = Path(__file__).parent / "workloads"
+COLUMNS = (
+    *("operation", "problem", "source", "share", "default_share", "picked_us", "tuned_us", "default_us", "select_ms"),
+    *("picked", "tuned", "device", "toolchain"),
+)
+EXPORT_EVERY = 60  # seconds
+STARTED = time.monotonic()
+LOCATION = default_location()
+DEVICE = tuning_device(LOCATION)
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - STARTED:4.0f} s  {text}", flush=True)
+
+
+def by_operation(arguments: argparse.Namespace) -> dict[str, list[Request]]:
+    """The workloads that were named come first, so that the time does not run out on them."""
+    own = arguments.shapes or WORKLOADS / ("shipped.csv" if arguments.job == "tune" else "held_out.csv")
+    requests: dict[str, dict[object, Request]] = {}
+    for path in (*arguments.workloads, own):
+        for each in read_workload(path):
+            requests.setdefault(each.catalogue.operation.name, {}).setdefault(each.problem, each)
+    return {name: list(own.values()) for name, own in requests.items()}
+
+
+def database_in(scratch: Path, name: str) -> Database:
+    return Database(str(scratch / f"{name}.db"))
+
+
+def is_tuned(request: Request, database: Database) -> bool:
+    subject, current = describe(request.catalogue, request.problem, DEVICE), request.catalogue.fingerprints.values()
+    return any(
+        each.toolchain == subject.toolchain and won.fingerprint in current for each, won in database.winners(subject)
+    )
+
+
+def tune_one(arguments: argparse.Namespace) -> None:
+    """One operation's problems, in a process that `tune_each` has started."""
+    helper(interpret=not DEVICE.is_gpu)
+    name, scratch = arguments.child
+    database = database_in(Path(scratch), name)
+    requests = [each for each in by_operation(arguments)[name] if not is_tuned(each, database)]
+    for outcome in tune(requests, [LOCATION], database, Options(seed=0, trials=arguments.trials), quiet=True):
+        if isinstance(outcome, TuningError):
+            print(f"{name}: {outcome}", flush=True)
+
+
+def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callable[[str], None]) -> None:
+    """A process for each operation, so that one has the GPU while others compile or think. They take turns by its lock.
+
+    `save` is called from time to time, and when a process has ended or been stopped.
+    """
+    cores, running = len(os.sched_getaffinity(0)), {}
+    for name in names:
+        workers = cores if name == "conv2d_bwd_weight" else max(cores // 3, 1)  # its compiles outweigh all the others'
+        command = sys.executable, __file__, *sys.argv[1:], "--child", name, scratch
+        running[name] = subprocess.Popen(command, env={**os.environ, "TUNER_WORKERS": str(workers)})
+    saved = dict.fromkeys(names, time.monotonic())
+    try:
+        while running and time.monotonic() < STARTED + seconds:
+            time.sleep(0.2)
+            if name := next((name for name, process in running.items() if process.poll() is not None), None):
+                say(f"{name} has ended with exit code {running.pop(name).returncode}")
+                save(name)
+            elif time.monotonic() > saved[name := min(running, key=saved.__getitem__)] + EXPORT_EVERY:
+                save(name)
+                saved[name] = time.monotonic()
+    finally:
+        for process in running.values():
+            process.kill()
+    for name, process in running.items():
+        process.wait()
+        say(f"{name} was stopped, since the time is up")
+        save(name)
+
+
+def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
+    os.environ[SWITCH] = ""
+    requests, inspector = by_operation(arguments), Inspector(catalogues())
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in requests:
+        if (path := arguments.folder / f"{name}.json").exists():
+            import_table(path, database_in(scratch, name), inspector)
+
+    def save(name: str) -> None:
+        database, path = database_in(scratch, name), arguments.folder / f"{name}.json"
+        try:
+            learn(database, requests[name][0].catalogue, DEVICE)
+            table, left_out = export_table(database, path, inspector)
+        except DatabaseError as error:
+            return say(f"{name}: {error}")
+        say(f"{name}: {len(table.entries)} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
+        for sentence in left_out:
+            say(sentence)
+
+    tune_each(list(requests), scratch, arguments.seconds or 250, save)
+
+
+def measure(arguments: argparse.Namespace, scratch: Path) -> None:
+    """What dispatch picks with an empty database meets the tuned winner and the default in one final."""
+    os.environ[SWITCH] = str(arguments.folder.absolute().parent)
+    requests, picks = by_operation(arguments), {}
+    for name, own in requests.items():
+        selector, empty = Selector(own[0].catalogue), database_in(scratch, "empty")
+        for request in own:
+            start = time.perf_counter()
+            picks[request] = selector.select(request.problem, DEVICE, empty), 1e3 * (time.perf_counter() - start)
+    if all(pick.source == "default" for pick, _ in picks.values()):
+        raise SystemExit(f"nothing is predicted: {arguments.folder} must hold tables, and be a word of {DEVICE.name!r}")
+    helper(interpret=not DEVICE.is_gpu)
+    tune_each(list(requests), scratch, arguments.seconds or 95, lambda name: None)
+    rematches = {}
+    for request, (pick, _) in picks.items():
+        database = database_in(scratch, request.catalogue.operation.name)
+        winners = database.winners(describe(request.catalogue, request.problem, DEVICE))
+        if pick.source == "shipped" or not winners:
+            say(f"{request.problem.label} is left out: it {'is in the table' if winners else 'was not tuned'}")
+        else:
+            winner = winners[0][1]
+            rematches[request] = Rematch(
+                request.catalogue, request.problem, winner, {pick.instance.name: winner.time_us}
+            )
+    shares: dict[str, list[float]] = {}
+    with (arguments.folder.absolute().parent / "held_out.csv").open("w", newline="", buffering=1) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(COLUMNS)
+        results = hold_rematches(list(rematches.values()), DEVICE, LOCATION, TIMEOUT_SECONDS)
+        for result, (request, rematch) in zip(results, rematches.items(), strict=True):
+            (pick, select_ms), name, label = picks[request], result.subject.operation, request.problem.label
+            names = pick.instance.name, rematch.holder.instance, request.catalogue.default(request.problem, DEVICE).name
+            picked, tuned, default = map(result.times.get, names)
+            if not (picked and tuned and default):
+                say(f"{label} is left out: {[each for each in result.trials if each.reason] or result.error}")
+                continue
+            figures = (round(each, 4) for each in (tuned / picked, tuned / default, picked, tuned, default, select_ms))
+            writer.writerow([name, label, pick.source, *figures, *names[:2], DEVICE.name, toolchain(DEVICE)])
+            shares.setdefault(name, []).append(tuned / picked)
+    means = {name: statistics.geometric_mean(own) for name, own in shares.items()}
+    for name, own in shares.items():
+        count = f"{len(own)} of {len(requests[name])} shapes"
+        say(f"{name}: {means[name]:.3f} of the tuned speed, at least {min(own):.3f}, on {count}")
+    with suppress(statistics.StatisticsError):
+        say(f"geometric mean over {len(means)} operations: {statistics.geometric_mean(means.values()):.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("job", choices=("tune", "measure"))
+    parser.add_argument("folder", type=Path, help="of the tables")
+    parser.add_argument("workloads", type=Path, nargs="*", help="further problems, which are tuned first")
+    parser.add_argument("--shapes", type=Path, help="in place of workloads/shipped.csv, or of workloads/held_out.csv")
+    parser.add_argument("--seconds", type=float, help="when tuning is stopped (default: 250, and 95 for measure)")
+    parser.add_argument("--trials", type=int, help="for each problem (default: until its search stops)")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        return tune_one(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        (make_tables if arguments.job == "tune" else measure)(arguments, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""`tuner check`."""
+
+import math
+from argparse import Namespace
+from collections import Counter
+from typing import Any
+
+from tuner.cli.shared import database_of, print_json
+from tuner.directory import catalogues
+from tuner.errors import ArgumentError, TuningError
+from tuner.registry.device import INTERPRETER
+from tuner.storage.table import one_line, title
+from tuner.tuning.display import INTERPRETER_NOTE
+from tuner.tuning.inspection import Inspector
+from tuner.tuning.options import Options
+from tuner.tuning.recheck import FAILING, Finding, recheck
+
+
+def run_check(arguments: Namespace) -> None:
+    if not 0 <= (percent := arguments.max_slowdown) <= math.inf:
+        raise ArgumentError(f"--max-slowdown: expected a percentage from 0 up, got {percent:g}")
+    database, timeout = database_of(arguments), Options(timeout=arguments.timeout).timeout
+    inspector, findings = Inspector(catalogues()), []
+    for finding in recheck(database, inspector, most_slowdown=percent / 100, timeout=timeout, update=arguments.update):
+        findings.append(finding)
+        if not arguments.json and finding.verdict != "current":
+            print(_paragraph(finding), flush=True)
+    if arguments.json:
+        print_json(list(map(_summary, findings)))
+    else:
+        counts = ", ".join(f"{count:,} {word}" for word, count in Counter(each.verdict for each in findings).items())
+        print(f"{database.name}: {counts or 'no winners'}")
+        if timed := [each for each in findings if each.best]:
+            print("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
+        if any(each.entry.subject.device == INTERPRETER.name for each in timed):
+            print(INTERPRETER_NOTE)
+    if failing := [each for each in findings if each.verdict in FAILING]:
+        first = f"{title(failing[0].entry.subject)} ({failing[0].verdict})"
+        raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")
+
+
+def _paragraph(finding: Finding) -> str:
+    old, stale = finding.entry.winner, f" (stale: {finding.stale})" if finding.stale else ""
+    verdict = "not checkable here" if finding.verdict == "unchecked" else finding.verdict
+    lines = [f"{verdict}: {title(finding.entry.subject)}{stale}", f"  {one_line(finding.reason)}"]
+    if finding.time_us:
+        lines.append(f"  {old.time_us:,.1f} us then, {finding.time_us:,.1f} us now")
+    if finding.best not in (None, old.instance):
+        lines.append(f"  the winner is now {finding.best}, with {finding.best_us:,.1f} us")
+    return "\n".join(lines)
+
+
+def _summary(finding: Finding) -> dict[str, Any]:
+    subject, winner = finding.entry.subject, finding.entry.winner
+    stored = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
+    stored |= {"toolchain": subject.toolchain, "instance": winner.instance}
+    return {**stored, "stored_us": winner.time_us, **{k: v for k, v in vars(finding).items() if k != "entry"}}

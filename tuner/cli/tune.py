@@ -1,0 +1,85 @@
+"""`tuner tune`."""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from tuner.cli.flags import problem_from_arguments
+from tuner.cli.shared import database_of, print_json
+from tuner.cli.spaces import FAMILY, TIME, write_space
+from tuner.cli.workload import read_workload
+from tuner.directory import catalogue_named
+from tuner.errors import ArgumentError, TuningError
+from tuner.registry.operation import Catalogue
+from tuner.runtime.devices import default_location
+from tuner.storage.database import Database
+from tuner.tuning.display import console, print_winners
+from tuner.tuning.inspection import gpus
+from tuner.tuning.options import Options
+from tuner.tuning.result import Summary, Tuned, summary_of
+from tuner.tuning.run import Request, tune
+
+
+def run_tune(arguments: Namespace) -> None:
+    options = Options(**{name: getattr(arguments, name) for name in Options.__dataclass_fields__})
+    if bool(arguments.operation) == bool(arguments.workload):
+        raise ArgumentError("tune takes either an operation with its flags, or --workload FILE")
+    if arguments.ray is not None and not arguments.workload:
+        raise ArgumentError("--ray needs --workload FILE")
+    if arguments.workload:
+        requests = read_workload(Path(arguments.workload))
+    else:
+        catalogue = catalogue_named(arguments.operation)
+        requests = [Request(catalogue, problem_from_arguments(catalogue, arguments))]
+    database = database_of(arguments)
+    if arguments.save_space:
+        _check_space_file(Path(arguments.save_space), arguments, requests[0].catalogue, database)
+    outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options)
+    summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
+    if arguments.json:
+        print_json(summaries)
+    else:
+        print_winners(console(), summaries)
+        if stored := sum(not summary["new_trials"] for summary in summaries):
+            print(f"{stored} of {len(outcomes)} had no trial left to run; a larger --trials or --force searches on.")
+    if failures := [str(outcome) for outcome in outcomes if isinstance(outcome, TuningError)]:
+        raise TuningError("\ntuner: ".join(failures))
+
+
+def _here(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
+    locations = (gpus() if arguments.workload else []) or [default_location()]
+    outcomes = tune(requests, locations, database, options, quiet=False)
+    if arguments.save_space and isinstance(outcomes[0], Tuned):
+        _save_space(Path(arguments.save_space), requests[0].catalogue, outcomes[0])
+    return list(map(summary_of, outcomes))
+
+
+def _on_ray(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
+    if not find_spec("ray"):
+        raise ArgumentError("--ray needs Ray: install instance-tuner's extra `ray`")
+    from tuner.cluster.driver import tune_on_ray
+
+    return tune_on_ray(arguments.ray, requests, arguments.imports, database, options)
+
+
+def _check_space_file(path: Path, arguments: Namespace, catalogue: Catalogue, database: Database) -> None:
+    # A row that is missing from a recorded space means that it is not valid, so all must have been tried.
+    if arguments.sampler != "exhaustive" or arguments.workload or arguments.trials or arguments.seconds:
+        raise ArgumentError("--save-space needs --sampler exhaustive, one problem, and neither --trials nor --seconds")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ArgumentError(f"--save-space: {path} cannot be written")
+    if path.resolve() == Path(database.name).resolve():
+        raise ArgumentError(f"--save-space: {path} is the database")
+    names = {name.lower() for family in catalogue.operation.families for name in family.parameters}
+    if taken := names & {FAMILY, TIME}:
+        raise ArgumentError(f"--save-space: a recorded space cannot have a parameter named {min(taken)}")
+
+
+def _save_space(path: Path, catalogue: Catalogue, tuned: Tuned) -> None:
+    """The search's times, which were all taken alike. An instance that failed in the final has none."""
+    times = {trial.instance: trial.time_us for trial in tuned.trials if trial.stage == "search"}
+    times |= {trial.instance: None for trial in tuned.trials if trial.reason and trial.instance in times}
+    instances = {name: catalogue.existing(name) for name in sorted(times)}
+    write_space(path, [(each.family, each.config, times[name]) for name, each in instances.items() if each])

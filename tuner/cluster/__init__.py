@@ -1,0 +1,1 @@
+"""Tuning a workload on a Ray cluster."""

@@ -1,0 +1,257 @@
+"""An exported table, and its file. That may be anyone's, so each field's type and range is checked as it is read."""
+
+import base64
+import json
+import os
+import reprlib
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.errors import DatabaseError
+from tuner.storage.schema import FAULTS, KEY, StoredPredictor, Subject, Trial, Winner
+
+FORMAT = "instance-tuner table"
+VERSION = 1
+MOST_BYTES = 64 * 2**20
+
+_MOST_UNPACKED = 4 * MOST_BYTES  # of all its predictors
+_MOST_CHARACTERS = 2**16  # of a text
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
+
+
+class StoredEvidence(NamedTuple):
+    format: int
+    features: str
+    trials: str
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    subject: Subject
+    winner: Winner
+    created: datetime  # in UTC
+    trials: Sequence[Trial]  # its finalists, and the instances that were faulty on its problem
+    evidence: StoredEvidence | None
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return *(getattr(self.subject, name) for name in KEY), self.winner.fingerprint
+
+
+@dataclass(frozen=True)
+class Table:
+    entries: Sequence[TableEntry]
+    predictors: Mapping[tuple[str, str], StoredPredictor]  # by operation and device
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def title(subject: Subject) -> str:
+    return one_line(f"{subject.operation} of {subject.label} on {subject.device}")
+
+
+def one_line(text: str) -> str:
+    """A table's text, made fit for a message."""
+    return "".join(each if each.isprintable() else " " for each in text[:1000])
+
+
+# Writing
+
+
+def write_table(table: Table, path: Path) -> None:
+    """Replace the file in one step, and only if it is a table. What is written can be read again."""
+    entries = sorted(table.entries, key=lambda each: (each.key[0], each.key[2], each.subject.label, each.key))
+    try:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "entries": list(map(_entry_fields, entries)),
+            "predictors": [_predictor_fields(*key, each) for key, each in sorted(table.predictors.items())],
+        }
+        data = f"{_layout(document)}\n".encode()
+        _parse(data)
+    except (ValueError, TypeError) as error:
+        raise DatabaseError(f"table {path} cannot be made of this database: {error}") from None
+    target = path.resolve()
+    scratch = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with suppress(FileNotFoundError), target.open("rb") as old:
+            if (start := old.read(MOST_BYTES)).strip() and FORMAT.encode() not in start:
+                raise DatabaseError(f"{path} exists and is not a table, so it is left as it is")
+        with scratch.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+    except OSError as error:
+        raise DatabaseError(f"table {path} cannot be written: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def _entry_fields(entry: TableEntry) -> dict[str, Any]:
+    trials = [asdict(each) for each in sorted(entry.trials, key=lambda each: (each.instance, each.fingerprint))]
+    evidence = entry.evidence and {
+        "format": entry.evidence.format,
+        "features": json.loads(entry.evidence.features),
+        "trials": json.loads(entry.evidence.trials),
+    }
+    return {
+        **asdict(entry.subject),
+        "flops": float(entry.subject.flops),
+        **asdict(entry.winner),
+        "created": entry.created.strftime(_TIME),
+        "finalists": [{name: each[name] for name in _FINALIST} for each in trials if each["status"] not in FAULTS],
+        "faults": [{name: each[name] for name in _FAULT} for each in trials if each["status"] in FAULTS],
+        "evidence": evidence,
+    }
+
+
+def _predictor_fields(operation: str, device: str, stored: StoredPredictor) -> dict[str, Any]:
+    arrays = base64.b64encode(zlib.compress(stored.arrays)).decode()
+    return {"operation": operation, "device": device, "format": stored.format, "arrays": arrays}
+
+
+def _layout(value: Any, depth: int = 0) -> str:
+    """JSON with a line for each field of an entry, and for each of its finalists."""
+    if depth > 3 or not value or not isinstance(value, dict | list):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        ends, items = "{}", [f"{json.dumps(name)}: {_layout(each, depth + 1)}" for name, each in value.items()]
+    else:
+        ends, items = "[]", [_layout(each, depth + 1) for each in value]
+    margin = "\n" + "  " * depth
+    return ends[0] + ",".join(f"{margin}  {item}" for item in items) + margin + ends[1]
+
+
+# Reading
+
+
+class _Kind(NamedTuple):
+    expected: str
+    holds: Callable[[Any], bool]
+
+
+def _is_text(value: Any) -> bool:
+    """What every database can store: no NUL, and no half of a surrogate pair."""
+    fits = type(value) is str and len(value) <= _MOST_CHARACTERS and "\0" not in value
+    return fits and value.encode(errors="replace").decode() == value
+
+
+def _is_time(value: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return datetime.fromisoformat(value).strftime(_TIME) == value
+    return False
+
+
+def _optional(kind: _Kind) -> _Kind:
+    return _Kind(f"{kind.expected}, or null", lambda value: value is None or kind.holds(value))
+
+
+_TEXT = _Kind(f"text of up to {_MOST_CHARACTERS:,} characters", _is_text)
+_AMOUNT = _Kind("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 1e30)
+_POSITIVE = _Kind("a number above 0", lambda value: _AMOUNT.holds(value) and value > 1e-30)
+_BYTES = _Kind("a whole number from 0 up", lambda value: type(value) is int and 0 <= value < 2**63)
+_NUMBERING = _Kind("a whole number from 1 up", lambda value: type(value) is int and 0 < value < 2**31)
+_LIST = _Kind("a list", lambda value: type(value) is list)
+_OBJECT = _Kind("an object", lambda value: type(value) is dict)
+
+_SUBJECT = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
+_FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
+_WINNER = _FINALIST | {"spread_us": _AMOUNT}
+_WINNER |= dict.fromkeys(("default_us", "torch_us", "ceiling_bytes_per_s"), _optional(_POSITIVE))
+_FAULT = {"instance": _TEXT, "fingerprint": _TEXT, "status": _Kind(" or ".join(FAULTS), FAULTS.__contains__)}
+_FAULT |= {"reason": _TEXT}
+_ENTRY = {"created": _Kind("a time such as 2026-01-31T12:00:00Z", _is_time), "finalists": _LIST, "faults": _LIST}
+_ENTRY |= {"evidence": _optional(_OBJECT)}
+_EVIDENCE = {"format": _NUMBERING, "features": _OBJECT, "trials": _Kind("a value", lambda value: value is not None)}
+_PREDICTOR = {"operation": _TEXT, "device": _TEXT, "format": _NUMBERING}
+_PREDICTOR |= {"arrays": _Kind("text", lambda value: type(value) is str)}
+
+
+def read_table(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            return _parse(file.read(MOST_BYTES + 1))
+    except OSError as error:
+        raise DatabaseError(f"table {path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise DatabaseError(f"table {path} cannot be used: {error}") from None
+
+
+def _parse(data: bytes) -> Table:
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"a table may have at most {MOST_BYTES >> 20} MiB")
+    with _blaming("it is not JSON"):
+        document = json.loads(data)
+    if type(document) is not dict or document.get("format") != FORMAT:
+        raise ValueError("it was not written by `tuner export`")
+    if (version := _take(document, {"version": _NUMBERING})["version"]) > VERSION:
+        raise ValueError(f"it has version {version}, newer than this release's {VERSION}: upgrade instance-tuner")
+    lists = _take(document, {"entries": _LIST, "predictors": _LIST})
+    entries: dict[tuple[str, ...], TableEntry] = {}
+    for number, fields in enumerate(lists["entries"], 1):
+        with _blaming(f"entry {number}"):
+            subject = Subject(**_take(fields, _SUBJECT))
+        with _blaming(f"entry {number}, {title(subject)}"):
+            entry = _entry(subject, fields)
+            if entries.setdefault(entry.key, entry) != entry:
+                raise ValueError("an earlier entry has another result for the same problem, toolchain and source")
+    predictors, room = {}, _MOST_UNPACKED
+    for number, fields in enumerate(lists["predictors"], 1):
+        with _blaming(f"predictor {number}"):
+            operation, device, format, text = _take(fields, _PREDICTOR).values()
+            arrays = _unpack(text, room)
+        predictors[operation, device], room = StoredPredictor.of(format, 0, arrays), room - len(arrays)
+    return Table(list(entries.values()), predictors)
+
+
+def _entry(subject: Subject, fields: Any) -> TableEntry:
+    winner, (created, finalists, faults, evidence) = Winner(**_take(fields, _WINNER)), _take(fields, _ENTRY).values()
+    with _blaming("finalists"):
+        trials = [Trial(stage="final", status="ok", **_take(each, _FINALIST)) for each in finalists]
+    with _blaming("faults"):
+        trials += [Trial(stage="final", **_take(each, _FAULT)) for each in faults]
+    if evidence is not None:
+        with _blaming("evidence"):
+            format, *parts = _take(evidence, _EVIDENCE).values()
+            evidence = StoredEvidence(format, *map(json.dumps, parts))
+    return TableEntry(subject, winner, datetime.fromisoformat(created).replace(tzinfo=None), trials, evidence)
+
+
+def _unpack(text: str, room: int) -> bytes:
+    inflater = zlib.decompressobj()
+    with suppress(ValueError, zlib.error):
+        arrays = inflater.decompress(base64.b64decode(text), room + 1)
+        if inflater.eof and len(arrays) <= room:
+            return arrays
+    raise ValueError(f"its arrays are damaged, or take the table's past {_MOST_UNPACKED >> 20} MiB")
+
+
+def _take(fields: Any, kinds: Mapping[str, _Kind]) -> dict[str, Any]:
+    if type(fields) is not dict:
+        raise ValueError(f"expected an object, got {reprlib.repr(fields)}")
+    for name, kind in kinds.items():
+        if not kind.holds(fields.get(name)):
+            got = reprlib.repr(fields[name]) if name in fields else "nothing"
+            raise ValueError(f"{name}: expected {kind.expected}, got {got}")
+    return {name: fields.get(name) for name in kinds}
+
+
+@contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{part}: {error}") from None
