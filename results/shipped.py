@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ from pathlib import Path
 from tuner.cli.workload import read_workload
 from tuner.directory import catalogues
 from tuner.dispatch.selection import Selector
-from tuner.errors import DatabaseError, TuningError
+from tuner.errors import TuningError
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.storage.database import Database
 from tuner.tuning.entries import describe
@@ -76,10 +77,18 @@ def tune_one(arguments: argparse.Namespace) -> None:
     helper(interpret=not DEVICE.is_gpu)
     name, scratch = arguments.child
     database = database_in(Path(scratch), name)
-    requests = [each for each in by_operation(arguments)[name] if not is_tuned(each, database)]
-    for outcome in tune(requests, [LOCATION], database, Options(seed=0, trials=arguments.trials), quiet=True):
-        if isinstance(outcome, TuningError):
-            print(f"{name}: {outcome}", flush=True)
+    requests, options = by_operation(arguments)[name], Options(seed=0, trials=arguments.trials)
+    while requests := [each for each in requests if not is_tuned(each, database)]:
+        try:
+            outcomes = tune(requests, [LOCATION], database, options, quiet=True)
+        except Exception:  # a problem that breaks the run must not cost those after it
+            traceback.print_exc()
+            requests = [each for each in requests if not is_tuned(each, database)][1:]
+            continue
+        for outcome in outcomes:
+            if isinstance(outcome, TuningError):
+                say(f"{name}: {outcome}")
+        return
 
 
 def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callable[[str], None]) -> None:
@@ -124,8 +133,8 @@ def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
         try:
             learn(database, requests[name][0].catalogue, DEVICE)
             table, left_out = export_table(database, path, inspector)
-        except DatabaseError as error:
-            return say(f"{name}: {error}")
+        except Exception as error:  # the other operations go on
+            return say(f"{name} is not saved: {error!r}")
         say(f"{name}: {len(table.entries)} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
         for sentence in left_out:
             say(sentence)
@@ -137,7 +146,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     """What dispatch picks with an empty database meets the tuned winner and the default in one final."""
     os.environ[SWITCH] = str(arguments.folder.absolute().parent)
     requests, picks = by_operation(arguments), {}
-    for name, own in requests.items():
+    for own in requests.values():
         selector, empty = Selector(own[0].catalogue), database_in(scratch, "empty")
         for request in own:
             start = time.perf_counter()

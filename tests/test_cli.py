@@ -4,20 +4,15 @@ import json
 import sqlite3
 
 import pytest
+from commanding import Terminal
 from support import ON_GPU, output_of, python
-
-from tuner.cli.main import main
 
 NORM = "norm_bwd_gamma_beta"
 
 
 @pytest.fixture
 def tuner(capsys):
-    def run(line, code=0):
-        assert main(line.split()) == code
-        return capsys.readouterr()
-
-    return run
+    return Terminal(capsys)
 
 
 def test_tune_show_explain_and_dispatch_in_a_new_process(tuner, tmp_path):
@@ -54,6 +49,9 @@ print(ops.norm_bwd_gamma_beta.select(*arguments).instance)
     )
     table = tuner(f"show --db {db}").out
     assert "[red]x[/] (stale: toolchain)" in table and "8x9 bf16 (stale: source)" in table
+    findings = tuner.json(f"check --update --max-slowdown inf --db {db}")
+    assert [(each["stale"], each["verdict"]) for each in findings] == [("source", "ok"), ("toolchain", "ok")]
+    assert "2 current" in tuner(f"check --db {db}").out
 
 
 def test_explain_accounts_for_every_combination(tuner):
@@ -99,11 +97,16 @@ def test_help_does_not_load_torch():
         (f"tune {NORM} --shape 1000000x1000000", "limited to"),
         ("tune --workload absent.csv", "absent.csv: No such file"),
         (f"show --db {__file__}", "not a database"),
+        (f"tune {NORM} --shape 4x4 --ray auto", "--ray needs --workload"),
+        ("export", "ends in .json"),
+        ("import absent.json", "absent.json cannot be read: No such file"),
+        ("check --timeout 0", "timeout:"),
+        ("--db postgresql://me:secret@/db show", "postgresql://me:***@/db"),
+        ("show --database postgresql:///db?password=secret", "password=***"),
     ],
 )
 def test_bad_usage_exits_2_with_one_line_and_stores_nothing(tuner, db, line, words):
-    out, err = tuner(line, code=2)
-    assert out == "" and words in err and err.count("\n") == 1
+    assert words in tuner.refuses(line)
     assert not db.exists()
 
 

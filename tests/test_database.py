@@ -1,15 +1,26 @@
-"""The database keeps what it is given, and leaves alone what is not its own."""
+"""The database keeps what it is given, and leaves alone what is not its own.
 
-import json
+The tests that take `target` are its contract. They run on SQLite, and on the server that TUNER_TEST_POSTGRES names.
+"""
+
+import multiprocessing
+import os
+import secrets
+import socket
 import sqlite3
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from sqlalchemy import NullPool, create_engine, make_url
 from support import ROOT, output_of, python
 
 from tuner import DatabaseError
 from tuner.storage.database import Database
 from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.table import read_table
 
 SUBJECT = Subject(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
 TRIAL = Trial(stage="search", instance="f:a=1", fingerprint="code", status="ok", time_us=2.0)
@@ -24,6 +35,42 @@ WINNER = Winner(
 )
 
 
+def on_server(url, statement):
+    engine = create_engine(make_url(url).set(drivername="postgresql+psycopg"), poolclass=NullPool)
+    with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+        connection.exec_driver_sql(statement)
+
+
+@pytest.fixture
+def server():
+    """Makes URLs of empty schemas, whose sessions have defaults that a careless client would trip over."""
+    pytest.importorskip("psycopg")
+    if not (url := os.environ.get("TUNER_TEST_POSTGRES")):
+        pytest.skip("needs a PostgreSQL server: see .ci/with-servers")
+    schemas = []
+
+    def new():
+        schemas.append(f"test_{secrets.token_hex(8)}")
+        on_server(url, f"create schema {schemas[-1]}")
+        options = f"-csearch_path={schemas[-1]} -ctimezone=Asia/Tokyo -cdefault_transaction_isolation=serializable"
+        return make_url(url).update_query_dict({"options": options}).render_as_string(hide_password=False)
+
+    yield new
+    on_server(url, f"drop schema {', '.join(schemas)} cascade")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_target(request, tmp_path):
+    if request.param == "postgresql":
+        return request.getfixturevalue("server")
+    return lambda: f"{tmp_path}/{secrets.token_hex(8)}/tuner.db"
+
+
+@pytest.fixture
+def target(new_target):
+    return new_target()
+
+
 def filled(target):
     database = Database(str(target))
     database.begin([SUBJECT])
@@ -32,14 +79,57 @@ def filled(target):
     return database
 
 
-@pytest.mark.parametrize("form", ["{}/new folder/a?b#c.db", "sqlite:///{}/url.db"])
-def test_records_come_back_as_they_went_in(tmp_path, form):
+@pytest.mark.parametrize("form", ["{}/new folder/a?b#c@d@e.db", "sqlite:///{}/url.db"])
+def test_a_file_may_have_any_name_or_be_a_url(tmp_path, form):
     filled(form.format(tmp_path))
-    database = Database(form.format(tmp_path))
+    assert Database(form.format(tmp_path)).winners() == [(SUBJECT, WINNER)]
+
+
+def test_records_come_back_as_they_went_in(target):
+    assert Database(target).winners() == Database(target).find(SUBJECT).winners == []
+    filled(target)
+    database = Database(target)
+    assert database.find(SUBJECT).winners == database.winners()
     assert database.winners() == [(SUBJECT, WINNER)]
     assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
     assert database.history(SUBJECT, ["other code"]).trials == []
     assert database.winners(replace(SUBJECT, device="another")) == []
+
+
+def test_a_long_key_and_a_reason_of_any_bytes_are_stored(target):
+    database, subject = filled(target), replace(SUBJECT, problem=secrets.token_hex(10_000), min_bytes=2**40)
+    database.begin([subject, subject])
+    database.add_trial(subject, replace(TRIAL, status="crash", time_us=None, reason="100%\0\u2603"))
+    assert database.history(subject, ["code"]).trials[0].reason == "100% \u2603"
+    assert database.find(subject).failed == {*database.faulty_instances("op", "gpu", ["code"])} == {TRIAL.instance}
+
+
+def test_a_table_goes_in_and_out_unchanged_and_times_are_in_utc(target):
+    database, table = filled(target), read_table(ROOT / "tests/data/table_1.json")
+    [own] = database.as_table().entries
+    assert abs(own.created.replace(tzinfo=UTC) - datetime.now(UTC)) < timedelta(hours=1)
+    assert [database.merge(table, {}) for _ in range(2)] == [2, 0]
+    stored = database.as_table()
+    assert all(entry in stored.entries for entry in table.entries) and stored.predictors == table.predictors
+
+
+def test_a_merge_that_fails_changes_nothing(target):
+    database, table = filled(target), read_table(ROOT / "tests/data/table_1.json")
+    before = database.as_table()
+    with pytest.raises(DatabaseError):
+        database.merge(replace(table, entries=[*table.entries, table.entries[0]]), {})
+    assert database.as_table() == before
+
+
+def test_of_threads_that_settle_at_once_one_wins(target):
+    database = filled(target)
+
+    def settle(number):
+        return database.settle(SUBJECT, replace(WINNER, instance=str(number)), ["code"], replacing=WINNER.instance)
+
+    with ThreadPoolExecutor(8) as threads:
+        outcomes = list(threads.map(settle, range(8)))
+    assert sum(outcomes) == 1 and [winner.instance for _, winner in database.winners()] == [str(outcomes.index(True))]
 
 
 def tables(path):
@@ -64,8 +154,8 @@ def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writ
     assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(2,)]
 
 
-def test_a_predictor_gives_way_only_to_one_that_has_seen_as_much(db):
-    store = filled(db).evidence
+def test_a_predictor_gives_way_only_to_one_that_has_seen_as_much(target):
+    store = filled(target).evidence
     for features, revision in (("{}", 1), ("{}", 1), ('{"a": 1}', 2)):
         store.add(SUBJECT, 1, features, "[]")
         assert [each.revision for each in store.witnesses("op", 1)] == [revision]
@@ -80,8 +170,8 @@ def test_reading_creates_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_winner_is_replaced_only_by_a_run_that_saw_it(db):
-    database, rival = filled(db), replace(WINNER, instance="f:a=2")
+def test_a_winner_is_replaced_only_by_a_run_that_saw_it(target):
+    database, rival = filled(target), replace(WINNER, instance="f:a=2")
     assert not database.settle(SUBJECT, rival, ["code"], replacing=None)
     assert database.settle(SUBJECT, rival, ["code"], replacing=WINNER.instance)
     edited = replace(WINNER, fingerprint="edited")
@@ -89,14 +179,14 @@ def test_a_winner_is_replaced_only_by_a_run_that_saw_it(db):
     assert {winner for _, winner in database.winners()} == {rival, edited}
 
 
-def test_a_winner_found_wrong_is_withdrawn_at_once(db):
-    database = filled(db)
+def test_a_winner_found_wrong_is_withdrawn_at_once(target):
+    database = filled(target)
     database.add_trial(SUBJECT, replace(TRIAL, status="wrong", time_us=None, reason="a race"))
     assert database.winners() == []
 
 
-def test_an_interrupted_forced_workload_does_not_start_again(db):
-    database, second = filled(db), replace(SUBJECT, problem="[]")
+def test_an_interrupted_forced_workload_does_not_start_again(target):
+    database, second = filled(target), replace(SUBJECT, problem="[]")
     database.begin([SUBJECT, second], force=True)
     assert database.history(SUBJECT, ["code"]).trials == []
     database.add_trial(SUBJECT, TRIAL)
@@ -145,11 +235,41 @@ def test_a_file_that_is_not_ours_to_use_is_named_and_left_untouched(db, spoil, w
     assert list(db.parent.iterdir()) == [db]
 
 
-def test_a_folder_or_an_unknown_url_is_an_error_without_its_password(tmp_path):
-    for target in (str(tmp_path), "nosuch://user:secret@/db", "sqlite://"):
-        with pytest.raises(DatabaseError) as error:
-            Database(target).begin([SUBJECT])
-        assert "secret" not in str(error.value)
+def test_a_server_may_hold_other_tables_but_none_with_our_names_and_no_newer_schema(server):
+    shared, taken = server(), server()
+    on_server(shared, "create table photos (id int)")
+    on_server(taken, "create table trials (id int)")
+    assert filled(shared).winners() == [(SUBJECT, WINNER)]
+    on_server(shared, "update tuner_schema set version = 3")
+    wrong = make_url(shared).set(password="secret").render_as_string(hide_password=False)
+    for url, words in ((shared, "version 3, newer"), (taken, "another program"), (wrong, "authentication failed")):
+        with pytest.raises(DatabaseError, match=words) as error:
+            Database(url).begin([SUBJECT])
+        assert make_url(url).password not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ".",
+        "sqlite://",
+        "nosuch://user:secret@/db",
+        "postgresql://user:secret@{}/db",
+        "postgres://user@{}/db?password=secret&sslpassword=secret",
+        "postgresql://user:top@secret@{}/db",
+        "postgresql://{}/db?password=top@secret",
+        "postgresql://{}/db&password=secret",
+        "postgresql://user:secret/db",
+        "postgresql:/user:secret@{}/db",
+        "host=localhost password=secret",
+    ],
+)
+def test_a_folder_or_a_bad_url_is_an_error_without_its_password(tmp_path, monkeypatch, form):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket() as closed, pytest.raises(DatabaseError) as error:
+        closed.bind(("127.0.0.1", 0))
+        Database(form.format(f"127.0.0.1:{closed.getsockname()[1]}")).begin([SUBJECT])
+    assert "secret" not in "".join(traceback.format_exception(error.value)) and not list(tmp_path.iterdir())
 
 
 def test_a_reader_gets_past_a_writer_that_was_killed(db):
@@ -167,38 +287,31 @@ os._exit(0)
     assert Database(str(db)).winners() == [(SUBJECT, WINNER)]
 
 
-STAMPEDE = """
-import json, multiprocessing, sys
-from dataclasses import replace
-from tuner.storage.database import Database
-from tuner.storage.schema import Subject, Trial, Winner
-
-subject, trial, winner = (kind(**fields) for kind, fields in zip((Subject, Trial, Winner), json.loads(sys.argv[2])))
-
-def work(number):
-    own = replace(subject, problem=str(number))
-    for turn in range(30):
+def stampede(number, databases, barrier):
+    own = replace(SUBJECT, problem=str(number))
+    for database in databases:
         barrier.wait(200)
-        database = Database(f"{sys.argv[1]}/{turn}/tuner.db")
         database.winners(own)
-        database.begin([subject, own])
-        database.add_trial(subject, replace(trial, instance=str(number)))
-        assert database.settle(own, winner, ["code"], replacing=None)
-
-context = multiprocessing.get_context("fork")
-barrier = context.Barrier(16)
-processes = [context.Process(target=work, args=(number,)) for number in range(16)]
-for process in processes:
-    process.start()
-for process in processes:
-    process.join()
-sys.exit(any(process.exitcode for process in processes))
-"""
+        database.begin([SUBJECT, own])
+        database.add_trial(SUBJECT, replace(TRIAL, instance=str(number)))
+        database.evidence.add(own, 1, "{}", "{}")
+        assert database.settle(own, WINNER, ["code"], replacing=None)
 
 
-def test_16_processes_on_a_new_database_lose_nothing_30_times_over(tmp_path):
-    output_of(python("-c", STAMPEDE, tmp_path, json.dumps([vars(SUBJECT), vars(TRIAL), vars(WINNER)])))
-    for turn in range(30):
-        database = Database(f"{tmp_path}/{turn}/tuner.db")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_target):
+    first = new_target()
+    databases = [Database(first), *(Database(new_target()) for _ in range(1 if "://" in first else 7))]
+    assert databases[0].winners() == []  # the children get one that has been used
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(16)
+    processes = [context.Process(target=stampede, args=(number, databases, barrier)) for number in range(16)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert not any(process.exitcode for process in processes)
+    for database in databases:
         assert sorted(int(trial.instance) for trial in database.history(SUBJECT, ["code"]).trials) == list(range(16))
         assert sorted(int(subject.problem) for subject, _ in database.winners()) == list(range(16))
+        assert [each.revision for each in database.evidence.witnesses("op", 1)] == list(range(16, 0, -1))

@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ def tune_on_ray(
     address: str, requests: Sequence[Request], imports: Sequence[str], database: Database, options: Options
 ) -> list[Summary]:
     """The outcome of each request, in order, for each GPU model and toolchain."""
-    with _connected(address):
+    with redirect_stdout(sys.stderr), _connected(address):  # Ray prints its notices to standard output
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
         cpus = int(sum(node.get("CPU", 0) for node in nodes if node.get("GPU") or not gpus))
@@ -54,7 +54,7 @@ def tune_on_ray(
             database.name,
             cores,
         )
-        _say(f"waiting for Ray to start {count} actors, each on {'a GPU' if gpus else 'the interpreter'}")
+        _say(f"waiting for Ray to start the actors: {count}, each on {'a GPU' if gpus else 'the interpreter'}")
         actors = ray.remote(num_gpus=int(gpus > 0), num_cpus=int(cpus >= count))(TuningActor)
         return _Driver(actors, briefing, requests, database, options).run(count)
 
@@ -113,6 +113,8 @@ class _Driver:
         for _ in range(count):
             self._hire()
         while not self._teams or any(len(team.outcomes) < len(self._requests) for team in self._teams.values()):
+            if not self._expected:  # a lost actor's successor has got another model of GPU
+                self._hire()
             for call in ray.wait(list(self._expected), timeout=1)[0]:
                 self._hear(call, self._expected.pop(call))
             if not self._expected or time.monotonic() > self._start_by:

@@ -1,0 +1,70 @@
+"""`tuner tune --ray`, on the Ray instance that TUNER_TEST_RAY names. It needs two CPUs, and to be on this machine."""
+
+import json
+import os
+import re
+import signal
+import socket
+import sys
+
+import pytest
+from commanding import Terminal
+
+from tuner import directory
+from tuner.cli.main import main
+from tuner.storage.database import Database
+
+pytest.importorskip("ray")
+
+ADDRESS = os.environ.get("TUNER_TEST_RAY")
+OWN = """
+import dataclasses, tuner
+own_reduce = tuner.Dispatcher(dataclasses.replace(tuner.ops.reduce.operation, name="own_reduce"))
+"""
+
+
+@pytest.fixture
+def workload(tmp_path):
+    path = tmp_path / "work.csv"
+    path.write_text("operation,shape,dims\nreduce,2x16,1\n")
+    return path
+
+
+@pytest.mark.skipif(not ADDRESS, reason="needs a Ray instance: see .ci/with-servers")
+def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workload, tmp_path, monkeypatch, capsys):
+    (tmp_path / "own_operations.py").write_text(OWN)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    known = directory.dispatchers().copy()
+    monkeypatch.setattr(directory, "dispatchers", lambda: known)
+    workload.write_text(workload.read_text() + "own_reduce,4x8,1\n")
+    add_trial, stored, said = Database.add_trial, [], []
+
+    def store_and_kill(database, subject, trial):
+        add_trial(database, subject, trial)
+        stored.append((subject, trial))
+        if sum(each == subject for each, _ in stored) == 2 and not said:
+            said.append(capsys.readouterr().err)
+            os.kill(int(re.search(rf"{subject.label}: process (\d+)", said[0])[1]), signal.SIGKILL)
+
+    monkeypatch.setattr(Database, "add_trial", store_and_kill)
+    flags = f"--workload {workload} --import {tmp_path}/own_operations.py --trials 3 --seed 0 --ray {ADDRESS} --json"
+    assert main(["tune", *flags.split()]) == 0
+    out, err = capsys.readouterr()
+    assert len(set(re.findall(r"process (\d+)", said[0] + err))) >= 2 and err.count("lost process") == 1
+    summaries = [(each["operation"], each["trials"], each["new_trials"]) for each in json.loads(out)]
+    assert summaries == [("reduce", 3, 3), ("own_reduce", 3, 3)]
+    database = Database(str(db))
+    assert len(database.winners()) == 2
+    for subject, _ in database.winners():
+        trials = database.history(subject, list(directory.catalogues()["reduce"].fingerprints.values())).trials
+        assert trials == [trial for each, trial in stored if each == subject]
+        assert len({trial.instance for trial in trials if trial.stage == "search"}) == 3
+
+
+def test_an_address_that_is_malformed_or_closed_is_refused(workload, capsys, db):
+    run = Terminal(capsys)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "refused" in run.refuses(f"tune --workload {workload} --ray 127.0.0.1:{closed.getsockname()[1]}")
+    assert "expected HOST:PORT" in run.refuses(f"tune --workload {workload} --ray local")
+    assert not db.exists()

@@ -1,0 +1,342 @@
+"""Exported tables: writing, serving from and merging them, whoever made them."""
+
+import base64
+import json
+import random
+import shutil
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import simulated
+from commanding import Terminal, column_sum, lab_for_commands
+from simulated import GPU, OTHER_GPU
+from support import REDUCE, ROOT
+
+import tuner
+from tuner.cli.workload import read_workload
+from tuner.directory import catalogues
+from tuner.dispatch.selection import Selector
+from tuner.prediction.evidence import predictor_of
+from tuner.prediction.predictor import Predictor
+from tuner.storage import table as table_file
+from tuner.storage.database import Database
+from tuner.storage.schema import Trial
+from tuner.storage.table import read_table, write_table
+from tuner.tuning import shipped
+from tuner.tuning.entries import describe
+from tuner.tuning.inspection import Inspector
+from tuner.tuning.shipping import export_table, import_table
+
+TUNED = [column_sum(shape) for shape in ("4096x512", "32768x1024", "8192x4096")]
+UNSEEN = column_sum("12288x1024")
+SAMPLE = ROOT / "tests/data/table_1.json"
+KERNEL = "models.attention.softmax_kernel"
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        lab = lab_for_commands(monkeypatch, folder / "tuner.db")
+        lab.tune(REDUCE, *TUNED, trials=24, sampler="random")
+        export_table(lab.database, folder / "table.json", Inspector(catalogues()))
+    return folder
+
+
+@pytest.fixture
+def lab(monkeypatch, db):
+    return lab_for_commands(monkeypatch, db)
+
+
+@pytest.fixture
+def run(lab, capsys):
+    return Terminal(capsys)
+
+
+@pytest.fixture
+def table(made, tmp_path):
+    return shutil.copy(made / "table.json", tmp_path / "table.json")
+
+
+def edit(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def edit_entry(path, **fields):
+    """That of 32768x1024, which is the first."""
+    edit(path, lambda document: document["entries"][0].update(fields))
+
+
+def select(target, problem, device=GPU):
+    return Selector(REDUCE).select(problem, device, Database(str(target)))
+
+
+def test_a_table_serves_what_its_database_does_and_is_never_written(made, table, run):
+    before = table.read_bytes()
+    for each in (*TUNED, UNSEEN):
+        served, original = select(table, each), select(made / "tuner.db", each)
+        assert (served.instance, served.source) == (original.instance, "predicted" if each == UNSEEN else "tuned")
+    assert run.json(f"show --db {table}") == [
+        each | {"invalid": None} for each in run.json(f"show --db {made}/tuner.db")
+    ]
+    assert run.json(f"explain reduce --shape 12288x1024 --dims 0 --dtype bf16 --db {table}")["evidence"]["ranking"]
+    for line in ("tune reduce --shape 4x4", "check --update", f"import {table}"):
+        assert "read-only" in run.refuses(f"{line} --db {table}")
+    assert Database(str(table)).read_only and not Database(str(made / "tuner.db")).read_only
+    assert table.read_bytes() == before
+
+
+def test_a_process_follows_a_table_that_is_replaced_and_keeps_one_that_is_removed(table):
+    database = Database(str(table))
+    assert len(database.winners()) == 3
+    edit(table, lambda document: document["entries"].pop())
+    assert len(database.winners()) == 2
+    table.unlink()
+    assert len(database.winners()) == 2
+    with pytest.raises(tuner.DatabaseError, match="No such file"):
+        Database(str(table)).winners()
+
+
+def test_the_same_results_give_the_same_bytes_in_whatever_order_and_form_they_came(made, table, run, tmp_path, db):
+    document = json.loads(table.read_text(), parse_float=lambda text: int(x) if (x := float(text)) % 1 == 0 else x)
+    labels = [entry["label"] for entry in document["entries"]]
+    assert labels == sorted(labels) and all(entry["finalists"] and entry["evidence"] for entry in document["entries"])
+    run(f"export {tmp_path}/copy.json --db {table}")
+    assert (tmp_path / "copy.json").read_bytes() == table.read_bytes()
+
+    edit(table, lambda document: document["entries"].reverse())
+    assert run.json(f"import {table}") == {"entries": 3, "taken": 3, "unknown_operations": []}
+    assert run.json(f"import {table}")["taken"] == 0
+    run(f"export {tmp_path}/copy.json")
+    assert (tmp_path / "copy.json").read_bytes() == (made / "table.json").read_bytes()
+
+    for encoding in ("utf-8-sig", "utf-16"):  # as Windows saves it, after a formatter has written 1.0 as 1
+        table.write_text(json.dumps(document, indent=4, sort_keys=True), encoding, newline="\r\n")
+        assert set(Database(str(table)).winners()) == set(Database(str(db)).winners())
+        assert select(table, UNSEEN).instance == select(db, UNSEEN).instance
+
+
+@pytest.mark.parametrize(
+    ("factor", "year", "taken"), [(0.5, 2099, 1), (2, 2099, 0), (0.5, 2001, 0)], ids=["wins", "slower", "older"]
+)
+def test_an_import_keeps_a_better_or_newer_local_result(made, table, run, db, factor, year, taken):
+    shutil.copy(made / "tuner.db", db)
+    local, time = select(db, TUNED[1]).instance.name, json.loads(table.read_text())["entries"][0]["time_us"]
+    rival = {"instance": "torch", "fingerprint": REDUCE.fingerprints["torch"]}
+    edit_entry(table, **rival, time_us=factor * time, created=f"{year}-01-01T00:00:00Z")
+    assert [run.json(f"import {table}")["taken"] for _ in range(2)] == [taken, 0]
+    assert select(db, TUNED[1]).instance.name == ("torch" if taken else local)
+    assert len(run.json("show")) == 3
+
+
+def test_an_import_does_not_bring_back_what_was_wrong_here_and_its_evidence_joins_the_local(table, run, lab, db):
+    lab.tune(REDUCE, column_sum("2048x2048"), trials=4)
+    entry = read_table(table).entries[0]
+    lab.database.begin([entry.subject])
+    fault = {"instance": entry.winner.instance, "fingerprint": entry.winner.fingerprint, "reason": "a race"}
+    lab.database.add_trial(entry.subject, Trial(stage="final", status="wrong", **fault))
+    assert run.json(f"import {table}")["taken"] == 2
+    assert len(Selector(REDUCE).ranking(UNSEEN, GPU, lab.database).neighbours(9)) == 3
+    assert lab.tune(REDUCE, TUNED[0], trials=2)[0].instance == select(table, TUNED[0]).instance
+
+
+@pytest.mark.parametrize("device", [GPU.name, "a GPU that is not here"])
+@pytest.mark.parametrize(
+    ("config", "words"), [({"split": 7777}, "split must be one of"), ({"width": 16}, "vector width 16")]
+)
+def test_an_entry_outside_the_space_or_the_rules_is_named_and_never_run(
+    table, run, db, tmp_path, device, config, words
+):
+    good = select(table, TUNED[1]).instance
+    bad = replace(good, config={**good.config, **config}).name
+    edit_entry(table, instance=bad, device=device)
+    refusal = run.refuses(f"import {table}")
+    assert f"reduce of sum 32768x1024 bf16 dims 0 on {device} is invalid" in refusal and words in refusal
+    assert not db.exists()
+    assert words in run(f"show --db {table}").out and words in run(f"check --db {table}", code=1).out
+    assert words in run(f"export {tmp_path}/clean.json --db {table}").err
+    assert len(read_table(tmp_path / "clean.json").entries) == 2
+    with pytest.warns(UserWarning, match="32768x1024.*no longer a valid instance"):
+        assert select(table, TUNED[1], replace(GPU, name=device)).instance.name != bad
+
+
+def packed(data):
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:900]), "it is not JSON"),
+        (lambda path: path.write_text("[" * 100_000), "recursion"),
+        (lambda path: path.write_text('{"name": "left-pad"}'), "not written by `tuner export`"),
+        (lambda path: edit(path, lambda d: d.update(version=2)), "version 2, newer"),
+        (lambda path: edit(path, lambda d: d["entries"].append(7)), "entry 4: expected an object"),
+        (lambda path: edit(path, lambda d: d["entries"].append(d["entries"][0] | {"time_us": 1})), "another result"),
+        (lambda path: edit_entry(path, time_us=float("nan")), "32768x1024 bf16 dims 0 on simulated: time_us"),
+        (lambda path: edit_entry(path, time_us=0), "time_us: expected a number above 0"),
+        (lambda path: edit_entry(path, min_bytes=2**70), "entry 1: min_bytes"),
+        (lambda path: edit_entry(path, label="\ud800"), "label: expected text"),
+        (lambda path: edit_entry(path, created="yesterday"), "created: expected a time"),
+        (lambda path: edit_entry(path, finalists=[{}]), "finalists: instance: expected text"),
+        (lambda path: edit(path, lambda d: d["predictors"][0].update(arrays="eJw=")), "predictor 1: its arrays"),
+        (lambda path: edit(path, lambda d: d["predictors"][0].update(arrays=packed(bytes(2**21)))), "past 1 MiB"),
+        (lambda path: path.write_bytes(path.read_bytes() + b" " * 2**20), "at most 1 MiB"),
+    ],
+)
+def test_a_malformed_table_is_refused_with_its_cause(table, run, db, monkeypatch, spoil, words):
+    monkeypatch.setattr(table_file, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(table_file, "_MOST_UNPACKED", 2**20)
+    spoil(table)
+    assert words in run.refuses(f"import {table}") and words in run.refuses(f"show --db {table}")
+    assert not db.exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d["entries"][0]["evidence"]["trials"]["outcomes"].append(["torch", 0, 0, 0]),
+        lambda d: d["entries"][0]["evidence"]["features"].update(flops="many"),
+        lambda d: d["predictors"][0].update(arrays=packed(b"\x80\x04cos\nsystem\n.")),
+    ],
+)
+def test_what_would_break_a_later_fit_is_not_imported(table, run, db, change):
+    edit(table, change)
+    assert "damaged" in run.refuses(f"import {table}") and not db.exists()
+    assert select(table, TUNED[1]).source == "tuned"
+
+
+def test_no_arrays_break_dispatch(table):
+    stored = read_table(table).predictors["reduce", GPU.name]
+    good, choose = predictor_of(stored), random.Random(0)
+    forest, atlas = good.forest, good.atlas
+    forests = [replace(forest, **{name: getattr(forest, name) + 10**6}) for name in ("roots", "column", "children")]
+    forests += [replace(forest, value=forest.value + 1e4), replace(forest, roots=np.zeros(10**5))]
+    changes = [{"forest": each} for each in forests] + [{"losses": good.losses[:, :1]}, {"labels": []}]
+    changes += [{"served_by": [99] * 3}, {"choices": [None] * len(good.choices)}, {"run_time": {"columns": 1}}]
+    changes += [{"parameters": []}, {"atlas": replace(atlas, rows=atlas.rows * np.nan)}]
+    assert not any(Predictor.loads(replace(good, **each).dumps()) for each in changes)
+
+    sources = set()
+    for _ in range(25):
+        arrays = bytearray(stored.arrays)
+        arrays[choose.randrange(choose.choice([3000, len(arrays)]))] = choose.randrange(256)
+        edit(table, lambda d, arrays=arrays: d["predictors"][0].update(arrays=packed(arrays)))
+        selection = select(table, UNSEEN)
+        assert REDUCE.refusal(UNSEEN, selection.instance, GPU) is None
+        sources.add(selection.source)
+    assert sources == {"predicted", "default"}
+
+
+def test_an_export_that_fails_or_would_destroy_something_leaves_the_file(table, run, tmp_path, monkeypatch):
+    other, before = tmp_path / "package.json", table.read_bytes()
+    other.write_text("{}")
+    assert "is not a table" in run.refuses(f"export {other} --db {table}") and other.read_text() == "{}"
+    assert "no winners" in run.refuses(f"export {table}")
+    assert "ends in .json" in run.refuses(f"export {tmp_path}/tuner.db --db {table}")
+    assert "No such file" in run.refuses(f"export {tmp_path}/absent/t.json --db {table}")
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(table_file.os, "fsync", full_disk)
+    assert "No space" in run.refuses(f"export {table} --db {SAMPLE}")
+    assert table.read_bytes() == before and sorted(tmp_path.iterdir()) == [other, table]
+
+
+def test_version_1_is_read_and_entries_of_unknown_operations_survive(run, db, tmp_path):
+    assert run.json(f"import {SAMPLE}") == {"entries": 2, "taken": 2, "unknown_operations": [KERNEL]}
+    run(f"export {tmp_path}/again.json")
+    write_table(read_table(SAMPLE), tmp_path / "copy.json")
+    entries = [json.loads(each.read_text())["entries"] for each in (SAMPLE, *tmp_path.glob("*.json"))]
+    assert entries[0] == entries[1] == entries[2]
+    for target in (SAMPLE, db):
+        database = Database(str(target))
+        [(subject, winner)] = [row for row in database.winners() if row[0].operation == KERNEL]
+        assert (winner.instance, winner.time_us) == ("config:BLOCK=64,num_warps=4", 12.5)
+        assert database.find(subject).winners == [(subject, winner)]
+        assert database.faulty_instances(KERNEL, subject.device, [winner.fingerprint]) == ["config:BLOCK=8,num_warps=4"]
+        assert select(target, UNSEEN, OTHER_GPU).source == "predicted"
+        assert [each["verdict"] for each in run.json(f"check --db {target}")] == ["unchecked"] * 2
+
+
+def test_winners_of_two_families_of_an_unknown_operation_are_both_kept_and_can_be_replaced(run, db, tmp_path):
+    path = shutil.copy(SAMPLE, tmp_path / "table.json")
+    run(f"import {path}")
+    edit_entry(path, instance="torch", fingerprint="eager", time_us=1, created="2030-01-01T00:00:00Z")
+    assert [run.json(f"import {path}")["taken"] for _ in range(2)] == [1, 0]
+    database, entry = Database(str(db)), read_table(SAMPLE).entries[0]
+    assert [winner.instance for _, winner in database.winners(entry.subject)] == ["torch", entry.winner.instance]
+    assert database.settle(entry.subject, entry.winner, ["eager", entry.winner.fingerprint], replacing="torch")
+
+
+# The shipped tables
+
+PCIE = replace(GPU, name="NVIDIA H100 PCIe", processors=114)
+
+
+@pytest.fixture
+def shipping(made, tmp_path, monkeypatch):
+    (tmp_path / "shipped/h100").mkdir(parents=True)
+    monkeypatch.setenv(shipped.SWITCH, str(tmp_path / "shipped"))
+    return shutil.copy(made / "table.json", tmp_path / "shipped/h100/reduce.json")
+
+
+def test_a_miss_goes_to_the_shipped_table_then_to_its_predictor_on_every_product_of_that_model(
+    shipping, db, monkeypatch
+):
+    hit, guess = select(db, TUNED[0], PCIE), select(db, UNSEEN, PCIE)
+    assert (hit.source, hit.stale, hit.instance) == ("shipped", False, select(shipping, TUNED[0]).instance)
+    assert guess.source == "predicted" and "shipped problems" in guess.reason
+    for name in ("NVIDIA GH100X", "NVIDIA H200", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"):
+        assert select(db, TUNED[0], replace(GPU, name=name)).source == "default"
+    assert not db.exists()
+    monkeypatch.setenv(shipped.SWITCH, "")
+    assert select(db, TUNED[0], PCIE).source == "default"
+
+
+def test_a_shipped_winner_is_stale_under_another_toolchain_and_a_hint_after_a_change_of_source(shipping, db):
+    edit(shipping, lambda d: (d["entries"][0].update(toolchain="old"), d["entries"][1].update(fingerprint="old")))
+    assert [(each.source, each.stale) for each in (select(db, TUNED[at], PCIE) for at in (1, 0))] == [
+        ("shipped", True),
+        ("predicted", False),
+    ]
+
+
+def test_the_users_results_come_first_and_do_not_hide_the_shipped_ones(shipping, lab, db):
+    small, theirs = column_sum("512x128"), select(db, TUNED[1], PCIE).instance
+    lab.tune(REDUCE, small, trials=4, devices=[PCIE])
+    assert "tuned problems" in select(db, column_sum("640x128"), PCIE).reason
+    assert "shipped problems" in select(db, UNSEEN, PCIE).reason
+
+    subject = describe(REDUCE, TUNED[1], PCIE)
+    lab.database.begin([subject])
+    fault = {"instance": theirs.name, "fingerprint": REDUCE.fingerprints[theirs.family], "reason": "planted"}
+    lab.database.add_trial(subject, Trial(stage="search", status="wrong", **fault))
+    assert select(db, TUNED[1], PCIE).instance != theirs
+    lab.tune(REDUCE, TUNED[1], trials=2, devices=[PCIE])
+    assert select(db, TUNED[1], PCIE).source == "tuned"
+
+
+def test_a_search_starts_from_the_shipped_results(shipping, monkeypatch, tmp_path):
+    winner = select(shipping, TUNED[1]).instance
+    assert winner != REDUCE.default(TUNED[1], PCIE)
+    for at, each in enumerate((TUNED[1], column_sum("32000x1024"))):
+        [tuned] = simulated.Lab(monkeypatch, tmp_path / f"{at}.db").tune(REDUCE, each, trials=3, devices=[PCIE])
+        starts = [{**REDUCE.resolve(trial.instance).config, "split": 0} for trial in tuned.trials]
+        assert {**winner.config, "split": 0} in starts
+
+
+def test_the_held_out_shapes_are_not_shipped_and_the_packages_tables_are_valid_and_of_todays_source(db):
+    tuned, held_out = (read_workload(ROOT / f"results/workloads/{name}.csv") for name in ("shipped", "held_out"))
+    assert not {each.problem for each in tuned} & {each.problem for each in held_out}
+    inspector = Inspector(catalogues())
+    inspector.devices.clear()  # or the import would fit each predictor again
+    for path in shipped.FOLDER.glob("*/*.json"):
+        table, _ = import_table(path, Database(str(db)), inspector)
+        assert {entry.subject.operation for entry in table.entries} == {path.stem} and table.predictors
+        assert not any(inspector.staleness(entry.subject, entry.winner) for entry in table.entries)
