@@ -1,10 +1,10 @@
 """Make the package's tables on a GPU, and measure what they give on shapes that they lack.
 
     python results/shipped.py tune FOLDER [WORKLOAD ...]
-    python results/shipped.py measure FOLDER
+    python results/shipped.py measure FOLDER [--out FILE.csv]
 
 `tune` writes FOLDER/OPERATION.json as it goes, and goes on from the tables that are there. Name FOLDER after the GPU
-model, as in instances/shipped/h100. `measure` writes held_out.csv beside it. docs/shipping.md gives the method.
+model, as in instances/shipped/h100. docs/shipping.md gives the method.
 """
 
 import argparse
@@ -26,14 +26,15 @@ from tuner.dispatch.selection import Selector
 from tuner.errors import TuningError
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.storage.database import Database
+from tuner.storage.table import Table, read_table
 from tuner.tuning.entries import describe
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.learning import learn
 from tuner.tuning.options import TIMEOUT_SECONDS, Options
 from tuner.tuning.rematch import Rematch, hold_rematches
 from tuner.tuning.run import Request, tune
-from tuner.tuning.shipped import SWITCH
-from tuner.tuning.shipping import export_table, import_table
+from tuner.tuning.shipped import SWITCH, serves
+from tuner.tuning.shipping import export_table
 from tuner.workers.helper import helper
 
 WORKLOADS = Path(__file__).parent / "workloads"
@@ -126,7 +127,8 @@ def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in requests:
         if (path := arguments.folder / f"{name}.json").exists():
-            import_table(path, database_in(scratch, name), inspector)
+            current = [each for each in read_table(path).entries if not inspector.staleness(each.subject, each.winner)]
+            database_in(scratch, name).merge(Table(current, {}), {})
 
     def save(name: str) -> None:
         database, path = database_in(scratch, name), arguments.folder / f"{name}.json"
@@ -152,7 +154,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
             start = time.perf_counter()
             picks[request] = selector.select(request.problem, DEVICE, empty), 1e3 * (time.perf_counter() - start)
     if all(pick.source == "default" for pick, _ in picks.values()):
-        raise SystemExit(f"nothing is predicted: {arguments.folder} must hold tables, and be a word of {DEVICE.name!r}")
+        raise SystemExit(f"the tables in {arguments.folder} predict nothing")
     helper(interpret=not DEVICE.is_gpu)
     tune_each(list(requests), scratch, arguments.seconds or 95, lambda name: None)
     rematches = {}
@@ -167,7 +169,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
                 request.catalogue, request.problem, winner, {pick.instance.name: winner.time_us}
             )
     shares: dict[str, list[float]] = {}
-    with (arguments.folder.absolute().parent / "held_out.csv").open("w", newline="", buffering=1) as file:
+    with arguments.out.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(COLUMNS)
         results = hold_rematches(list(rematches.values()), DEVICE, LOCATION, TIMEOUT_SECONDS)
@@ -197,8 +199,11 @@ def main() -> None:
     parser.add_argument("--shapes", type=Path, help="in place of workloads/shipped.csv, or of workloads/held_out.csv")
     parser.add_argument("--seconds", type=float, help="when tuning is stopped (default: 250, and 95 for measure)")
     parser.add_argument("--trials", type=int, help="for each problem (default: until its search stops)")
+    parser.add_argument("--out", type=Path, default=WORKLOADS.with_name("held_out.csv"), help="for measure")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if not serves(arguments.folder.name, DEVICE.name):
+        parser.error(f"the folder's name must be a word of {DEVICE.name!r}, in lower case")
     if arguments.child:
         return tune_one(arguments)
     with tempfile.TemporaryDirectory() as scratch:

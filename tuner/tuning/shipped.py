@@ -28,12 +28,16 @@ def shipped_for(subject: Subject) -> Shipped | None:
     return _shipped(folder, subject.operation, subject.device) if folder else None
 
 
-@functools.cache
-def _shipped(folder: str | Path, operation: str, device: str) -> Shipped | None:
+def serves(model: str, device: str) -> bool:
     """The folder `h100` serves each product with that word in its name. A MIG slice has too few SMs to count as one."""
     words = re.findall(r"[a-z0-9]+", device.lower())
+    return model in words and "mig" not in words
+
+
+@functools.cache
+def _shipped(folder: str | Path, operation: str, device: str) -> Shipped | None:
     for path in sorted(Path(folder).glob("*/*.json")):
-        if path.stem == operation and path.parent.name in words and "mig" not in words:
+        if path.stem == operation and serves(path.parent.name, device):
             database = Database(str(path))
             return next((Shipped(database, subject.device) for subject, _ in database.winners()), None)
     return None
