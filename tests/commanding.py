@@ -34,7 +34,7 @@ def lab_for_commands(monkeypatch, db):
     monkeypatch.setattr(inspection, "gpus", lambda: [])
     for module in (inspection, commands):
         monkeypatch.setattr(module, "tuning_device", lambda location: GPU)
-    for module, name in ((rematch, "Crew"), (rematch, "Compilers"), (recheck, "_check_size")):
+    for module, name in ((rematch, "Crew"), (rematch, "Compilers"), (recheck, "check_size")):
         monkeypatch.setattr(module, name, getattr(run, name))
     return lab
 

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+os.environ["_TUNER_SHIPPED"] = ""  # tests that want the shipped tables ask for them
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 

@@ -65,7 +65,7 @@ class Lab:
         monkeypatch.setattr(run, "Compilers", lambda roster, cores: self)
         monkeypatch.setattr(run, "Crew", lambda *arguments: _Crew(self, *arguments))
         monkeypatch.setattr(run, "tuning_device", lambda location: self._devices[location.index or 0])
-        monkeypatch.setattr(run, "_check_size", lambda *_: None)
+        monkeypatch.setattr(run, "check_size", lambda *_: None)
 
     def tune(self, catalogue, *problems, calls=None, devices=(GPU,), **options):
         self.timed, self.binaries, self._devices = [], set(), devices

@@ -29,6 +29,7 @@ from user_kernels import (
 )
 
 import tuner
+from tuner.cli.main import main
 from tuner.decorator import autotuned, launcher, tuning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -399,3 +400,15 @@ def test_a_direct_launch_passes_what_triton_would(heuristics, monkeypatch):
     assert len(slow) == 1 + bool(heuristics) and direct[-1][:9] == (4, 1, 1, 9, 7, 8, None, None, None)
     assert direct[-1][9:14] == (x.data_ptr(), x.data_ptr() + 16, 99, None, 49.5 if heuristics else 1.0)
     assert len(direct[-1]) == 9 + len(scaled.arg_names)
+
+
+def test_winners_are_exported_and_served_from_a_table(db, tmp_path, tunings, capsys):
+    options, table = favouring(128), tmp_path / "table.json"
+    launch(tuned(blocks(32, 64, 128), **options))
+    assert main(["export", str(table)]) == main(["show"]) == 0 and "user_kernels.add_one" in capsys.readouterr().out
+    tuner.configure(db=table)
+    kernel = tuned(blocks(32, 64, 128), **options)
+    launch(kernel)
+    with pytest.warns(UserWarning, match="predicted and not tuned.*is a table"):
+        launch(kernel, vector(90))
+    assert [config.kwargs["BLOCK"] for config in kernel.cache.values()] == [128, 128] and len(tunings) == 1

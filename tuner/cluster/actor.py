@@ -20,7 +20,7 @@ from tuner.storage.schema import Subject
 from tuner.tuning.entries import describe
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
-from tuner.tuning.run import Request, _check_size, tune
+from tuner.tuning.run import Request, check_size, tune
 from tuner.workers.helper import helper
 
 
@@ -87,7 +87,7 @@ class TuningActor:
             include(str(files.get(name, name)))
         self._requests = [Request(catalogue_named(name), *rest) for name, *rest in pickle.loads(briefing.requests)]
         for request in self._requests:
-            _check_size(request.problem, device, self._location)
+            check_size(request.problem, device, self._location)
         self._database = cast(Database, _Relay(self._ask))
         self._database.name, self._database.read_only = briefing.database, False
         return Arrival(

@@ -59,7 +59,7 @@ class _Chooser:
             return Choice(self._predicted())
         if self._cannot_tune_now():
             return Choice(stored or self._predicted(), provisional=True)
-        if getattr(self._database, "read_only", False):
+        if self._database.read_only:
             say_once(self._kernel, f"misses are predicted and not tuned, since {self._database.name} is a table")
             return Choice(stored or self._predicted())
         name = zlib.crc32(repr((self._database.name, self._kernel.name, self._subject.problem)).encode()) % _LOCKS

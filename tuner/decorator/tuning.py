@@ -18,6 +18,7 @@ from tuner.errors import TuningError
 from tuner.measure.call_bench import CallBench, Recording
 from tuner.measure.snapshot import Arena
 from tuner.measure.vote import Verdict
+from tuner.prediction.forest import regressor
 from tuner.registry.device import Device
 from tuner.registry.family import Instance
 from tuner.runtime import triton_api
@@ -87,6 +88,7 @@ def _set_up(crew: Crew, problem: CallProblem, recording: Recording) -> str | Non
     ready = crew.set_up(problem.label, partial(CallBench, recording, None))
     if crew.device.is_gpu:
         triton_api.warm_up()  # the winner's first launch would wait for it
+    regressor()
     try:
         ready.result()
     except NoBench as error:

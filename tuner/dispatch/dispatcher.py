@@ -207,10 +207,11 @@ class Dispatcher:
         except Exception as error:
             # No rule can tell how much shared memory a binary will need, and a guess must not fail a call.
             default = self._catalogue.default(call.problem, running_device(call.location))
-            if selection.source != "predicted" or selection.instance == default:
+            if selection.source not in ("predicted", "shipped") or selection.instance == default:
                 raise
             warnings.warn(
-                f"{selection.instance} was predicted but cannot run, so the default does: {error}", stacklevel=4
+                f"{selection.instance} was {selection.source} but cannot run, so the default does: {error}",
+                stacklevel=4,
             )
             return self._bind(call, default)
 

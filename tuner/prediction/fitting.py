@@ -5,7 +5,6 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -136,8 +135,3 @@ def _losses(evidence: Evidence, binary: Callable[[str], Hashable], instances: Se
     """The loss of each instance's binary, with the best run-time values that were tried."""
     best = {binary(each.instance): each.slowdown for each in sorted(evidence.outcomes, key=lambda each: -each.slowdown)}
     return [math.log(best.get(binary(name), _UNTRIED)) for name in instances]
-
-
-def regressor() -> Any:
-    """The function that grows the trees."""
-    return grow

@@ -14,7 +14,7 @@ from tuner.tuning.entries import describe, restored
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.learning import learn
 from tuner.tuning.rematch import Rematch, Result, hold_rematches
-from tuner.tuning.run import _check_size
+from tuner.tuning.run import check_size
 
 FAILING = ("invalid", "wrong", "failed", "slower")
 
@@ -88,7 +88,7 @@ def _examine(entry: TableEntry, database: Database, inspector: Inspector) -> tup
         return unchecked("its problem cannot be made from its key alone, so tune it again")
     try:
         catalogue.default(problem, device)
-        _check_size(problem, device, inspector.locations[device])
+        check_size(problem, device, inspector.locations[device])
         wrong = database.history(describe(catalogue, problem, device), list(catalogue.fingerprints.values())).wrong
     except Exception as error:  # the problem's class may have changed in any way since
         return unchecked(f"its problem cannot be run here: {error}")

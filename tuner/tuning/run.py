@@ -55,7 +55,7 @@ def tune(
     cores = settings.workers()
     for location, device in devices.items():
         for request in requests:
-            _check_size(request.problem, device, location)
+            check_size(request.problem, device, location)
     subjects = [describe(each.catalogue, each.problem, device) for device in models for each in requests]
     database.begin(subjects, force=options.force)
     with closing(Roster()) as roster, closing(SearchProgress(len(requests), quiet)) as progress:
@@ -191,7 +191,7 @@ def _together(functions: Sequence[Callable[[], None]]) -> None:
         future.result()
 
 
-def _check_size(problem: Problem, device: Device, location: torch.device) -> None:
+def check_size(problem: Problem, device: Device, location: torch.device) -> None:
     size = sum(spec.span * spec.dtype.itemsize for spec in (*problem.inputs.values(), *problem.outputs.values()))
     if device.is_gpu:
         limit = torch.cuda.get_device_properties(location).total_memory // _COPIES
