@@ -27,7 +27,7 @@ import tuner
 
 WORKLOAD = Path(__file__).parent / "workloads/training.jsonl"
 PRECISIONS = ("bf16", "autocast")  # bf16 parameters, or fp32 parameters under bf16 autocast
-ROUNDS, STEPS = 11, 2
+ROUNDS, STEPS = 9, 5
 BOUND = 0.02  # on a gradient's relative error, beyond twice what separates two of torch's own runs
 
 Loss = Callable[[nn.Module], Tensor]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from tuner.errors import ArgumentError
@@ -19,6 +20,8 @@ __all__ = ["Conv2d", "GroupNorm", "LayerNorm", "convert"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _PLAIN = (Tensor, torch.nn.Parameter)
+# `apply` without its preparations for `torch.func`. A transformer's forward pass is often bound by the host.
+_apply_layer_norm = super(torch.autograd.Function, LayerNormalisation).apply  # type: ignore[attr-defined]
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -30,7 +33,8 @@ class LayerNorm(torch.nn.LayerNorm):
             return super().forward(input)
         if input.is_cuda and torch.is_autocast_enabled("cuda"):
             input, weight, bias = _cast(torch.float32, input, weight, bias)
-        return LayerNormalisation.apply(input.contiguous(), weight, bias, self.normalized_shape, self.eps)
+        apply = LayerNormalisation.apply if is_dynamo_compiling() else _apply_layer_norm
+        return apply(input.contiguous(), weight, bias, self.normalized_shape, self.eps)
 
 
 class GroupNorm(torch.nn.GroupNorm):
@@ -68,10 +72,9 @@ class Conv2d(torch.nn.Conv2d):
         if not isinstance(self.padding, str):
             return x, self.padding
         left, right, top, bottom = self._reversed_padding_repeated_twice
-        return (x if (left, top) == (right, bottom) else functional.pad(x, (0, right - left, 0, bottom - top))), (
-            top,
-            left,
-        )
+        if (left, top) != (right, bottom):
+            x = functional.pad(x, (0, right - left, 0, bottom - top))
+        return x, (top, left)
 
 
 def convert(model: _Model) -> _Model:
