@@ -338,12 +338,15 @@ def test_a_config_that_was_wrong_on_one_key_is_not_predicted_for_another():
         launch(tuned(listed(DOUBLED, RIGHT, RIGHT)), vector(7, torch.float16))
 
 
-def test_assigning_one_config_pins_it():
+def test_assigning_configs_takes_effect():
     kernel = tuned(blocks(32, 64))
     launch(kernel)
     kernel.configs = blocks(256)
     launch(kernel)
     assert kernel.best_config.kwargs == {"BLOCK": 256}
+    kernel.configs = blocks(32, 128, maxnreg=64)
+    launch(kernel)
+    assert kernel.best_config.maxnreg == 64
 
 
 def test_tuning_keeps_none_of_the_callers_tensors_and_prints_only_when_triton_would(capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """No wrong config wins, and the caller's tensors change once, with no annotation."""
 
+import contextlib
 import threading
 
 import pytest
@@ -269,3 +270,27 @@ def test_a_config_that_goes_wrong_only_in_a_later_run_is_refused(db):
     fast = {"do_bench": lambda call, quantiles: 1.0, "reference": plus_one}
     with pytest.warns(UserWarning, match="in a later run"):
         launch(tuned([*blocks(16, 32, 128), *blocks(64, pre_hook=flaky)], **fast))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint32, torch.bfloat16, torch.float8_e5m2], ids=str)
+def test_any_dtype_is_compared_whatever_the_untouched_memory_holds(db, dtype):
+    @triton.jit
+    def copy(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(y + at, tl.load(x + at * (FAULT == 0), at < n), at < n)
+
+    x = (vector(60) % 2).to(dtype)
+    y = torch.full((64 * dtype.itemsize,), 0x7B, dtype=torch.uint8, device=LOCATION).view(dtype)  # huge, as floats
+    with pytest.warns(UserWarning, match="refused"), torch.inference_mode():
+        tuned(listed(DOUBLED, RIGHT, RIGHT), copy)[(1,)](x, y, 60)
+    assert list(faults(db)) == [DOUBLED] and torch.equal(y[:60].view(torch.uint8), x.view(torch.uint8))
+
+
+@pytest.mark.parametrize("lock", [None, threading.Lock()], ids=["in a worker", "in process"])
+def test_a_reference_may_launch_another_cold_kernel(db, lock):
+    def reference(args, lock=lock):
+        return {"y": launch(tuned(blocks(16, 32)), args["x"].clone())}
+
+    with pytest.warns(UserWarning, match="in this process") if lock else contextlib.nullcontext():
+        launch(tuned(blocks(64, 128), reference=reference))
+    assert len(trials(db)) == 2

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 
+from tuner.decorator.configs import OPTIONS
 from tuner.errors import ArgumentError
 from tuner.measure.replica import HookedPlan
 from tuner.registry.plan import Buffer, Launch
@@ -20,8 +21,6 @@ from tuner.runtime.arguments import is_holder, leaves, map_leaves
 from tuner.runtime.triton_api import own_options
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
-
-_ALSO_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # even where the kernel has such a parameter
 
 
 def layout(strides: tuple[int, ...]) -> str:
@@ -73,7 +72,7 @@ class Call:
         if missing := [name for name in self._parameters if name not in arguments]:
             raise TypeError(f"{self._jit.fn.__name__}() needs a value for {', '.join(missing)}")
         grid = self.grid(dict(arguments)) if callable(self.grid) else self.grid or (1,)
-        options = {name: each for name, each in named.items() if name not in arguments or name in _ALSO_OPTIONS}
+        options = {name: each for name, each in named.items() if name not in arguments or name in OPTIONS}
         launch = Launch(
             kernel=self._jit,
             grid=tuple(map(operator.index, grid)),
@@ -83,7 +82,7 @@ class Call:
         return HookedPlan(launches=[launch], hook=config.pre_hook)
 
     def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
-        if conflicts := {name for config in configs for name in config.kwargs} & self.given.keys():
+        if conflicts := {name for config in configs for name in config.all_kwargs()} & self.given.keys():
             raise ArgumentError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
 
     def _after_hook(self, hook: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tuner.measure.host_lock import host_lock
 from tuner.runtime.triton_api import UNFIT, Binary
 from tuner.storage.database import Database
 from tuner.tuning.entries import as_entries, describe
+from tuner.workers.roster import TIMING_THREAD
 
 _LOCKS = 256  # files, which all kernels and keys of a host share
 _NEIGHBOURS = 16
@@ -35,6 +37,7 @@ class Choice(NamedTuple):
 
 def choose(kernel: Kernel, call: Call) -> Choice:
     configs = kernel.pruned(call)
+    call.refuse_conflicts(configs)
     if (len(configs) == 1 and not kernel.asked["reference"]) or kernel.place()[0].backend == "cpu":
         return Choice(configs[0])
     return _Chooser(kernel, kernel.problem(call, configs)).choose()
@@ -79,8 +82,10 @@ class _Chooser:
         )
 
     def _cannot_tune_now(self) -> bool:
-        """While a graph is traced or captured, and on a call that launches nothing."""
+        """While a graph is traced or captured, inside another kernel's tuning, and on a call that launches nothing."""
         call = self._problem.call
+        if threading.current_thread().name.startswith(TIMING_THREAD):
+            return True
         if call.grid is None or (self._device.is_gpu and torch.cuda.is_current_stream_capturing()):
             return True
         # A mistake in the call itself is raised from here, as Triton would raise it.

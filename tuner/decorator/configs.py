@@ -10,11 +10,12 @@ from typing import Any
 import triton
 
 from tuner.errors import ArgumentError
-from tuner.registry.fingerprint import fingerprint
+from tuner.registry.fingerprint import shallow_fingerprint
 
 MOST_CONFIGS = 100_000
 _MOST_COMBINATIONS = 2_000_000
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_TAKEN = ("none", "None", "True", "False")  # texts that stand for other values
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def configs(
@@ -41,7 +42,7 @@ def configs(
     if not accepted:
         raise ArgumentError("where: it accepts no combination of the values")
     refuse_too_many(accepted)
-    options = [{name: each.pop(name) for name in _OPTIONS if name in each} for each in accepted]
+    options = [{name: each.pop(name) for name in OPTIONS if name in each} for each in accepted]
     return [triton.Config(each, pre_hook=pre_hook, **own) for each, own in zip(accepted, options, strict=True)]
 
 
@@ -71,14 +72,11 @@ class Namer:
             return value
         if callable(value) and hasattr(value, "__name__"):
             if id(value) not in self._known:
-                self._known[id(value)] = value, f"{value.__name__}@{fingerprint(value)[:8]}"
+                self._known[id(value)] = value, f"{value.__name__}@{shallow_fingerprint(value)[:8]}"
             return self._known[id(value)][1]
-        text = str(value)
+        text = "none" if value is None else str(value)
         if " at 0x" in text:
-            return f"{type(value).__name__}@{fingerprint(value, getattr(value, '__dict__', None))[:8]}"
-        if re.fullmatch(r"[A-Za-z_][\w.]*", text) and (type(value), text) not in _AMBIGUOUS:
+            return f"{type(value).__name__}@{shallow_fingerprint(value, getattr(value, '__dict__', None))[:8]}"
+        if re.fullmatch(r"[A-Za-z_][\w.]*", text) and not (type(value) is str and text in _TAKEN):
             return text
         return f"{'_'.join(re.findall(r'[A-Za-z0-9.-]+', text))[:40]}@{zlib.crc32(repr(value).encode()):08x}"
-
-
-_AMBIGUOUS = {(str, "None"), (str, "True"), (str, "False")}

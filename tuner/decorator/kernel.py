@@ -16,8 +16,8 @@ from tuner.errors import ArgumentError
 from tuner.measure.judge import Checks
 from tuner.measure.replica import HookedPlan, Setup
 from tuner.registry.device import INTERPRETER, Device
-from tuner.registry.family import Config, Instance, Rule
-from tuner.registry.fingerprint import fingerprint, outline
+from tuner.registry.family import Config, Rule
+from tuner.registry.fingerprint import fingerprint, outline, shallow_fingerprint
 from tuner.registry.listed import ListedFamily, listed_name
 from tuner.registry.operation import Catalogue, Operation
 from tuner.runtime.devices import default_location, running_device
@@ -49,7 +49,7 @@ class Kernel:
             found = type(self.jit).__name__
             raise ArgumentError(f"autotune: expected @triton.jit or @triton.heuristics below it, got a {found}")
         self.name = f"{self.jit.fn.__module__}.{self.jit.fn.__qualname__}".replace(".<locals>", "")
-        self.tried: dict[Instance, None] = {}  # by this process, on any problem
+        self.tried: dict[str, None] = {}  # by this process, on any problem
         self.lock = threading.RLock()  # held while a config is chosen
         self.said: set[str] = set()
         self._namer = Namer()
@@ -82,7 +82,6 @@ class Kernel:
     def problem(self, call: Call, configs: list[triton.Config]) -> CallProblem:
         """From now on `catalogue` has these configs, even those that pruning has made itself."""
         refuse_too_many(configs)
-        call.refuse_conflicts(configs)
         settings = list(map(self._namer.settings, configs))
         names = [listed_name(FAMILY, each) for each in settings]
         if not self._settings.keys() >= set(names):
@@ -96,7 +95,7 @@ class Kernel:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of all that a trial's verdict rests on, but not of the configs: a longer list keeps the trials."""
-        return fingerprint(self.jit, self.heuristics, self.asked, list(vars(self.setup).values()))
+        return fingerprint(self.jit, shallow_fingerprint(self.heuristics, self.asked, list(vars(self.setup).values())))
 
     @property
     def setup(self) -> Setup:

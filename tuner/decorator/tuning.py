@@ -150,10 +150,10 @@ class _Tuning:
         if panel or not kernel.checks.verify:
             failed = sum(not trial.time_us for trial in task.searched)
             options = Options(sampler="exhaustive") if few else Options(trials=kernel.trials and kernel.trials + failed)
-            kernel.tried |= dict.fromkeys(voters)
-            search = TaskSearch(task, options, list(kernel.tried), voters)
+            earlier = [*map(task.catalogue.resolve, kernel.tried), *voters]
+            search = TaskSearch(task, options, earlier, voters)
             search.run(math.inf, math.inf)
-            kernel.tried |= dict.fromkeys(search.tried)
+            kernel.tried |= dict.fromkeys(each.name for each in (*voters, *search.tried))
         leave_mark(task.database, task.subject, kernel.fingerprint, names)
         new_trials = sum(trial.stage == "search" for trial in task.history.trials[self._earlier :])
         tuned = conclude(task, new_trials, changed=True)

@@ -21,7 +21,7 @@ __all__ = ["Conv2d", "GroupNorm", "LayerNorm", "convert"]
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _PLAIN = (Tensor, torch.nn.Parameter)
 # `apply` without its preparations for `torch.func`. A transformer's forward pass is often bound by the host.
-_apply_layer_norm = super(torch.autograd.Function, LayerNormalisation).apply  # type: ignore[attr-defined]
+_apply_layer_norm = super(torch.autograd.Function, LayerNormalisation).apply
 
 
 class LayerNorm(torch.nn.LayerNorm):

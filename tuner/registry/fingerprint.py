@@ -11,6 +11,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,11 +21,17 @@ from typing import Any
 _OPAQUE = ("torch", "triton", "numpy", "tuner.registry", "tuner.errors")
 _CLASS_BOOKKEEPING = ("_abc_impl", "_is_protocol")
 _MISSING = object()
+_SHALLOW = 3
 _IN_SET = -1  # the members of a set have no order, so each is described afresh
 
 
 def fingerprint(*roots: Any) -> str:
     return _digest(outline(*roots))
+
+
+def shallow_fingerprint(*roots: Any) -> str:
+    """For host code, which may lead into whole libraries. It follows a few calls, and none into this package."""
+    return _digest(_Describer(depth=_SHALLOW).describe(roots))
 
 
 def outline(*roots: Any) -> str:
@@ -37,9 +44,9 @@ def _digest(text: str) -> str:
 
 
 class _Describer:
-    def __init__(self, within: frozenset[tuple[int, int]] = frozenset()) -> None:
+    def __init__(self, within: frozenset[tuple[int, int]] = frozenset(), depth: float = math.inf) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._within = within
+        self._within, self._depth = within, depth
 
     def describe(self, value: Any) -> str:
         if value is None or isinstance(value, bool | int | float | complex | str | bytes | range):
@@ -59,7 +66,7 @@ class _Describer:
             return f"[{','.join(map(self.describe, value))}]"
         if isinstance(value, set | frozenset):
             sets = frozenset(step for step in self._within if step[1] == _IN_SET)
-            digests = (_digest(_Describer(sets).describe((each,))) for each in value)
+            digests = (_digest(_Describer(sets, self._depth).describe((each,))) for each in value)
             return f"{{{','.join(sorted(digests))}}}"
         if isinstance(value, Mapping):
             return self.describe(list(value.items()))
@@ -74,7 +81,12 @@ class _Describer:
         if (inner := _unwrapped(value)) is not value:
             return self.describe(inner)
         if isinstance(value, FunctionType | type) and not _opaque(value.__module__):
-            return self._definition(value)
+            if self._depth <= 0 or (self._depth < math.inf and f"{value.__module__}.".startswith("tuner.")):
+                return value.__name__
+            self._depth -= 1
+            text = self._definition(value)
+            self._depth += 1
+            return text
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self.describe([type(value), [getattr(value, f.name) for f in dataclasses.fields(value)]])
         if type(value).__name__ == "dtype":

@@ -15,7 +15,7 @@ from tuner.registry.plan import Plan, TorchPlan
 from tuner.registry.problem import Problem
 from tuner.workers import jobs
 from tuner.workers.compilers import Compilers
-from tuner.workers.roster import Roster
+from tuner.workers.roster import TIMING_THREAD, Roster
 from tuner.workers.worker import Failure, LocalWorker, Worker
 
 PREPARE_SECONDS = 600.0
@@ -38,7 +38,7 @@ class Crew:
     def __init__(self, device: Device, location: torch.device, roster: Roster, compilers: Compilers) -> None:
         self.device, self.roster, self.compilers = device, roster, compilers
         self._location = location if device.is_gpu else torch.device("cpu")
-        self._timing_thread = roster.threads(1, "tuner-time")
+        self._timing_thread = roster.threads(1, TIMING_THREAD)
         # Only the timing thread touches these.
         self._subject: tuple[str, jobs.MakeBench] | None = None
         self._timer: Worker | LocalWorker | None = None

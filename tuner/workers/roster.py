@@ -7,6 +7,8 @@ from tuner.errors import TuningError
 from tuner.workers.helper import helper
 from tuner.workers.worker import LocalWorker, Worker
 
+TIMING_THREAD = "tuner-time"
+
 
 class Roster:
     """Each worker has a thread that waits for it, so that the run deals only in futures."""

@@ -80,7 +80,8 @@ def _work(connection: Connection) -> None:
     sys.path[:], environment = connection.recv()
     interpret = os.environ["TRITON_INTERPRET"]
     os.environ.clear()
-    os.environ.update(environment, TRITON_INTERPRET=interpret)
+    # A reference may call tuned code. Tuning that here would wait for the GPU's lock, which this worker holds.
+    os.environ.update(environment, TRITON_INTERPRET=interpret, TUNER_ON_MISS="predict", TUNER_RECORD="")
     torch.seed()  # a fork has its parent's random state
     state = WorkerState()
     while True:
