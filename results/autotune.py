@@ -73,7 +73,7 @@ def started(decorator):
     """Another kernel is tuned first, which starts our workers and builds Triton's driver module."""
     start = time.perf_counter()
     x = torch.ones(4096, device="cuda")
-    decorator([triton.Config({"BLOCK": size}) for size in (512, 1024)], ["n"])(add)[(4,)](x, x, x.clone(), len(x))
+    decorator([triton.Config({"BLOCK": size}) for size in (512, 1024)], ["n"])(add)[(8,)](x, x, x.clone(), len(x))
     torch.cuda.synchronize()
     return {"start": time.perf_counter() - start} | first_calls(decorated(decorator, four_configs()))
 
