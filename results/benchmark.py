@@ -32,6 +32,7 @@ from tuner.runtime.devices import running_device, toolchain
 from tuner.storage.database import Database
 from tuner.tuning.entries import describe
 from tuner.tuning.run import Request
+from tuner.tuning.shipped import SWITCH
 
 HERE = Path(__file__).parent
 WORKLOADS = {
@@ -182,6 +183,7 @@ def write(path: Path, rows: list[Row]) -> None:
 
 
 def main() -> None:
+    os.environ[SWITCH] = ""  # the shipped tables would give these searches a head start
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("out", type=Path, help="the CSV to write")
     parser.add_argument(

@@ -45,6 +45,7 @@ from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import Request, tune
+from tuner.tuning.shipped import SWITCH
 from tuner.workers.compilers import Compilers
 from tuner.workers.crew import Crew
 from tuner.workers.helper import helper
@@ -228,6 +229,7 @@ def print_summary(title: str, rows: Sequence[Row]) -> None:
 
 
 def main() -> None:
+    os.environ[SWITCH] = ""  # the shipped tables would give these searches a head start
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="for the CSV and the databases")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
