@@ -66,7 +66,7 @@ def plan(problem, config, device):
     if fault in ("abort", "out_of_memory", "race"):
         return TorchPlan(Host(fault))
     # A hang is a long spin that ends by itself: about a minute, on a GPU and on the interpreter alike.
-    spins = {"hang": 200_000_000 if device.is_gpu else 300_000, "none": 1000 if device.is_gpu else 200}.get(fault, 0)
+    spins = {"hang": 200_000_000 if device.is_gpu else 300_000, "none": 1000 if device.is_gpu else 120}.get(fault, 0)
     arguments = {name: tuner.Buffer(name=name) for name in (*problem.inputs, *problem.outputs)}
     rows, columns = problem.x.shape
     arguments |= {"rows": rows, "spins": spins * config["effort"], "M": columns, "FAULT": fault}

@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import functools
 import math
 import os
 import random
@@ -97,13 +98,21 @@ def _assembly(state, launch, specs, device):
     return {**compiled.asm, "shared": compiled.metadata.shared}
 
 
+@functools.cache
+def _compiling_worker():
+    return Worker(helper(interpret=False))
+
+
 def in_compiling_worker(job, *arguments):
     """Do a job in a process that compiles, since this one may be interpreting."""
-    worker = Worker(helper(interpret=False))
-    try:
-        return worker.call(300, job, *arguments)
-    finally:
-        worker.stop()
+    if _compiling_worker().stopped:
+        _compiling_worker.cache_clear()
+    return _compiling_worker().call(300, job, *arguments)
+
+
+def stop_compiling_worker():
+    if _compiling_worker.cache_info().currsize:
+        _compiling_worker().stop()
 
 
 def compile_instance(catalogue, problem, instance, device=H100):

@@ -209,10 +209,6 @@ def test_the_default_compiles_for_amd(catalogue, flags):
     assert kernels and all("gfx942" in kernel["amdgcn"] for kernel in kernels)
 
 
-def distinct_binaries(state, launches):
-    return len({Binary(launch, specs, H100).key for launch, specs in launches})
-
-
 def test_splits_and_similar_shapes_share_a_binary_and_other_alignments_do_not():
     config = {**NORM.default(problem(NORM, shape="4096x768"), H100).config}
     launches = []
@@ -220,4 +216,8 @@ def test_splits_and_similar_shapes_share_a_binary_and_other_alignments_do_not():
         each = problem(NORM, shape=shape)
         plan = NORM.families["tiled"].plan(each, config | {"split": split}, H100)
         launches.append((plan.launches[0], plan_specs(each, plan)))
+
+    def distinct_binaries(state, launches):  # a local function, so that the worker need not import this module
+        return len({Binary(launch, specs, H100).key for launch, specs in launches})
+
     assert [in_compiling_worker(distinct_binaries, part) for part in (launches[:3], launches)] == [1, 2]

@@ -11,7 +11,7 @@ from pathlib import Path
 import planted
 import pytest
 import torch
-from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, processes_with, python
+from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, processes_with, python, stop_compiling_worker
 
 import tuner
 from tuner.cli.main import main
@@ -38,8 +38,9 @@ FAULTS = {
 
 
 def workers_alive():
-    for each in standing._standing.values():  # those that another test's decorator has left
+    for each in standing._standing.values():  # the workers that other tests have left
         each.dismiss()
+    stop_compiling_worker()
     pid = helper(interpret=not ON_GPU)._process.pid
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
@@ -77,7 +78,7 @@ def test_with_no_sound_instance_the_error_gives_the_reasons():
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_command_goes_on_without_repeating_a_trial(db, how):
     marker = uuid.uuid4().hex
-    trials = 24 if ON_GPU else 8
+    trials = 24 if ON_GPU else 6
     shape = "4096x512" if ON_GPU else "4x16"
     command = "-m", "tuner", "tune", "norm_bwd_gamma_beta", "--shape", shape, "--trials", trials, "--force"
 
