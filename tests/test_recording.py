@@ -97,7 +97,7 @@ def test_a_call_counts_once_under_autograd_and_a_query_not_at_all(path):
 
 
 PROCESSES = """
-import multiprocessing, os, sys, time, torch
+import multiprocessing, os, signal, sys, time, torch
 from tuner import ops
 from tuner.dispatch import recording
 
@@ -108,8 +108,9 @@ def call(length, times=10):
 
 def call_and_sleep():
     call(2)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so another thread gets it, and this one sleeps on
     called.set()
-    time.sleep(300)
+    time.sleep(500)
 
 call(1)
 context = multiprocessing.get_context("fork")

@@ -1,18 +1,19 @@
 """Counting calls in memory, and adding the counts to a workload file from a thread of their own."""
 
+import ctypes
 import fcntl
 import itertools
 import json
 import multiprocessing
 import os
-import queue
+import select
 import shutil
 import signal
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,6 @@ class _Recorder:
     def _reset(self) -> None:
         """Also in a forked child, which has neither its parent's thread nor a right to its parent's counts."""
         self._lock, self._saving = threading.Lock(), threading.Lock()
-        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._unsaved: dict[Path, Counts] = {}
         self._started = False
         for tallies in self._tallies.values():
@@ -76,22 +76,16 @@ class _Recorder:
             if self._started:
                 return
             self._started = True
-        threading.Thread(target=self._keep_saving, name="tuner-record", daemon=True).start()
+        threading.Thread(target=self._keep_saving, args=[_terminations()], name="tuner-record", daemon=True).start()
         Finalize(None, self.save, exitpriority=0)  # unlike `atexit`, it also runs in multiprocessing's children
-        # A pool ends its workers with SIGTERM. Only the main thread can set a handler.
-        if multiprocessing.current_process().daemon and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            with suppress(ValueError):
-                signal.signal(signal.SIGTERM, self._terminated)
 
-    def _terminated(self, number: int, frame: Any) -> None:
-        """It may have interrupted a save, so it leaves the last one to the thread."""
-        signal.signal(number, signal.SIG_DFL)
-        self._signals.put(number)
-
-    def _keep_saving(self) -> None:
+    def _keep_saving(self, terminations: list[int]) -> None:
+        waiting = select.poll()
+        for descriptor in terminations:
+            waiting.register(descriptor, select.POLLIN)
         while True:
-            with suppress(queue.Empty):
-                number = self._signals.get(timeout=SAVE_SECONDS)
+            heard = b"".join(os.read(each, 4096) for each, _ in waiting.poll(1000 * SAVE_SECONDS))
+            if signal.SIGTERM in heard and _handles_termination():
                 break
             self.save()
         try:
@@ -99,7 +93,8 @@ class _Recorder:
         finally:
             if get_worker_info():  # as torch's own handler does, or the loader would report a crash
                 os._exit(0)
-            os.kill(os.getpid(), number)
+            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # its default action, which Python sets in one thread only
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def save(self) -> None:
         """Counts that cannot be written are kept for the next time."""
@@ -115,6 +110,37 @@ class _Recorder:
                     counts.clear()
                 except (OSError, ArgumentError) as error:
                     warnings.warn(f"the recorded calls are not saved: {error}", stacklevel=1)
+
+
+def _terminations() -> list[int]:
+    """In a pool's worker, which ends by SIGTERM, a pipe that gets the numbers of signals in place of that end.
+
+    A handler alone is not enough: it waits for the main thread, which may have just blocked for good.
+    """
+    in_pool = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
+    if not in_pool or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        return []
+    heard, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    if (before := signal.set_wakeup_fd(told)) != -1:  # an event loop has it
+        signal.set_wakeup_fd(before)
+        return []
+
+    def terminated(number: int, frame: Any) -> None:
+        os.write(told, bytes([number]))  # in case an event loop has taken the descriptor's place since
+
+    def release() -> None:
+        if _handles_termination():
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, terminated)
+    os.register_at_fork(after_in_child=release)
+    return [heard]
+
+
+def _handles_termination() -> bool:
+    """False once the program has set a handler of its own."""
+    return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
 
 
 def _check(path: Path) -> None:
