@@ -57,8 +57,8 @@ def test_planted_instances_never_win_and_never_end_the_run(db):
     assert failures.keys() == FAULTS.keys()
     for fault, (status, words) in FAULTS.items():
         assert failures[fault][0] == status, failures[fault]
-        # A dropped row can be large enough for the error bound to find it first.
-        assert words in failures[fault][1] or (fault == "last_row" and "error bound" in failures[fault][1])
+        # A dropped row can be large enough for either error bound, of an element or of the RMS, to find it first.
+        assert words in failures[fault][1] or (fault == "last_row" and "bound" in failures[fault][1])
     assert workers_alive() == []
 
 
