@@ -28,7 +28,6 @@ import numpy as np
 
 from tuner import Instance, Rule
 from tuner.cli.flags import problem_from_texts
-from tuner.cli.tables import csv_rows
 from tuner.cli.workload import read_workload
 from tuner.dispatch.selection import Selector
 from tuner.errors import TuningError
@@ -41,6 +40,7 @@ from tuner.registry.space import Space
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.search.pool import Pool
 from tuner.search.rounds import Search
+from tuner.sheets import csv_rows
 from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned

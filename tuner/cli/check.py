@@ -1,13 +1,12 @@
 """`tuner check`."""
 
-import math
 from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from tuner.cli.shared import database_of, print_json
+from tuner.cli.shared import database_of, most_slowdown, print_json
 from tuner.directory import catalogues
-from tuner.errors import ArgumentError, TuningError
+from tuner.errors import TuningError
 from tuner.registry.device import INTERPRETER
 from tuner.storage.table import one_line, title
 from tuner.tuning.display import INTERPRETER_NOTE
@@ -17,11 +16,10 @@ from tuner.tuning.recheck import FAILING, Finding, recheck
 
 
 def run_check(arguments: Namespace) -> None:
-    if not 0 <= (percent := arguments.max_slowdown) <= math.inf:
-        raise ArgumentError(f"--max-slowdown: expected a percentage from 0 up, got {percent:g}")
+    allowed = most_slowdown(arguments)
     database, timeout = database_of(arguments), Options(timeout=arguments.timeout).timeout
     inspector, findings = Inspector(catalogues()), []
-    for finding in recheck(database, inspector, most_slowdown=percent / 100, timeout=timeout, update=arguments.update):
+    for finding in recheck(database, inspector, most_slowdown=allowed, timeout=timeout, update=arguments.update):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":
             print(_paragraph(finding), flush=True)

@@ -1,6 +1,5 @@
 """Recorded spaces: a CSV with a column for each parameter, then `time_ms`, which is empty for a failure."""
 
-import csv
 import itertools
 import math
 import re
@@ -12,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
 from tuner.errors import ArgumentError
 from tuner.search.pool import Pool
+from tuner.sheets import BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
 
 MOST_BYTES = 64 * 2**20
 TIME, FAMILY = "time_ms", "family"
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _WORDS = {"true": True, "false": False, "none": None}
-_FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
 _CHUNK = 256  # rows at a time; holding many more keeps the garbage collector busy
 
 
@@ -29,15 +27,11 @@ def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float |
     """Each row is a family, a config and its microseconds. The family gets a column only if there are several."""
     several = len({family for family, _, _ in rows}) > 1
     names = list(dict.fromkeys(name for _, config, _ in rows for name in config))
-    try:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow([*[FAMILY] * several, *names, TIME])
-            for family, config, time in rows:
-                cells = (_cell(config[name]) if name in config else "" for name in names)
-                writer.writerow([*[family] * several, *cells, f"{time / 1000:.6g}" if time else ""])
-    except OSError as error:
-        raise ArgumentError(f"{path}: {error.strerror}") from None
+    lines = [[*[FAMILY] * several, *names, TIME]]
+    for family, config, time in rows:
+        cells = (_cell(config[name]) if name in config else "" for name in names)
+        lines.append([*[family] * several, *cells, f"{time / 1000:.6g}" if time else ""])
+    write_text(path, csv_text(lines))
 
 
 def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndarray]:
@@ -142,6 +136,6 @@ def _value(text: str) -> Any:
 
 
 def _cell(value: Any) -> str:
-    text = str(value)
-    is_plain = not isinstance(value, str) or (text and _value(text) == text and not text.startswith((*_FORMULA, "#")))
-    return text if is_plain else f"'{text}"
+    if not isinstance(value, str):
+        return str(value)
+    return as_text(value) if value and _value(value) == value else f"'{value}"

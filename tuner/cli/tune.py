@@ -1,13 +1,12 @@
 """`tuner tune`."""
 
-import os
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.cli.flags import problem_from_arguments
-from tuner.cli.shared import database_of, print_json
+from tuner.cli.shared import database_of, output_file, print_json
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.cli.workload import read_workload
 from tuner.directory import catalogue_named
@@ -35,7 +34,7 @@ def run_tune(arguments: Namespace) -> None:
         requests = [Request(catalogue, problem_from_arguments(catalogue, arguments))]
     database = database_of(arguments)
     if arguments.save_space:
-        _check_space_file(Path(arguments.save_space), arguments, requests[0].catalogue, database)
+        _check_space_file(arguments, requests[0].catalogue, database)
     outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options)
     summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
     if arguments.json:
@@ -52,7 +51,7 @@ def _here(arguments: Namespace, requests: Sequence[Request], database: Database,
     locations = (gpus() if arguments.workload else []) or [default_location()]
     outcomes = tune(requests, locations, database, options, quiet=False)
     if arguments.save_space and isinstance(outcomes[0], Tuned):
-        _save_space(Path(arguments.save_space), requests[0].catalogue, outcomes[0])
+        _save_space(Path(arguments.save_space).expanduser(), requests[0].catalogue, outcomes[0])
     return list(map(summary_of, outcomes))
 
 
@@ -64,14 +63,11 @@ def _on_ray(arguments: Namespace, requests: Sequence[Request], database: Databas
     return tune_on_ray(arguments.ray, requests, arguments.imports, database, options)
 
 
-def _check_space_file(path: Path, arguments: Namespace, catalogue: Catalogue, database: Database) -> None:
+def _check_space_file(arguments: Namespace, catalogue: Catalogue, database: Database) -> None:
     # A row that is missing from a recorded space means that it is not valid, so all must have been tried.
     if arguments.sampler != "exhaustive" or arguments.workload or arguments.trials or arguments.seconds:
         raise ArgumentError("--save-space needs --sampler exhaustive, one problem, and neither --trials nor --seconds")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ArgumentError(f"--save-space: {path} cannot be written")
-    if path.resolve() == Path(database.name).resolve():
-        raise ArgumentError(f"--save-space: {path} is the database")
+    output_file("--save-space", arguments.save_space, {"the database": database.name})
     names = {name.lower() for family in catalogue.operation.families for name in family.parameters}
     if taken := names & {FAMILY, TIME}:
         raise ArgumentError(f"--save-space: a recorded space cannot have a parameter named {min(taken)}")

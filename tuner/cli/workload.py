@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tuner.cli.flags import problem_from_texts
-from tuner.cli.tables import BadLine, blaming, csv_rows, field_name, read_text
 from tuner.directory import catalogue_named
 from tuner.dispatch.records import is_record, parse_record, restore_problem
 from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
+from tuner.sheets import BadLine, blaming, csv_rows, field_name, read_text
 from tuner.tuning.run import Request
 
 MOST_BYTES = 4 * 2**20

@@ -32,6 +32,17 @@ def ceiling(operation: Operation, problem: Problem, location: torch.device) -> f
     return size / seconds
 
 
+def ceilings(location: torch.device) -> dict[str, tuple[str, float]]:
+    """Each rate that a ceiling may be made of, by name, with its unit."""
+    read, copy = _memory_rates(location)
+    return {
+        "read": ("gb_per_s", read / 1e9),
+        "copy": ("gb_per_s", copy / 1e9),
+        "fp32": ("ginstructions_per_s", _fp32_rate(location) / 1e9),
+        **{unit: ("gflop_per_s", _matrix_rate(unit, location) / 1e9) for unit in _MATRIX_UNITS},
+    }
+
+
 def _least_seconds(call: Call) -> float:
     call()
     return min(GraphClock([call] * 2).sample(5)) / 1e6

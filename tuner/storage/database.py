@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
@@ -66,6 +66,15 @@ class Found:
     winners: list[tuple[Subject, Winner]]  # newest first, without other toolchains' that have failed under this one
     failed: set[str]  # the instances that have failed on it
     predictor: str | None  # the digest of the operation's predictor for the device
+
+
+class Contents(NamedTuple):
+    """What a report reads, each with its problem's id first."""
+
+    problems: list[tuple[int, Subject]]
+    winners: list[tuple[int, Winner]]  # newest first
+    # In order, those of the current searches and the faults of earlier ones: whether it is current, then its fields.
+    trials: Sequence[Sequence[Any]]
 
 
 class Database:
@@ -163,6 +172,19 @@ class Database:
                 connection.execute(insert(winners), {"problem_id": problem_id, **asdict(winner)})
             connection.execute(update(problems).where(problems.c.id == problem_id).values(settled=True, forced_by=None))
             return True
+
+    def contents(self) -> Contents:
+        is_current = trials.c.search == problems.c.search
+        tried = select(trials.c.problem_id, is_current, *(trials.c[field.name] for field in fields(Trial)))
+        tried = tried.join(problems).where(is_current | trials.c.status.in_(FAULTS))
+        with self._connector.reading() as connection:
+            if connection is None:
+                return Contents([], [], [])
+            return Contents(
+                [(row.id, record(Subject, row)) for row in connection.execute(select(problems))],
+                [(row.id, record(Winner, row)) for row in connection.execute(_WINNERS)],
+                connection.execute(tried.order_by(trials.c.id)).all(),
+            )
 
     def as_table(self) -> Table:
         with self._connector.reading() as connection:

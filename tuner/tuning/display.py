@@ -80,9 +80,9 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
                 each["problem"] + (f" (stale: {each['stale']})" if each.get("stale") else ""),
                 _time(each["time_us"]),
                 format(each["gb_per_s"], ",.0f" if each["gb_per_s"] >= 100 else ".3g"),
-                _optional("{:.0%}", each["share_of_ceiling"]),
-                _optional("{:.2f}x", each["speedup_over_default"]),
-                _optional("{:.2f}x", each["speedup_over_torch"]),
+                optional("{:.0%}", each["share_of_ceiling"]),
+                optional("{:.2f}x", each["speedup_over_default"]),
+                optional("{:.2f}x", each["speedup_over_torch"]),
             )
         out.print(title)
         out.print(table, soft_wrap=False)
@@ -103,5 +103,5 @@ def _time(microseconds: float) -> str:
     return f"{microseconds:.1f} us" if microseconds < 10_000 else f"{microseconds / 1000:,.0f} ms"
 
 
-def _optional(template: str, value: float | None) -> str:
+def optional(template: str, value: float | None) -> str:
     return "-" if value is None else template.format(value)

@@ -1,15 +1,17 @@
 """What this process can tell of a stored entry without a call. It knows only its own operations and GPUs."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from tuner.errors import ArgumentError
 from tuner.registry.device import Device
-from tuner.registry.family import Instance
+from tuner.registry.family import Config, Instance, Rule
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
+from tuner.registry.space import Space
 from tuner.runtime.devices import toolchain, tuning_device
 from tuner.storage.schema import Subject, Winner
 from tuner.tuning.entries import restored
@@ -31,6 +33,20 @@ class _Elsewhere:
 
     def __getattr__(self, name: str) -> Any:
         raise _NeedsDevice
+
+
+class _WithoutDevice(Catalogue):
+    """Its rules pass whatever they cannot judge without the GPU, or without a rule that needs it."""
+
+    def rules(self, family: str) -> tuple[Rule, ...]:
+        return tuple(Rule(name=rule.name, check=partial(self._lenient, rule)) for rule in super().rules(family))
+
+    @staticmethod
+    def _lenient(rule: Rule, problem: Problem, config: Config, device: Device) -> str | None:
+        try:
+            return rule.check(problem, config, device)
+        except (_NeedsDevice, Exception):
+            return None
 
 
 class Inspector:
@@ -57,8 +73,21 @@ class Inspector:
         except ArgumentError as error:
             return str(error)
         problem = restored(catalogue, subject)
-        device = self.devices.get(subject.device) or cast(Device, _Elsewhere(subject.device))
-        return None if problem is None else _refusal(catalogue, problem, instance, device)
+        return None if problem is None else _refusal(catalogue, problem, instance, self._device(subject))
+
+    def spaces(self, subject: Subject) -> list[Space]:
+        """Each Triton family's, or none if the problem cannot be made here."""
+        catalogue = self.catalogues.get(subject.operation)
+        if catalogue is None or (problem := restored(catalogue, subject)) is None:
+            return []
+        judge = catalogue if subject.device in self.devices else _WithoutDevice(catalogue.operation)
+        try:
+            return [Space(judge, family.name, problem, self._device(subject)) for family in judge.operation.families]
+        except Exception:  # a table's key may describe a problem that no call can give
+            return []
+
+    def _device(self, subject: Subject) -> Device:
+        return self.devices.get(subject.device) or cast(Device, _Elsewhere(subject.device))
 
 
 def _refusal(catalogue: Catalogue, problem: Problem, instance: Instance, device: Device) -> str | None:

@@ -1,16 +1,18 @@
-"""Reading a CSV file as people and spreadsheets save it."""
+"""CSV files: read as people and spreadsheets save them, and written so that a spreadsheet runs nothing."""
 
 import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import ArgumentError
 
 _COMMENT = ("#", '"#')
+_FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
 
 
 class BadLine(Exception):
@@ -72,3 +74,26 @@ def _rows(lines: Iterator[str], delimiter: str, start: int) -> Iterator[tuple[in
                 yield start + reader.line_num, row
     except csv.Error as error:
         raise BadLine(start + reader.line_num, error) from None
+
+
+def as_text(text: str) -> str:
+    """With an apostrophe before it, if it would be taken for a formula or a comment."""
+    return f"'{text}" if text.lstrip().startswith((*_FORMULA, "#")) else text
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """Texts must have passed `as_text`. A row with a semicolon or a tab is quoted, since either may start a cell."""
+    lines = io.StringIO()
+    for row in map(list, rows):
+        splits = any(isinstance(cell, str) and re.search("[;\t\r]", cell) for cell in row)
+        csv.writer(lines, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC if splits else csv.QUOTE_MINIMAL).writerow(
+            row
+        )
+    return lines.getvalue()
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace", newline="")
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror}") from None

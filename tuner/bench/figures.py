@@ -1,0 +1,85 @@
+"""A benchmark's figures, their CSV file, and the table that is made of them."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.errors import ArgumentError
+from tuner.sheets import BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
+
+MOST_BYTES = 4 * 2**20
+SIDES = ("tuner", "eager", "compiled")
+
+
+class Figure(NamedTuple):
+    """One measurement. A rate of the hardware has no operation, and its name in the problem's place."""
+
+    operation: str
+    problem: str
+    implementation: str  # one of SIDES, "ceiling", or nothing for a fact of the problem
+    measure: str
+    value: float
+    instance: str = ""
+    device: str = ""
+    toolchain: str = ""
+
+
+def write_figures(path: Path, figures: Iterable[Figure]) -> None:
+    rows = ([as_text(cell) if isinstance(cell, str) else round(cell, 3) for cell in each] for each in figures)
+    write_text(path, csv_text([Figure._fields, *rows]))
+
+
+def read_figures(path: Path) -> list[Figure]:
+    figures: dict[Figure, Figure] = {}
+    with blaming(path):
+        header, rows = csv_rows(read_text(path, "a benchmark's file", MOST_BYTES), "measure")
+        names = list(map(field_name, header))
+        if missing := [name for name in Figure._fields if name not in names]:
+            raise ArgumentError(f"{path}: expected a file of `tuner bench --out`, but it has no column `{missing[0]}`")
+        for line, row in rows:
+            cells = dict(zip(names, (cell.strip().removeprefix("'") for cell in row), strict=False))
+            figure = _figure(line, *(cells.get(name, "") for name in Figure._fields))
+            if figures.setdefault(figure._replace(value=0, instance=""), figure) != figure:
+                raise BadLine(line, f"value: an earlier line has another {figure.measure} for this problem")
+    if not overview(figures.values()):
+        raise ArgumentError(f"{path}: found no time of the tuner's")
+    return list(figures.values())
+
+
+def _figure(line: int, operation: str, problem: str, side: str, measure: str, text: str, *rest: str) -> Figure:
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise BadLine(line, f"value: expected a number from 0 up, got {text[:60]!r}")
+    return Figure(operation, problem, side.lower(), measure.lower(), value, *rest)
+
+
+def overview(figures: Iterable[Figure]) -> list[dict[str, Any]]:
+    """A row for each problem. Its speed-up is over the faster of its peers."""
+    problems: dict[tuple[str, ...], dict[tuple[str, str], Figure]] = {}
+    for each in figures:
+        key = each.operation, each.problem, each.device, each.toolchain
+        problems.setdefault(key, {})[each.implementation, each.measure] = each
+    rows = []
+    for (operation, problem, device, toolchain), own in problems.items():
+        value = {key: each.value for key, each in own.items()}
+        if ours := value.get(("tuner", "time_us")):
+            times = {f"{side}_us": value.get((side, "time_us")) for side in SIDES}
+            peer = min(filter(None, (times["eager_us"], times["compiled_us"])), default=None)
+            floor, size = value.get(("ceiling", "time_us")), value.get(("", "bytes"))
+            rows.append(
+                {"operation": operation, "problem": problem, "mib": size and size / 2**20, **times}
+                | {"speedup_over_peers": peer and peer / ours, "share_of_ceiling": floor and floor / ours}
+                | {"wrong": ", ".join(side for side in SIDES if (side, "wrong") in value) or None}
+                | {"instance": own["tuner", "time_us"].instance, "device": device, "toolchain": toolchain}
+            )
+    return rows
+
+
+def mean_speedup(rows: Sequence[dict[str, Any]]) -> float | None:
+    speedups = [row["speedup_over_peers"] for row in rows if row["speedup_over_peers"]]
+    return statistics.geometric_mean(speedups) if speedups else None

@@ -1,0 +1,123 @@
+"""`tuner bench`."""
+
+import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.table import Table
+
+from tuner import bench, settings
+from tuner.bench.figures import SIDES, Figure, mean_speedup, overview, write_figures
+from tuner.bench.timing import fastest_triton, time_ceilings, time_host, time_problem
+from tuner.cli.shared import output_file, print_json
+from tuner.cli.workload import read_workload
+from tuner.directory import catalogue_named
+from tuner.errors import ArgumentError, TuningError
+from tuner.measure.host_lock import host_lock
+from tuner.registry.device import INTERPRETER, Device
+from tuner.runtime.devices import default_location, running_device, toolchain
+from tuner.storage.database import Database
+from tuner.tuning.display import INTERPRETER_NOTE, console, optional
+from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
+from tuner.tuning.run import Request, tune
+
+SHAPES = Path(bench.__file__).with_name("shapes.csv")
+
+_UNITS = {"gb_per_s": "TB/s", "ginstructions_per_s": "T instructions/s", "gflop_per_s": "TFLOP/s"}
+
+
+def run_bench(arguments: Namespace) -> None:
+    options, requests, location = Options(seed=0, trials=arguments.trials), _requests(arguments), default_location()
+    workload = arguments.workload or str(SHAPES)
+    out = arguments.out and output_file(
+        "--out", arguments.out, {"the workload": workload, "the database": arguments.db}
+    )
+    device = running_device(location)
+    if not device.is_gpu and not (device == INTERPRETER and arguments.workload):
+        raise ArgumentError("bench needs a GPU; to try it without one, give TRITON_INTERPRET=1 and a small --workload")
+    figures: list[Figure] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        target = arguments.db or f"{scratch}/bench.db"
+        outcomes = tune(requests, [location], Database(target), options, quiet=False)
+        settings.configure(db=target, on_miss="default")
+        try:
+            for each in _measure(requests, outcomes, device, location, compiled=not arguments.no_compile):
+                figures.append(each._replace(device=device.name, toolchain=toolchain(device)))
+        finally:
+            if out and overview(figures):  # after Ctrl-C too
+                write_figures(out, figures)
+    if arguments.json:
+        print_json([each._asdict() for each in figures])
+    else:
+        _print(figures, device)
+    failures = [str(each) for each in outcomes if isinstance(each, TuningError)]
+    failures += [f"{each.problem}: our result is wrong" for each in figures if each[2:4] == ("tuner", "wrong")]
+    if failures:
+        raise TuningError("\ntuner: ".join(failures))
+
+
+def _requests(arguments: Namespace) -> list[Request]:
+    requests = read_workload(Path(arguments.workload or SHAPES))
+    chosen = list(map(catalogue_named, arguments.operations))
+    for catalogue in chosen:
+        if all(each.catalogue is not catalogue for each in requests):
+            source = arguments.workload or "the benchmark"
+            raise ArgumentError(f"{source} has no problem of {catalogue.operation.name}; give some with --workload")
+    return [each for each in requests if not chosen or each.catalogue in chosen]
+
+
+def _measure(
+    requests: Sequence[Request],
+    outcomes: Sequence[Tuned | TuningError],
+    device: Device,
+    location: torch.device,
+    *,
+    compiled: bool,
+) -> Iterator[Figure]:
+    say, seen = console(stderr=True).print, Counter[tuple[str, str]]()
+    torch.backends.cudnn.benchmark = True
+    with host_lock(str(torch.cuda.get_device_properties(location).uuid)) if device.is_gpu else nullcontext():
+        if device.is_gpu:
+            yield from time_ceilings(location)
+            yield from time_host(location)
+        for number, (request, tuned) in enumerate(zip(requests, outcomes, strict=True), 1):
+            if isinstance(tuned, TuningError):
+                continue
+            seen[key := (request.catalogue.operation.name, request.problem.label)] += 1
+            label = request.problem.label + f" ({seen[key]})" * (seen[key] > 1)  # two layouts can have one label
+            say(f"[{number}/{len(requests)}] {label}: timing it beside its peers")
+            instance = fastest_triton(request, tuned)
+            for each in list(time_problem(request, instance, device, location, compiled=compiled, say=say)):
+                yield each._replace(problem=label)
+
+
+def _print(figures: Sequence[Figure], device: Device) -> None:
+    out, rows = console(), overview(figures)
+    for operation in dict.fromkeys(row["operation"] for row in rows):
+        own = [row for row in rows if row["operation"] == operation]
+        table = Table(operation, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table.columns[0].overflow = "fold"
+        for heading in (*SIDES, "speed-up", "of ceiling"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for row in own:
+            times = (optional("{:,.1f}", row[f"{side}_us"]) for side in SIDES)
+            ratios = optional("{:.2f}x", row["speedup_over_peers"]), optional("{:.0%}", row["share_of_ceiling"])
+            table.add_row(row["problem"] + (f" (wrong: {row['wrong']})" if row["wrong"] else ""), *times, *ratios)
+        table.add_row("geometric mean", *[""] * len(SIDES), optional("{:.2f}x", mean_speedup(own)))
+        out.print(table, soft_wrap=False)
+    out.print(f"Microseconds on {device.name} ({toolchain(device)}). The speed-up is over the faster peer.")
+    if device.is_gpu:
+        rates = (
+            f"{each.problem} {each.value / 1e3:.3g} {_UNITS[each.measure]}" for each in figures if not each.operation
+        )
+        host = {each.implementation: each.value for each in figures if each.measure == "host_us"}
+        out.print(f"Ceilings: {', '.join(rates)}.")
+        out.print("A cached sum takes {tuner:.1f} us of the host, and torch.sum {eager:.1f}.".format(**host))
+    else:
+        out.print(INTERPRETER_NOTE)

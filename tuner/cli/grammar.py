@@ -1,0 +1,151 @@
+"""The commands and their options. An operation's own flags are added later, since they need torch."""
+
+import argparse
+from typing import Any, NoReturn
+
+from tuner.errors import ArgumentError
+from tuner.tuning.options import GPU_TRIALS, INTERPRETER_TRIALS, SAMPLERS, TIMEOUT_SECONDS
+
+_JOBS = {
+    "list": "List the operations, or one operation's families, parameters and rules.",
+    "tune": "Search for the fastest instance of a problem, or of each in a workload, and store it.",
+    "explain": "Say what dispatch picks for a problem and why, and what each rule refused.",
+    "show": "Print the stored winners.",
+    "report": "Write what tuning gained, how near the limit it is, what mattered and what failed.",
+    "bench": "Tune the built-in operations, and time them beside eager torch, torch.compile and the GPU's ceilings.",
+    "export": "Write the stored winners, and what prediction needs, as a table to review and ship.",
+    "import": "Merge a table into the database.",
+    "check": "Verify and time the stale entries again, and fail on a wrong result or a slowdown.",
+    "replay": "Run the search over a recorded space, with no GPU.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(message)
+
+
+def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The whole command line's parser, and each command's."""
+    parser = _Parser(prog="tuner", description="Tune Triton kernels, store the winners, and explain dispatch.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands: dict[str, argparse.ArgumentParser] = {}
+    for name, job in _JOBS.items():
+        # Help waits until the operation is known, since it brings flags of its own.
+        commands[name] = subparsers.add_parser(name, help=job, description=job, add_help=False)
+        _add_common(name, commands[name])
+    job = "Run a script with tuner.autotune in place of triton.autotune."
+    run = commands["run"] = subparsers.add_parser("run", help=job, description=job)
+    run.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as for python -m")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+    _add_tune(commands["tune"])
+    _add_report(commands["report"])
+    _add_bench(commands["bench"])
+    _add_check(commands["check"])
+    _add_replay(commands["replay"])
+    for name in ("export", "import"):
+        commands[name].add_argument("table", nargs="?", metavar="FILE.json", help="the table")
+    return parser, commands
+
+
+def _add_common(name: str, command: argparse.ArgumentParser) -> None:
+    takes_flags = name in ("tune", "explain")
+    if takes_flags or name == "list":
+        command.add_argument("operation", nargs="?", metavar="OP", help="an operation from `tuner list`")
+    command.add_argument(
+        "-h", "--help", action="store_true", help="show this help" + "; after OP, with its flags" * takes_flags
+    )
+    database = (
+        "keep the tuning there (default: nowhere)" if name == "bench" else "the database or table (default: TUNER_DB)"
+    )
+    command.add_argument("--db", metavar="PATH_OR_URL", help=database)
+    command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+    if name != "replay":
+        command.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE_OR_FILE",
+            help="a module or file whose operations to add; repeatable",
+        )
+
+
+def _add_tune(tune: argparse.ArgumentParser) -> None:
+    tune.add_argument("--workload", metavar="FILE", help="a CSV or JSON Lines file of problems, in place of OP")
+    _add_trials(tune)
+    tune.add_argument("--seconds", type=float, metavar="S", help="start no trial after this time, for all problems")
+    _add_sampling(tune)
+    tune.add_argument("--save-space", metavar="FILE", help="write what an exhaustive search measured, for replay")
+    tune.add_argument("--force", action="store_true", help="search afresh, although trials are stored")
+    tune.add_argument("--ray", metavar="ADDRESS", help="tune a workload on this Ray cluster: HOST:PORT, or auto")
+    _add_timeout(tune)
+
+
+def _add_report(report: argparse.ArgumentParser) -> None:
+    report.add_argument(
+        "--out", metavar="FILE", help="ending in .html, .md, .csv or .json (default: report.html; with --json, no file)"
+    )
+    report.add_argument("--only", metavar="TEXT", help="the problems whose operation, label or device has this text")
+    report.add_argument("--against", metavar="OTHER", help="a database or table to compare with")
+    _add_max_slowdown(report, "how much longer than in OTHER a winner may take")
+    report.add_argument("--bench", metavar="FILE.csv", help="add the figures that `tuner bench --out` wrote")
+    report.add_argument(
+        "--optuna", metavar="PATH_OR_URL", help="also write the searches to this Optuna storage, for optuna-dashboard"
+    )
+
+
+def _add_bench(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument("operations", nargs="*", metavar="OP", help="the operations to measure (default: all)")
+    bench.add_argument("--out", metavar="FILE.csv", help="write the figures there, one a row")
+    bench.add_argument("--workload", metavar="FILE", help="your own problems, in place of the benchmark's")
+    _add_trials(bench)
+    bench.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes seconds a problem"
+    )
+
+
+def _add_check(check: argparse.ArgumentParser) -> None:
+    check.add_argument("--update", action="store_true", help="store the outcome")
+    _add_max_slowdown(check, "how much longer than its stored time a winner may take")
+    _add_timeout(check)
+
+
+def _add_replay(replay: argparse.ArgumentParser) -> None:
+    replay.add_argument("space", nargs="?", metavar="SPACE.csv", help="a column for each parameter, then time_ms")
+    replay.add_argument("--trials", type=int, metavar="N", help=f"configs to try (default: up to {GPU_TRIALS})")
+    replay.add_argument(
+        "--run-time", action="append", default=[], metavar="NAME", help="a parameter that needs no compile; repeatable"
+    )
+    _add_sampling(replay)
+
+
+def _add_trials(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trials",
+        type=int,
+        metavar="N",
+        help=f"instances to try for each problem, counting those stored (default: up to {GPU_TRIALS}; "
+        f"{INTERPRETER_TRIALS} on the interpreter)",
+    )
+
+
+def _add_sampling(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--seed", type=int, help="seed the sampler")
+    command.add_argument("--sampler", choices=SAMPLERS, default=SAMPLERS[0], help="(default: %(default)s)")
+
+
+def _add_timeout(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--timeout", type=float, default=TIMEOUT_SECONDS, metavar="S", help="per candidate (default: %(default)g)"
+    )
+
+
+def _add_max_slowdown(command: argparse.ArgumentParser, meaning: str) -> None:
+    command.add_argument(
+        "--max-slowdown", type=float, default=10, metavar="PERCENT", help=f"{meaning} (default: %(default)g)"
+    )

@@ -1,0 +1,111 @@
+"""`tuner report`."""
+
+import gc
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from tuner.bench.figures import overview, read_figures
+from tuner.cli.shared import database_of, most_slowdown, output_file
+from tuner.directory import catalogues
+from tuner.errors import ArgumentError
+from tuner.report import formats
+from tuner.report.comparison import comparison
+from tuner.report.failures import failures
+from tuner.report.frames import Stored, load
+from tuner.report.gains import benchmark, gains
+from tuner.report.page import as_html
+from tuner.report.parameters import parameters
+from tuner.report.roofline import roofline
+from tuner.report.searches import searches
+from tuner.report.section import Report, Section, counted, number, records
+from tuner.report.studies import write_studies
+from tuner.sheets import write_text
+from tuner.storage.database import Database
+from tuner.storage.table import one_line
+from tuner.tuning.inspection import Inspector
+
+_FORMATS: dict[str, Callable[[Report], str]] = {
+    ".html": as_html,
+    ".md": formats.as_markdown,
+    ".csv": formats.as_csv,
+    ".json": formats.as_json,
+}
+
+
+def run_report(arguments: Namespace) -> None:
+    gc.freeze()  # or the collector would go through all that the imports made, again and again as the tables grow
+    database, allowed, inspector = database_of(arguments), most_slowdown(arguments), Inspector(catalogues())
+    out = _out(arguments, database)
+    stored = load(database, inspector, arguments.only)
+    further = []
+    if arguments.against is not None:
+        further.append(comparison(stored, _other(arguments, inspector), allowed))
+    if arguments.bench is not None:
+        further.append(benchmark(overview(read_figures(Path(arguments.bench).expanduser()))))
+    exported = None if arguments.optuna is None else write_studies(stored, arguments.optuna)
+    bytes_only = [name for name, each in inspector.catalogues.items() if not each.operation.arithmetic]
+    sections = (
+        gains(stored),
+        roofline(stored, bytes_only),
+        searches(stored),
+        parameters(stored),
+        failures(stored, inspector),
+    )
+    report = Report(stored.name, [*sections, *further], _notice(stored, arguments.only))
+
+    def say(text: str) -> None:
+        print(one_line(text), file=sys.stderr if arguments.json else sys.stdout)
+
+    if arguments.json:
+        print(formats.as_json(report), end="")
+    if report.notice:
+        say(report.notice)
+    for section in [] if arguments.json else report.shown:
+        say(f"{section.question} {section.answer}")
+        for line in _regressions(section):
+            say(line)
+    if out:
+        write_text(out, _FORMATS[out.suffix.lower()](report))
+        say(f"wrote {out}")
+    if exported:
+        url, studies, added = exported
+        say(f"{counted(studies, 'search')} with {counted(added, 'new trial')} for: optuna-dashboard {url}")
+
+
+def _out(arguments: Namespace, database: Database) -> Path | None:
+    if arguments.out is None and arguments.json:
+        return None
+    name = "report.html" if arguments.out is None else arguments.out
+    if Path(name).suffix.lower() not in _FORMATS:
+        raise ArgumentError(f"--out: expected a name that ends in one of {', '.join(_FORMATS)}, got {name!r}")
+    inputs = {f"that of --{each}": getattr(arguments, each) for each in ("against", "bench", "optuna")}
+    return output_file("--out", name, {"the database": database.name, **inputs})
+
+
+def _other(arguments: Namespace, inspector: Inspector) -> Stored:
+    other = load(Database(arguments.against), inspector, arguments.only)
+    if other.won.empty:
+        which = f" that --only {arguments.only!r} keeps" if arguments.only else ", or does not exist"
+        raise ArgumentError(f"--against: {other.name} has no winner{which}")
+    return other
+
+
+def _notice(stored: Stored, only: str | None) -> str | None:
+    if len(stored.problems):
+        return None
+    if only:
+        return f"{stored.name} has no problem with {only!r} in its operation, label or device."
+    example = "tuner tune reduce --shape 64x1000 --dims 1"
+    return f"{stored.name} has no results yet. Tune something, as with `{example}`, or name another database with --db."
+
+
+def _regressions(section: Section) -> list[str]:
+    rows = records(section.tables["comparison"]) if section.name == "comparison" else []
+    return [
+        f"  {row['slowdown']:.2f}x  {row['operation']} of {row['problem']} on {row['device']}: "
+        f"{number(row['time_us'])} us against {number(row['other_us'])}"
+        for row in rows
+        if row["verdict"] == "slower"
+    ]

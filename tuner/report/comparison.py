@@ -1,0 +1,75 @@
+"""What is slower than in another database or table?"""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from tuner.report.frames import Stored
+from tuner.report.section import Section, counted, geometric_mean, records
+
+_VERDICTS = ("slower", "missing", "faster", "same", "new")
+_COLUMNS = [
+    *("id", "operation", "problem", "verdict", "slowdown", "time_us", "other_us", "device", "other_device"),
+    *("toolchain", "other_toolchain", "winner", "other_winner"),
+]
+
+Row = dict[str, Any]
+
+
+def comparison(stored: Stored, other: Stored, allowed: float) -> Section:
+    """A GPU model that both have is compared with itself. The others meet each model that the other side alone has."""
+    ours, theirs = _latest(stored), _latest(other)
+    shared = {row["device"] for row in ours} & {row["device"] for row in theirs}
+
+    def key(row: Row) -> tuple[str | None, ...]:
+        return row["operation"], row["key"], row["device"] if row["device"] in shared else None
+
+    rivals = defaultdict(list)
+    for row in theirs:
+        rivals[key(row)].append(row)
+    rows = [_compared(own, rival, allowed) for own in ours for rival in rivals.get(key(own), [{}])]
+    known = set(map(key, ours))
+    rows += [_compared({}, rival, allowed) for rival in theirs if key(rival) not in known]
+    rows.sort(key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["slowdown"] or 0)))
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype({"id": "Int64", "slowdown": float})
+    answer = _answer(table, allowed)
+    if any(row["interpreted"] for row in (*ours, *theirs)):
+        answer += " Some of the times are the interpreter's."
+    return Section("comparison", f"What is slower than in {other.name}?", answer, {"comparison": table})
+
+
+def _latest(stored: Stored) -> list[Row]:
+    """Of a problem's winners under several toolchains, the newest that is not stale, or else the newest."""
+    won = stored.won.assign(outdated=stored.won.stale.notna())
+    return records(
+        won.sort_values(["outdated", "age"]).drop_duplicates(["operation", "key", "device"]).sort_values("id")
+    )
+
+
+def _compared(own: Row, rival: Row, allowed: float) -> Row:
+    row = {name: (own or rival)[name] for name in ("operation", "problem")} | {"id": own.get("id"), "slowdown": None}
+    row |= {"time_us": own.get("time_us"), "other_us": rival.get("time_us")}
+    for name, field in {"device": "device", "toolchain": "toolchain", "winner": "instance"}.items():
+        row |= {name: own.get(field), f"other_{name}": rival.get(field)}
+    if not (own and rival):
+        return row | {"verdict": "new" if own else "missing"}
+    fast, slow = sorted((own["time_us"], rival["time_us"]))
+    differs = slow - fast > max(allowed * fast, own["spread_us"] + rival["spread_us"])
+    verdict = "same" if not differs else "slower" if own["time_us"] == slow else "faster"
+    return row | {"verdict": verdict, "slowdown": own["time_us"] / rival["time_us"]}
+
+
+def _answer(table: pd.DataFrame, allowed: float) -> str:
+    counts = table.verdict.value_counts()
+    slower, missing, faster, same, new = (int(counts.get(verdict, 0)) for verdict in _VERDICTS)
+    sentences = ["The two have no problem in common."]
+    if mean := geometric_mean(table.slowdown):
+        pairs = counted(slower + faster + same, "pair")
+        sentences = [
+            f"Of {pairs} of winners, {slower:,} slower here and {faster:,} faster, by over {100 * allowed:g}%.",
+            f"By the geometric mean, those here take {mean:.2f}x the time.",
+        ]
+    if missing or new:
+        sentences.append(f"Tuned only there: {missing:,}; only here: {new:,}.")
+    return " ".join(sentences)

@@ -1,0 +1,65 @@
+"""What was refused or failed, and why?"""
+
+import re
+
+import pandas as pd
+
+from tuner.report.frames import ABOUT, Stored, in_turns
+from tuner.report.section import Section, counted
+from tuner.storage.schema import FAULTS
+from tuner.tuning.inspection import Inspector
+
+MOST_EXPLAINED = 32  # problems whose rules are asked again
+
+_NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
+
+
+def failures(stored: Stored, inspector: Inspector) -> Section:
+    failed = _failed(stored, inspector)
+    known = stored.problems[stored.problems.operation.isin(list(inspector.catalogues))]
+    asked = in_turns(known, ["operation", "device"], MOST_EXPLAINED)
+    refused = _refused(asked, inspector)
+    totals = failed.groupby("status", sort=False).trials.sum()
+    listed = ", ".join(f"{count:,} {status}" for status, count in totals.items())
+    sentences = [f"Failed: {listed}." if listed else "No trial has failed."]
+    if lacking := len(stored.problems) - len(stored.won):
+        sentences.append(f"With no winner, since all failed or the run was stopped: {counted(lacking, 'problem')}.")
+    if len(refused):
+        sample = (
+            f" for {len(asked):,} of the problems (tuner explain has it for any)" if len(asked) < len(known) else ""
+        )
+        sentences.append(f"The table of refusals has what the rules kept from being tried{sample}.")
+        if not asked.device.isin(list(inspector.devices)).all():
+            sentences.append("It lacks the rules that ask about a GPU which is not here.")
+    tables = {"failures": failed, "refusals": stored.about(refused)}
+    return Section("failures", "What was refused or failed, and why?", " ".join(sentences), tables)
+
+
+def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
+    """A row for a problem's reasons that differ only in their numbers, with the first of them. Faults come first."""
+    columns = ["id", "status", "reason", "instance"]
+    failed = list(stored.trials.dropna(subset="reason")[columns].itertuples(index=False, name=None))
+    for each in stored.won.itertuples():  # a table's winners have not been through an import
+        if objection := inspector.objection(each.subject, each.winner):
+            failed.append((each.id, "invalid", objection, each.instance))
+    table = pd.DataFrame(failed, columns=columns).astype({"id": int})
+    kinds = table.assign(kind=[_NUMBER.sub("0", reason) for reason in table.reason]).groupby(["id", "status", "kind"])
+    table = stored.about(
+        kinds.agg(trials=("reason", "size"), reason=("reason", "first"), instance=("instance", "first")).reset_index()
+    )
+    rank = {status: at for at, status in enumerate(("invalid", *FAULTS))}
+    table["rank"] = [rank.get(status, len(rank)) for status in table.status]
+    table = table.sort_values(["rank", "id", "trials"], ascending=[True, True, False])
+    return table[[*ABOUT, "status", "trials", "reason", "instance"]]
+
+
+def _refused(problems: pd.DataFrame, inspector: Inspector) -> pd.DataFrame:
+    rows = []
+    for each in problems.itertuples():
+        for space in inspector.spaces(each.subject):
+            left = space.combinations
+            for refused in space.refused:
+                if refused.count:
+                    rows.append((each.id, space.family.name, refused.rule, refused.count, left, refused.example))
+                left -= refused.count
+    return pd.DataFrame(rows, columns=["id", "family", "rule", "refused", "out_of", "reason"]).astype({"id": int})

@@ -1,0 +1,60 @@
+"""A report's tables as Markdown, CSV and JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from tuner.report.section import Report, column, records
+from tuner.sheets import as_text, csv_text
+
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def as_json(report: Report) -> str:
+    answers = {section.name: section.answer for section in report.sections}
+    tables = {name: records(frame) for name, frame in report.tables.items()}
+    return (
+        json.dumps({"database": report.database, "notice": report.notice, "answers": answers, **tables}, indent=2)
+        + "\n"
+    )
+
+
+def as_csv(report: Report) -> str:
+    """One header for all tables, with each row's table in the first column."""
+    names = list(dict.fromkeys(name for frame in report.tables.values() for name in frame.columns))
+    rows = (
+        [table, *(_cell(row.get(name)) for name in names)]
+        for table, frame in report.tables.items()
+        for row in records(frame)
+    )
+    return csv_text([["table", *names], *rows])
+
+
+def _cell(value: Any) -> Any:
+    return as_text(value) if isinstance(value, str) else value
+
+
+def as_markdown(report: Report) -> str:
+    blocks = ["# Tuning report", _escaped(report.notice or f"From {report.database}.")]
+    for section in report.shown:
+        blocks += [f"## {_escaped(section.question)}", _escaped(section.answer)]
+        for name, frame in section.tables.items():
+            if len(frame):
+                blocks += [f"### {name.capitalize()}"] * (len(section.tables) > 1) + ["\n".join(_lines(frame))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _lines(frame: pd.DataFrame) -> Iterator[str]:
+    columns = {name: column(name) for name in frame.columns}
+    yield f"| {' | '.join(each.heading for each in columns.values())} |"
+    yield f"| {' | '.join('---:' if each.is_number else '---' for each in columns.values())} |"
+    for row in records(frame):
+        yield f"| {' | '.join(_escaped(each.text(row[name])) for name, each in columns.items())} |"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)

@@ -1,0 +1,105 @@
+"""Which parameters matter? Optuna's importances by mean decrease in impurity, and a heat map of the top two.
+
+On recorded spaces that evaluator finds the parameters with the largest effect twice as well as PED-ANOVA does, and
+fANOVA can take minutes for one search.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+import pandas as pd
+from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.importance import MeanDecreaseImpurityImportanceEvaluator, get_param_importances
+
+from tuner.report.frames import Stored, in_turns
+from tuner.report.section import Section, counted, rounded
+from tuner.report.studies import choices, configs, quiet_optuna, values_of
+
+MOST_STUDIES = 48
+LEAST_TRIALS = 4
+_MOST_TRIALS = 128  # of a study
+_TREES = 8
+_KERNEL = ["operation", "device", "family"]
+
+
+def parameters(stored: Stored) -> Section:
+    """A search that is not among those evaluated is shown with the mean importances of its kernel."""
+    timed = stored.searched.dropna(subset="time_us")
+    studies, groups = _studies(stored, timed), timed.groupby(["id", "family"])
+    chosen, rows = in_turns(studies, _KERNEL, MOST_STUDIES), []
+    with quiet_optuna():
+        for each in chosen.itertuples():
+            found = _importances(groups.get_group((each.id, each.family)))
+            rows += [(each.id, each.operation, each.device, each.family, *pair) for pair in found.items()]
+    own = pd.DataFrame(rows, columns=["id", *_KERNEL, "parameter", "importance"]).astype({"importance": float})
+    table = own.groupby([*_KERNEL, "parameter"], as_index=False).importance.sum()
+    table = table.merge(own.groupby(_KERNEL, as_index=False).agg(problems=("id", "nunique")), on=_KERNEL)
+    table["importance"] /= table.problems
+    table = table.sort_values([*_KERNEL, "importance"], ascending=[True, True, True, False], ignore_index=True)
+    by_problem, by_kernel = dict(list(own.groupby("id"))), dict(list(table.groupby(_KERNEL)))
+    charts = {}
+    for each in studies.itertuples():
+        ranked = by_problem.get(each.id, by_kernel.get((each.operation, each.device, each.family)))
+        if ranked is not None:
+            names = ranked.parameter.tolist()
+            charts[each.id] = {"family": each.family, "own": each.id in by_problem, "names": names}
+            charts[each.id] |= {"importances": rounded(ranked.importance)}
+            charts[each.id] |= _heat_map(groups.get_group((each.id, each.family)), names)
+    answer = _answer(table, len(chosen), len(studies))
+    return Section("parameters", "Which parameters matter?", answer, {"importances": table}, charts)
+
+
+def _studies(stored: Stored, timed: pd.DataFrame) -> pd.DataFrame:
+    """For each problem, the fastest of the families that have enough trials to tell."""
+    families = timed.groupby(["id", "family"], as_index=False).time_us.agg(["min", "size"])
+    enough = families[families["size"] >= LEAST_TRIALS]
+    return stored.about(enough.sort_values("min").drop_duplicates("id")[["id", "family"]])
+
+
+def _importances(trials: pd.DataFrame) -> dict[str, float]:
+    """For the speed and not the time, so that a few very slow instances do not decide. The greatest comes first."""
+    trials = trials.iloc[:: len(trials) // (_MOST_TRIALS + 1) + 1]
+    ranks = {name: _ranks(each) for name, each in configs(trials.instance.tolist()).items() if len(set(each)) > 1}
+    if not ranks or trials.time_us.nunique() < 2:
+        return {}
+    spaces: dict[str, BaseDistribution] = {name: IntDistribution(0, max(each)) for name, each in ranks.items()}
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler())
+    for at, speed in enumerate((trials.time_us.min() / trials.time_us).tolist()):
+        params = {name: each[at] for name, each in ranks.items()}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=spaces, value=speed))
+    return get_param_importances(study, evaluator=MeanDecreaseImpurityImportanceEvaluator(n_trees=_TREES, seed=0))
+
+
+def _ranks(values: Sequence[Any]) -> list[int]:
+    rank = {value: at for at, value in enumerate(choices(values))}
+    return [rank[value] for value in values]
+
+
+def _heat_map(trials: pd.DataFrame, ranked: Sequence[str]) -> dict[str, Any]:
+    """The best time for each pair of values of the two that matter most, as [column, row, time]."""
+    instances = trials.instance.tolist()
+    axes = {name: values_of(name, instances) for name in ranked[:2]}
+    if len(axes) < 2:  # a kernel with one parameter
+        axes[""] = [""] * len(instances)
+    best: dict[tuple[int, ...], float] = {}
+    for *cell, time in zip(*map(_ranks, axes.values()), trials.time_us.tolist(), strict=True):
+        best[tuple(cell)] = min(time, best.get(tuple(cell), math.inf))
+    return {
+        "axes": [{"name": name, "values": list(map(str, choices(each)))} for name, each in axes.items()],
+        "cells": [[*cell, time] for cell, time in zip(best, rounded(best.values()), strict=True)],
+    }
+
+
+def _answer(table: pd.DataFrame, evaluated: int, studies: int) -> str:
+    if table.empty:
+        return f"No search has {LEAST_TRIALS} timed trials of one family, which differ in their times."
+    kernels = sorted(table.groupby(_KERNEL), key=lambda pair: -pair[1].problems.iloc[0])
+    leaders = {
+        (operation, family): " and ".join(f"{row.parameter} ({row.importance:.0%})" for row in own[:2].itertuples())
+        for (operation, _, family), own in reversed(kernels[:5])
+    }
+    sentences = [f"For {operation} ({family}): {each}." for (operation, family), each in sorted(leaders.items())]
+    sample = f", a sample of {studies:,}" if evaluated < studies else ""
+    return " ".join([*sentences, f"These are means over {counted(evaluated, 'search')}{sample}."])

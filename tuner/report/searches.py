@@ -1,0 +1,69 @@
+"""Was the search long enough?"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tuner.report.frames import Stored
+from tuner.report.section import Section, counted, rounded
+
+_AS_GOOD = 1.01  # times the best: the search has found what it will
+_LATE = 0.75  # of the trials
+_AT_CEILING = 0.98
+_MOST_DOTS = 200_000  # on the page, over all problems
+_COLUMNS = ["id", "trials", "failed", "seconds", "first_us", "best_us", "found_at_trial", "found_at_s", "verdict"]
+
+
+def searches(stored: Stored) -> Section:
+    problems, groups = stored.problems.set_index("id"), stored.searched.groupby("id")
+    shares, floors = problems.share_of_ceiling, 1e6 * problems.min_bytes / problems.ceiling_bytes_per_s
+    rows, charts = [], {}
+    for number, own in groups:
+        times, seconds = own.time_us.to_numpy(), _clock(own.elapsed_s.to_numpy())
+        rows.append({"id": number, **_outcome(times, seconds, shares[number])})
+        charts[int(number)] = _curve(times, seconds, _MOST_DOTS // groups.ngroups)
+        charts[int(number)]["floor"] = rounded([floors[number]])[0]
+    table = stored.about(pd.DataFrame(rows, columns=_COLUMNS).astype({"id": int, "found_at_trial": "Int64"}))
+    return Section("searches", "Was the search long enough?", _answer(table), {"searches": table}, charts)
+
+
+def _clock(elapsed: np.ndarray) -> np.ndarray:
+    """Each run counts from its own start, so the seconds of a search that was resumed are added up."""
+    steps = np.diff(elapsed, prepend=0)
+    return np.where(steps < 0, elapsed, steps).cumsum()
+
+
+def _outcome(times: np.ndarray, seconds: np.ndarray, share: float) -> dict[str, Any]:
+    timed = times[~np.isnan(times)]
+    row = {"trials": len(times), "failed": len(times) - len(timed), "seconds": seconds[-1]}
+    if not len(timed):
+        return row | {"verdict": "all failed"}
+    found = int(np.argmax(times <= _AS_GOOD * timed.min()))
+    late = found + 1 > _LATE * len(times)
+    verdict = "at the ceiling" if share >= _AT_CEILING else "gained late" if late else "levelled off"
+    times_us = {"first_us": timed[0], "best_us": timed.min()}
+    return row | times_us | {"found_at_trial": found + 1, "found_at_s": seconds[found], "verdict": verdict}
+
+
+def _curve(times: np.ndarray, seconds: np.ndarray, most: int) -> dict[str, Any]:
+    """Every trial that was the best so far, the last, and an even sample of the others."""
+    shown = times == np.fmin.accumulate(times)
+    shown[:: len(times) // max(most, 1) + 1] = shown[-1] = True
+    at = np.flatnonzero(shown)
+    return {"trial": (at + 1).tolist(), "seconds": rounded(seconds[at]), "time": rounded(times[at])}
+
+
+def _answer(table: pd.DataFrame) -> str:
+    if table.empty:
+        return "No search is stored. A table holds winners alone, and so does a database that has only imported one."
+    spent = f"{counted(table.trials.sum(), 'trial')} and {table.seconds.sum():,.1f} s"
+    sentences = [f"{counted(len(table), 'search')} took {spent}, without the finals."]
+    if late := (table.verdict == "gained late").sum():
+        sentences.append(
+            f"In {late:,} of them the last quarter of the trials still gained over 1%. "
+            "Unless such a search has tried every instance, a larger --trials may gain more."
+        )
+    elif table.best_us.notna().any():
+        sentences.append("Each that found a time is within 2% of the ceiling, or gained under 1% in its last quarter.")
+    return " ".join(sentences)

@@ -1,0 +1,108 @@
+"""Stored trials as Optuna's, and their way into an Optuna storage. As in tuning, each family has a study."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+import pandas as pd
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.exceptions import OptunaError
+from optuna.trial import FrozenTrial, TrialState, create_trial
+from sqlalchemy import NullPool, create_engine, inspect, make_url
+from sqlalchemy.exc import SQLAlchemyError
+
+from tuner.errors import ArgumentError
+from tuner.report.frames import Stored
+from tuner.storage.schema import schema_version
+
+_NAME = re.compile(r"[:,](\w+)=")
+_WHOLE_NUMBER = re.compile(r"-?[1-9]\d{0,14}|0")
+
+
+def configs(instances: Sequence[str]) -> dict[str, list[Any]]:
+    """The values of each parameter that these instances of a family name."""
+    return {name: values_of(name, instances) for name in dict.fromkeys(_NAME.findall(",".join(instances)))}
+
+
+def values_of(parameter: str, instances: Sequence[str]) -> list[Any]:
+    """Its value in each instance, or None where a name lacks it. A decorated kernel's may have commas of its own."""
+    setting = re.compile(rf"[:,]{parameter}=(.*?)(?:,\w+=|$)")
+    texts = [found and found[1] for found in map(setting.search, instances)]
+    values = {text: int(text) if text and _WHOLE_NUMBER.fullmatch(text) else text for text in set(texts)}
+    return [values[text] for text in texts]
+
+
+def choices(values: Sequence[Any]) -> list[Any]:
+    """The distinct ones in order: numbers, then texts, then None."""
+    distinct = set(values)
+    return [each for kind in (int, str, type(None)) for each in sorted(v for v in distinct if isinstance(v, kind))]
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+def write_studies(stored: Stored, target: str) -> tuple[str, int, int]:
+    """Only adds to the storage. Returns its URL with no password, and the counts of studies and of new trials."""
+    url = target if "://" in target else f"sqlite:///{Path(target).expanduser().absolute()}"
+    problems, studies, added = stored.problems.set_index("id"), 0, 0
+    try:
+        with quiet_optuna():
+            storage = _open(url)
+            for (number, family), own in stored.searched.groupby(["id", "family"]):
+                if trials := _trials(own):
+                    added += _write(storage, problems.loc[number], family, own, trials)
+                    studies += 1
+    except (SQLAlchemyError, OptunaError, ImportError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(getattr(error, "orig", None) or error).split())
+        raise ArgumentError(f"--optuna: {target} cannot be used: {cause}") from None
+    return make_url(url).set(query={}).render_as_string(hide_password=True), studies, added
+
+
+def _open(url: str) -> optuna.storages.RDBStorage:
+    if inspect(create_engine(url, poolclass=NullPool)).has_table(schema_version.name):
+        raise ArgumentError("it is a database of the tuner's, and Optuna needs one of its own")
+    return optuna.storages.RDBStorage(url)
+
+
+def _trials(own: pd.DataFrame) -> list[FrozenTrial]:
+    values = configs(own.instance.tolist())
+    spaces: dict[str, BaseDistribution] = {
+        name: CategoricalDistribution(choices(each)) for name, each in values.items()
+    }
+    return [
+        create_trial(
+            params={name: each[at] for name, each in values.items()},
+            distributions=spaces,
+            state=TrialState.FAIL if math.isnan(row.time_us) else TrialState.COMPLETE,
+            value=None if math.isnan(row.time_us) else row.time_us,
+            user_attrs={"status": row.status} | ({"reason": row.reason} if isinstance(row.reason, str) else {}),
+        )
+        for at, row in enumerate(own.itertuples() if values else ())
+    ]
+
+
+def _write(
+    storage: optuna.storages.RDBStorage, problem: pd.Series, family: str, own: pd.DataFrame, trials: list[FrozenTrial]
+) -> int:
+    """A study's choices cannot change, so a search that has gone on since gets a study of another name."""
+    identity = problem.key, problem.toolchain, own.instance.tolist(), own.time_us.tolist()
+    title = f"{problem.operation} {problem.problem}, {family}, on {problem.device}"
+    name = f"{title[:400]} [{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}]"
+    study = optuna.create_study(storage=storage, study_name=name, direction="minimize", load_if_exists=True)
+    for key, value in {"problem": problem.key, "toolchain": problem.toolchain, "unit": "microseconds"}.items():
+        study.set_user_attr(key, value)
+    missing = trials[storage.get_n_trials(storage.get_study_id_from_name(name)) :]
+    study.add_trials(missing)
+    return len(missing)
