@@ -15,6 +15,7 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/tuner tune norm_bwd_gamma_beta --shape 32x64 --dtype bf16 --trials 6 --force $(DEMO)
 	$(BIN)/tuner explain norm_bwd_gamma_beta --shape 32x64 --dtype bf16 $(DEMO)
+	$(BIN)/tuner report --out $(VENV)/demo.html $(DEMO)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal

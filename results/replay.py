@@ -2,14 +2,14 @@
 
     python results/replay.py FOLDER [FOLDER ...] --out results/replay.csv
 
-The CSV has a row for each space, sampler and seed. docs/search.md gives the method.
+The CSV has a row for each space, sampler and seed. docs/benchmarks.md gives the method.
 """
 
 import argparse
 import csv
-import statistics
 import time
-from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ from tuner.search.replay import CORES, replay
 BUDGETS = (32, 64)
 
 
-def measure(path: Path, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    recording = read_space(path)
+def measure(path: Path, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    recording, rows = read_space(path), []
     optimum = np.nanmin(np.concatenate(list(recording.values())))
     for sampler in arguments.samplers:
         for seed in range(arguments.seeds):
@@ -32,19 +32,8 @@ def measure(path: Path, arguments: argparse.Namespace) -> Iterator[dict[str, Any
                 tried = replay(recording, sampler, seed, trials=trials, stops_early=False, cores=arguments.cores)
                 row["ask_ms"] = round((time.process_time() - start) / len(tried) * 1e3, 2)
                 row[f"share_{trials}"] = round(optimum / min(filter(None, tried.values()), default=np.inf), 4)
-            yield row
-
-
-def print_summary(rows: list[dict[str, Any]]) -> None:
-    """The median over the seeds, averaged over a folder's spaces; in brackets, the mean over both."""
-    print(f"| spaces | sampler | {' | '.join(f'{n} trials' for n in BUDGETS)} | ms an ask |\n{'| --- ' * 5}|")
-    for folder, sampler in dict.fromkeys((row["folder"], row["sampler"]) for row in rows):
-        own = [row for row in rows if (row["folder"], row["sampler"]) == (folder, sampler)]
-        cells = []
-        for column in (f"share_{trials}" for trials in BUDGETS):
-            spaces = [[row[column] for row in own if row["space"] == name] for name in {row["space"] for row in own}]
-            cells.append(f"{np.median(spaces, axis=1).mean():.3f} ({np.mean(spaces):.3f})")
-        print(f"| {folder} | {sampler} | {' | '.join(cells)} | {statistics.mean(row['ask_ms'] for row in own):.1f} |")
+            rows.append(row)
+    return rows
 
 
 def main() -> None:
@@ -58,12 +47,12 @@ def main() -> None:
     paths = [path for folder in arguments.folders for path in sorted(folder.glob("*.csv"))]
     if not paths:
         raise SystemExit("found no CSV file in those folders")
-    rows = [row for path in paths for row in measure(path, arguments)]
+    with ProcessPoolExecutor() as processes:
+        rows = [row for own in processes.map(partial(measure, arguments=arguments), paths) for row in own]
     with arguments.out.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-    print_summary(rows)
 
 
 if __name__ == "__main__":

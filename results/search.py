@@ -3,7 +3,7 @@
     python results/search.py FOLDER [--parts space cold exhaustive predict misses] [--only OPERATION ...]
 
 It appends to FOLDER/search.csv as it goes, and keeps its databases beside that. `exhaustive` needs the database that
-`cold` left there, and `misses` that of `predict`. docs/search.md and docs/prediction.md give the method.
+`cold` left there, and `misses` that of `predict`. docs/benchmarks.md gives the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python results/shipped.py measure FOLDER [--out FILE.csv]
 
 `tune` writes FOLDER/OPERATION.json as it goes, and goes on from the tables that are there. Name FOLDER after the GPU
-model, as in instances/shipped/h100. docs/shipping.md gives the method.
+model, as in instances/shipped/h100. docs/benchmarks.md gives the method.
 """
 
 import argparse

@@ -36,6 +36,13 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
 
 def run_report(arguments: Namespace) -> None:
     gc.freeze()  # or the collector would go through all that the imports made, again and again as the tables grow
+    try:
+        _report(arguments)
+    finally:
+        gc.unfreeze()
+
+
+def _report(arguments: Namespace) -> None:
     database, allowed, inspector = database_of(arguments), most_slowdown(arguments), Inspector(catalogues())
     out = _out(arguments, database)
     stored = load(database, inspector, arguments.only)

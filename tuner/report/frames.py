@@ -80,10 +80,9 @@ def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
 
 def _problem(subject: Subject, winners: list[tuple[int, Winner]], inspector: Inspector) -> dict[str, Any]:
     """With the winner that dispatch would turn to: the newest of the present source, else the newest."""
-    row = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
-    row |= {"toolchain": subject.toolchain, "key": subject.problem}
-    about = {**row, "interpreted": subject.device == INTERPRETER.name, "subject": subject, "winner": None}
-    about |= {"flops": subject.flops, "min_bytes": subject.min_bytes}
+    about: dict[str, Any] = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
+    about |= {"toolchain": subject.toolchain, "key": subject.problem, "subject": subject, "winner": None}
+    about |= {"interpreted": subject.device == INTERPRETER.name, "flops": subject.flops, "min_bytes": subject.min_bytes}
     if not winners:
         return about
     age, winner = min(winners, key=lambda pair: inspector.staleness(subject, pair[1]) == "source")

@@ -49,7 +49,7 @@ for (const details of document.querySelectorAll("details")) {
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const figures = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 const axis = (title, more) => ({ title: { text: plain(title) }, gridcolor: ink("line"), zeroline: false, automargin: true, ...more });
-const logarithmic = (title) => axis(title, { type: "log", dtick: "D2", tickformat: "~g", minorloglabels: "complete" });
+const logarithmic = (title) => axis(title, { type: "log", tickformat: ",~r", nticks: 12 });
 const roof = (name, x, y) => ({ name, x, y, mode: "lines", line: { color: ink("faint"), dash: "dash", width: 1.5 }, hoverinfo: "name" });
 
 function draw(section, caption, traces, layout) {
@@ -64,7 +64,7 @@ function draw(section, caption, traces, layout) {
     margin: { l: 60, r: 20, t: 10, b: 50 },
     hovermode: "closest",
     hoverlabel: { namelength: -1 },
-    legend: { orientation: "h", x: 0, y: -0.2, yanchor: "top" },
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
   };
   Plotly.newPlot(chart, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true });
   return chart;

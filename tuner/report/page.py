@@ -14,7 +14,7 @@ from tuner.report.section import Report, column, records
 
 MOST_ROWS = {"failures": 2000, "importances": 2000}  # the other formats have them all
 _MOST_CHARACTERS = 400  # of a cell
-_FOLDED = ("roofline", "importances", "refusals")  # tables that are opened on request
+_FOLDED = ("roofline", "importances")  # tables that are opened on request
 
 
 def as_html(report: Report) -> str:

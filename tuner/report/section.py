@@ -84,7 +84,7 @@ _count, _ratio, _share = "{:,.0f}".format, "{:.2f}x".format, "{:.0%}".format
 _COLUMNS = {
     "id": Column("#", "{:.0f}".format),
     "time_us": Column("time, µs", number),
-    "spread_us": Column("± spread", number),
+    "spread_us": Column("spread, µs", number),
     "speedup_over_default": Column("over default", _ratio),
     "speedup_over_torch": Column("over torch", _ratio),
     "speedup_over_peers": Column("speed-up", _ratio),

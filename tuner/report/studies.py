@@ -39,8 +39,7 @@ def values_of(parameter: str, instances: Sequence[str]) -> list[Any]:
 
 def choices(values: Sequence[Any]) -> list[Any]:
     """The distinct ones in order: numbers, then texts, then None."""
-    distinct = set(values)
-    return [each for kind in (int, str, type(None)) for each in sorted(v for v in distinct if isinstance(v, kind))]
+    return sorted(set(values), key=lambda value: (value is None, isinstance(value, str), value))
 
 
 @contextmanager
