@@ -13,10 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from tuner import settings
 from tuner.decorator.choosing import Choice, choose
 from tuner.decorator.kernel import Kernel
-from tuner.decorator.launcher import Describer, Entry, describer, entry_for, hooked_entry, remember, through_triton
+from tuner.decorator.launcher import Describer, Entry, describer, entry_for, hooked_entry, remember
 from tuner.decorator.tracing import Pins, Traceable, traced_launch
 from tuner.errors import ArgumentError
-from tuner.runtime.triton_api import KernelInterface, is_interpreted, triton_autotune
+from tuner.runtime.triton_api import KernelInterface, is_interpreted, through_triton, triton_autotune
 from tuner.tuning.options import TIMEOUT_SECONDS, Options
 
 _everyone: "weakref.WeakSet[Autotuned]" = weakref.WeakSet()

@@ -18,7 +18,7 @@ from tuner.registry.plan import Buffer, Launch
 from tuner.registry.problem import Problem
 from tuner.registry.tensors import WIDEST_ACCESS, TensorSpec, dtype_name
 from tuner.runtime.arguments import is_holder, leaves, map_leaves
-from tuner.runtime.triton_api import own_options
+from tuner.runtime.triton_api import own_options, parameters_of
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
 
@@ -38,7 +38,7 @@ class Call:
         self, jit: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
-        self._parameters = _parameters(jit.fn)
+        self._parameters = parameters_of(jit.fn)
         self.given = dict(zip(self._parameters, args, strict=False), **kwargs)
         self.arguments = self._bound(self.given)
         self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
@@ -94,11 +94,6 @@ class Call:
     def _bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
         values = {name: named.get(name, each.default) for name, each in self._parameters.items()}
         return {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
-
-
-@functools.lru_cache(maxsize=1024)
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
 
 
 def _hollow(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """A decorated kernel as an operation, with one family whose instances are its configs."""
 
-import copy
 import functools
 import threading
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ from tuner.registry.fingerprint import fingerprint, outline, shallow_fingerprint
 from tuner.registry.listed import ListedFamily, listed_name
 from tuner.registry.operation import Catalogue, Operation
 from tuner.runtime.devices import default_location, running_device
-from tuner.runtime.triton_api import Autotuner, Heuristics, given_benchmark, is_interpreted, is_kernel
+from tuner.runtime.triton_api import Autotuner, Heuristics, given_benchmark, is_interpreted, is_kernel, pruned_configs
 
 FAMILY = "config"
 
@@ -75,9 +74,7 @@ class Kernel:
     def pruned(self, call: Call) -> list[triton.Config]:
         if len(self.autotuner.configs) == 1:
             return list(self.autotuner.configs)
-        own = copy.copy(self.autotuner)  # it keeps a call's arguments on itself
-        own.nargs = dict(zip(own.arg_names, call.args, strict=False))
-        return list(own.prune_configs({**call.kwargs, "grid": call.grid, "warmup": False}))
+        return pruned_configs(self.autotuner, call.grid, call.args, call.kwargs)
 
     def problem(self, call: Call, configs: list[triton.Config]) -> CallProblem:
         """From now on `catalogue` has these configs, even those that pruning has made itself."""

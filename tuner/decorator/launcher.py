@@ -1,6 +1,5 @@
 """Launching a compiled kernel directly, for calls that Triton would specialise alike."""
 
-import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +9,14 @@ import triton
 from tuner.decorator.call import Heuristics, layout
 from tuner.runtime.arguments import is_holder, leaves
 from tuner.runtime.executable import current_device, current_stream
-from tuner.runtime.triton_api import direct_launch, is_interpreted, launch_watchers, mended_interpreter
+from tuner.runtime.triton_api import (
+    constant_names,
+    direct_launch,
+    is_interpreted,
+    launch_watchers,
+    parameters_of,
+    through_triton,
+)
 
 CACHED_CALLS = 4096
 
@@ -50,8 +56,7 @@ def describer(jit: Any, keys: Collection[str] = ()) -> Describer:
 
     The key holds all that decides the binary, the tensors' layouts, and the values of `keys`.
     """
-    parameters = inspect.signature(jit.fn).parameters
-    constants = _constants(jit)
+    parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
     source = _DESCRIBER.format(
         parameters="".join(f"{name}=_t_unset, " for name in parameters),
@@ -70,10 +75,6 @@ def describer(jit: Any, keys: Collection[str] = ()) -> Describer:
     describe: Any = scope["describe"]
     describe.__qualname__ = jit.fn.__name__  # for the error of a call with wrong arguments
     return describe
-
-
-def _constants(jit: Any) -> set[str]:
-    return {name for name, each in inspect.signature(jit.fn).parameters.items() if "constexpr" in str(each.annotation)}
 
 
 def _kind(value: Any) -> Any:
@@ -99,13 +100,6 @@ def _exact(value: Any) -> Hashable:
     return _kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
 
 
-def through_triton(jit: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if not is_interpreted(jit):
-        return jit.run(*args, grid=grid, warmup=False, **kwargs)
-    with mended_interpreter():
-        return jit.run(*args, grid=grid, warmup=False, **kwargs)
-
-
 def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any]) -> Entry:
     """For calls like the one that has just launched `compiled`, with `added` among its keyword arguments."""
 
@@ -116,11 +110,11 @@ def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[
     on_gpu = all(each.is_cuda for each in leaves(named).values() if isinstance(each, torch.Tensor))
     if not hasattr(compiled, "function") or torch.version.hip or not on_gpu:
         return slow
-    parameters = inspect.signature(jit.fn).parameters
+    parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     unset = [name for name in parameters if named[name] is _UNSET or name in added]
     supplied = {name: added.get(name, parameters[name].default) for name in unset}
     # The launcher reads no constant, so any value may hold its place.
-    filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied.keys() - _constants(jit)]
+    filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied and name not in constants]
     (run, fixed), index, watched = direct_launch(compiled), current_device(), launch_watchers(jit)
 
     def direct(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
@@ -146,7 +140,7 @@ def hooked_entry(
     known = {name: each for name, each in given.items() if name not in named} | added
     absent = {name: _UNSET for name, each in named.items() if each is _UNSET and name not in added}
     holders = [name for name, each in named.items() if hook and (is_holder(each) or isinstance(each, tuple))]
-    variables = {name: at for at, name in enumerate(named) if name not in _constants(jit)}
+    variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
     moving = [(name, variables[name]) for name, _ in heuristics if name in variables]
     entries: dict[Hashable, Entry] = {}
 

@@ -1,7 +1,5 @@
 """What an instance's plan tells without a compile: how much it launches, and which parameters are only arguments."""
 
-import functools
-import inspect
 import math
 import statistics
 from collections.abc import Collection, Hashable, Sequence
@@ -13,6 +11,7 @@ from tuner.registry.operation import Catalogue
 from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.registry.problem import Problem
 from tuner.runtime.executable import nonempty_launches
+from tuner.runtime.triton_api import constant_names
 
 _MOST_VALUES, _MOST_FORMS = 32, 4  # of one parameter, that are probed
 
@@ -77,15 +76,8 @@ def try_plan(catalogue: Catalogue, problem: Problem, instance: Instance, device:
 
 
 def compiled_form(launch: Launch) -> str:
-    constants = [launch.args.get(name) for name in _constant_names(launch.kernel.fn)]
+    constants = [launch.args.get(name) for name in constant_names(launch.kernel.fn)]
     return repr((id(launch.kernel), constants, sorted(launch.options.items())))
-
-
-@functools.lru_cache(maxsize=256)
-def _constant_names(function: Any) -> list[str]:
-    return [
-        name for name, each in inspect.signature(function).parameters.items() if "constexpr" in str(each.annotation)
-    ]
 
 
 def _power(grids: Sequence[tuple[Any, int]]) -> float:

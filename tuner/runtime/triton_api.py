@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,6 +71,18 @@ def is_gluon(kernel: Any) -> bool:
     return isinstance(kernel, JITFunction) and kernel.is_gluon()
 
 
+@functools.lru_cache(maxsize=1024)
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Those of a kernel's `fn`. An interpreted kernel keeps no list of them."""
+    return inspect.signature(function).parameters
+
+
+@functools.lru_cache(maxsize=1024)
+def constant_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The parameters that Triton takes for compile-time constants."""
+    return tuple(name for name, each in parameters_of(function).items() if "constexpr" in str(each.annotation))
+
+
 def own_options(kernel: Any) -> dict[str, Any]:
     """The options under which a `Binary` is the very one that `kernel[grid]` would compile."""
     debug = getattr(kernel, "debug", None) or triton.knobs.runtime.debug
@@ -80,6 +93,12 @@ def own_options(kernel: Any) -> dict[str, Any]:
 def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
     """The user's `do_bench`, or the one that Triton makes of `warmup`, `rep` and `use_cuda_graph`."""
     return autotuner._do_bench
+
+
+def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    own = copy.copy(autotuner)  # it keeps a call's arguments on itself
+    own.nargs = dict(zip(own.arg_names, args, strict=False))
+    return list(own.prune_configs({**kwargs, "grid": grid, "warmup": False}))
 
 
 def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
@@ -108,13 +127,20 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     return lambda x, y, z, stream, *arguments: run.launch(x, y, z, stream, *between, arguments), ()
 
 
+def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not is_interpreted(kernel):
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+    with _mended_interpreter():
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
-    with mended_interpreter():
+    with _mended_interpreter():
         launch.kernel[launch.grid](**with_tensors(launch.args, tensors))
 
 
 @contextmanager
-def mended_interpreter() -> Iterator[None]:
+def _mended_interpreter() -> Iterator[None]:
     """For one launch."""
     from unittest.mock import patch
 
