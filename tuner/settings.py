@@ -10,6 +10,7 @@ from platformdirs import user_data_path
 from tuner.errors import ArgumentError
 
 MISS_POLICIES = ("predict", "tune", "default", "error")
+CACHED_CALLS = 4096  # the most that a dispatcher or a decorated kernel remembers
 
 _overrides: dict[str, str] = {}
 _listeners: list[Callable[[], None]] = []

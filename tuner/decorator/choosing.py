@@ -1,6 +1,5 @@
 """Which config runs a call that this process has not seen: the stored one, one tuned now, or a predicted one."""
 
-import functools
 import itertools
 import math
 import threading
@@ -16,17 +15,15 @@ from tuner.decorator.call import Call, CallProblem
 from tuner.decorator.kernel import Kernel
 from tuner.decorator.marks import is_unfinished
 from tuner.decorator.reports import say_once
+from tuner.dispatch.selection import configured_database
 from tuner.errors import NotTunedError, TuningError
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.triton_api import UNFIT, Binary
-from tuner.storage.database import Database
 from tuner.tuning.entries import as_entries, describe
 from tuner.workers.roster import TIMING_THREAD
 
 _LOCKS = 256  # files, which all kernels and keys of a host share
 _NEIGHBOURS = 16
-
-open_database = functools.lru_cache(maxsize=8)(Database)
 
 
 class Choice(NamedTuple):
@@ -47,7 +44,7 @@ class _Chooser:
     def __init__(self, kernel: Kernel, problem: CallProblem) -> None:
         self._kernel, self._problem, self._catalogue = kernel, problem, kernel.catalogue
         self._device, self._location = kernel.place()
-        self._database = open_database(settings.database())
+        self._database = configured_database()
         self._subject = describe(self._catalogue, problem, self._device)
         self._policy = settings.on_miss("tune")
 

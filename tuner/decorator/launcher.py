@@ -17,8 +17,7 @@ from tuner.runtime.triton_api import (
     parameters_of,
     through_triton,
 )
-
-CACHED_CALLS = 4096
+from tuner.settings import CACHED_CALLS
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]

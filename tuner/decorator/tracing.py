@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import triton
 
-from tuner import settings
 from tuner.decorator.call import Call
-from tuner.decorator.choosing import choose, open_database
+from tuner.decorator.choosing import choose
 from tuner.decorator.kernel import Kernel
+from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.registry.problem import problem_key
 from tuner.runtime.arguments import map_leaves
@@ -129,7 +129,7 @@ def _guard(kernel: Kernel, traced: Call, example: Call, config: triton.Config) -
         prune(kernel.autotuner.configs, positional, **traced.kwargs)
     problem = kernel.problem(example, [config])
     own, device = json.loads(problem_key(problem)), kernel.place()[0]
-    for subject, winner in open_database(settings.database()).winners():
+    for subject, winner in configured_database().winners():
         if (subject.operation, subject.device, winner.fingerprint) == (kernel.name, device.name, kernel.fingerprint):
             other = json.loads(subject.problem)
             alike = other | {name: own[name] for name in symbols} == own and other.keys() == own.keys()

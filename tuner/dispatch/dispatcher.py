@@ -1,6 +1,5 @@
 """An operation as a function."""
 
-import functools
 import inspect
 import operator
 import threading
@@ -17,7 +16,7 @@ from tuner import settings
 from tuner.dispatch.call import Call, parse_call
 from tuner.dispatch.destinations import Run, guard_destinations
 from tuner.dispatch.recording import recorder
-from tuner.dispatch.selection import Selection, Selector
+from tuner.dispatch.selection import Selection, Selector, configured_database
 from tuner.errors import ArgumentError, NotTunedError, TuningError
 from tuner.registry.device import Device
 from tuner.registry.family import Instance
@@ -26,15 +25,13 @@ from tuner.registry.problem import problem_key
 from tuner.registry.space import ValidInstances
 from tuner.runtime.devices import running_device
 from tuner.runtime.executable import Tensors, bind
-from tuner.storage.database import Database
+from tuner.settings import CACHED_CALLS
 from tuner.tuning.options import SAMPLERS, TIMEOUT_SECONDS, Options
 from tuner.tuning.result import Tuned
 
-CACHED_CALLS = 4096
 MEASURED = ("tuned", "shipped")  # the sources that are no miss
 
 _requires_grad = operator.attrgetter("requires_grad")
-_database = functools.lru_cache(maxsize=8)(Database)
 
 made: list["Dispatcher"] = []  # in this process, in order
 
@@ -135,7 +132,7 @@ class Dispatcher:
             self._warmed.clear()
 
     def _select(self, call: Call) -> Selection:
-        return self._selector.select(call.problem, running_device(call.location), _database(settings.database()))
+        return self._selector.select(call.problem, running_device(call.location), configured_database())
 
     def _tune(self, call: Call, options: Options, quiet: bool) -> Tuned:
         # Imported here, so that a process which only dispatches never loads Optuna.
@@ -144,7 +141,7 @@ class Dispatcher:
 
         request = Request(self._catalogue, call.problem)
         try:
-            [outcome] = tune([request], [call.location], _database(settings.database()), options, quiet=quiet)
+            [outcome] = tune([request], [call.location], configured_database(), options, quiet=quiet)
         finally:
             for each in made:
                 if each.operation is self.operation:

@@ -1,5 +1,6 @@
 """Which instance runs a problem. This reads the database, and never times or writes."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from tuner.storage.schema import Subject
 from tuner.storage.table import one_line, title
 from tuner.tuning.entries import Entry, as_entries, describe
 from tuner.tuning.shipped import shipped_for
+
+_opened = functools.lru_cache(maxsize=8)(Database)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,11 @@ class _Source(NamedTuple):
     database: Database
     subject: Subject
     found: Found
+
+
+def configured_database() -> Database:
+    """The one that the settings name. It is kept, since an exported table is read when it is first used."""
+    return _opened(settings.database())
 
 
 class Selector:
