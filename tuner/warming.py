@@ -7,8 +7,6 @@ from concurrent.futures import wait
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from tuner import settings
 from tuner.cli.workload import read_workload
 from tuner.dispatch.call import Call
@@ -18,7 +16,7 @@ from tuner.registry.device import Device
 from tuner.registry.family import Instance
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
-from tuner.runtime.devices import running_device
+from tuner.runtime.devices import current_location, running_device
 from tuner.workers.compilers import Compilers
 from tuner.workers.roster import Roster
 
@@ -32,7 +30,7 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     Calls with those problems then compile nothing. A miss is treated as in a call: under the
     policy `error` it raises here, and under `tune` it is tuned here.
     """
-    location = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    location = current_location()
     device = running_device(location)
     calls = [
         (dispatcher, Call(request.problem, location, (), ()))

@@ -19,7 +19,7 @@ from tuner.registry.family import Config, Rule
 from tuner.registry.fingerprint import fingerprint, outline, shallow_fingerprint
 from tuner.registry.listed import ListedFamily, listed_name
 from tuner.registry.operation import Catalogue, Operation
-from tuner.runtime.devices import default_location, running_device
+from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.triton_api import Autotuner, Heuristics, given_benchmark, is_interpreted, is_kernel, pruned_configs
 
 FAMILY = "config"
@@ -58,9 +58,7 @@ class Kernel:
         """Triton launches on the current GPU, wherever the tensors are."""
         if is_interpreted(self.jit):
             return INTERPRETER, torch.device("cpu")
-        location = (
-            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else default_location()
-        )
+        location = current_location()
         return running_device(location), location
 
     def call(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:

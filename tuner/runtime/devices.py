@@ -30,6 +30,11 @@ def default_location() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def current_location() -> torch.device:
+    """Where Triton would launch now."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
 @functools.cache
 def toolchain(device: Device) -> str:
     """The software whose change can move a timing."""
