@@ -199,8 +199,8 @@ class _Tuning:
         for candidate in compiling:
             try:
                 candidate.wait()
-                crew.ask(PREPARE_SECONDS, "load", candidate.plan).result()  # the first builds Triton's launcher
-                crew.ask(task.timeout, "screen", candidate.plan).result()
+                crew.ask(PREPARE_SECONDS, CallBench.load, candidate.plan).result()  # the first builds Triton's launcher
+                crew.ask(task.timeout, CallBench.screen, candidate.plan).result()
                 passed.append(candidate)
             except Failure as failure:
                 if candidate.instance.name not in task.history.wrong:
@@ -212,9 +212,10 @@ class _Tuning:
         tensors = self._problem.call.tensors
         floats = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
         attempts = [floats, []] if self._crew.roster.local else [list(tensors), floats, []]
+        timeout = self._task.timeout * (len(plans) + _PROBES)
         for probed in attempts:
             try:
-                return self._crew.ask(self._task.timeout * (len(plans) + _PROBES), "vote", plans, probed).result()
+                return self._crew.ask(timeout, CallBench.vote, plans, probed).result()
             except Failure as failure:
                 _refuse_shortage(failure)
                 reason = failure.reason

@@ -1,6 +1,6 @@
 """What works for one GPU in a run: its own worker that verifies and times, and the compilers that all share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tuner.errors import TuningError
-from tuner.measure.bench import Bench
+from tuner.measure.bench import BaseBench, Bench
 from tuner.registry.device import Device
 from tuner.registry.operation import Operation
 from tuner.registry.plan import Plan, TorchPlan
@@ -16,7 +16,7 @@ from tuner.registry.problem import Problem
 from tuner.workers import jobs
 from tuner.workers.compilers import Compilers
 from tuner.workers.roster import TIMING_THREAD, Roster
-from tuner.workers.worker import Failure, LocalWorker, Worker
+from tuner.workers.worker import Failure, LocalWorker, Result, Worker
 
 PREPARE_SECONDS = 600.0
 
@@ -69,17 +69,17 @@ class Crew:
         return self._timing_thread.submit(clear)
 
     def trial(self, plan: Plan | TorchPlan, timeout: float) -> Future[tuple[float, bool]]:
-        return self.ask(timeout, "trial", plan)
+        return self.ask(timeout, BaseBench.trial, plan)
 
     def look_for_races(self, plan: Plan | TorchPlan, timeout: float) -> Future[None]:
-        return self.ask(timeout, "look_for_races", plan)
+        return self.ask(timeout, BaseBench.look_for_races, plan)
 
     def final(self, plans: Sequence[Plan | TorchPlan], timeout: float) -> Future[list[list[float]]]:
-        return self.ask(timeout, "final", plans)
+        return self.ask(timeout, BaseBench.final, plans)
 
-    def ask(self, timeout: float, method: str, *arguments: Any) -> Future[Any]:
-        """Call a method of the bench."""
-        return self._timing_thread.submit(self._ask, timeout, method, *arguments)
+    def ask(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Call the bench's method of this name. The name alone travels, which is quicker."""
+        return self._timing_thread.submit(self._ask, timeout, method.__name__, *arguments)
 
     def _ready_timer(self) -> Worker | LocalWorker:
         assert self._subject is not None
