@@ -16,6 +16,7 @@ from tuner.registry.problem import Problem
 from tuner.storage.database import Database
 from tuner.storage.evidence import Witness
 from tuner.storage.schema import StoredPredictor, Subject, Trial
+from tuner.storage.table import StoredEvidence
 
 FORMAT = 1  # of evidence and predictors. Those of another are ignored, and made again from the trials.
 WORST = 3.0  # times the best: a failure counts as this, and so does anything slower
@@ -90,21 +91,23 @@ def predictor_of(stored: StoredPredictor | None) -> Predictor | None:
     return Predictor.loads(stored.arrays) if stored and stored.is_sound(FORMAT) else None
 
 
-def is_evidence(features: str, trials: str) -> bool:
-    """Whether a fit and a search can rely on these texts, which may be anyone's."""
+def is_evidence(stored: StoredEvidence | None) -> bool:
+    """Whether a fit and a search can rely on it. Its texts may be anyone's."""
+    if stored is None or stored.format != FORMAT:
+        return False
 
     def within(least: float, *numbers: Any) -> bool:
         return all(type(each) in (int, float) and least <= each < _LARGEST for each in numbers)
 
     try:
-        evidence = Evidence.parse(trials)
+        evidence = Evidence.parse(stored.trials)
         powers = [power for each in evidence.run_time.values() for power in each.values()]
         return (
             all(type(name) is str for name in (evidence.default, *(each.instance for each in evidence.outcomes)))
             and len(evidence.outcomes) <= _BEST_TRIALS + _OTHER_TRIALS
             and all(within(1, each.slowdown, each.programs, each.warps) for each in evidence.outcomes)
             and within(0, evidence.flops, evidence.min_bytes)
-            and within(-_LARGEST, *json.loads(features).values(), *powers)
+            and within(-_LARGEST, *json.loads(stored.features).values(), *powers)
         )
     except (ValueError, TypeError, KeyError, AttributeError):
         return False

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tuner.prediction.evidence import FORMAT, Evidence, is_evidence, leave_evidence
+from tuner.prediction.evidence import Evidence, is_evidence, leave_evidence
 from tuner.registry.device import Device
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
@@ -135,8 +135,7 @@ def _store(database: Database, finding: Finding, rematch: Rematch, result: Resul
     fingerprints = list(catalogue.fingerprints.values())
     if result.winner and database.settle(subject, result.winner, fingerprints, replacing=replacing):
         # The old search knows far more instances than this final, whose times put it on the new scale.
-        sound = old and old.format == FORMAT and is_evidence(old.features, old.trials)
-        outcomes = Evidence.parse(old.trials).outcomes if old and sound else ()
+        outcomes = Evidence.parse(old.trials).outcomes if old and is_evidence(old) else ()
         earlier = [
             Trial(stage="search", instance=each.instance, fingerprint="", status="ok", time_us=each.slowdown)
             for each in outcomes

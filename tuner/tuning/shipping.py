@@ -26,7 +26,8 @@ def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[
         if fault := _fault(entry, inspector):
             left_out.append(fault)
         else:  # evidence is most of a table's size, so only that goes in which a fit would take
-            entries.append(entry if entry.key[:3] in fitted and _has_evidence(entry) else replace(entry, evidence=None))
+            kept = entry.key[:3] in fitted and is_evidence(entry.evidence)
+            entries.append(entry if kept else replace(entry, evidence=None))
     if not entries:
         raise DatabaseError(f"database {database.name} has no {'valid ' if left_out else ''}winners to export")
     table = Table(entries, {key: each for key, each in everything.predictors.items() if predictor_of(each)})
@@ -56,7 +57,7 @@ def _faults(table: Table, inspector: Inspector) -> Iterator[str]:
     for entry in table.entries:
         if fault := _fault(entry, inspector):
             yield fault
-        elif entry.evidence and entry.evidence.format == FORMAT and not _has_evidence(entry):
+        elif entry.evidence and entry.evidence.format == FORMAT and not is_evidence(entry.evidence):
             yield f"{title(entry.subject)} has damaged evidence"
     for (operation, device), stored in table.predictors.items():
         if stored.format == FORMAT and not predictor_of(stored):
@@ -66,8 +67,3 @@ def _faults(table: Table, inspector: Inspector) -> Iterator[str]:
 def _fault(entry: TableEntry, inspector: Inspector) -> str | None:
     objection = inspector.objection(entry.subject, entry.winner)
     return objection and f"{title(entry.subject)} is invalid: {one_line(objection)}"
-
-
-def _has_evidence(entry: TableEntry) -> bool:
-    stored = entry.evidence
-    return stored is not None and stored.format == FORMAT and is_evidence(stored.features, stored.trials)
