@@ -90,7 +90,7 @@ def fill_signs(tensor: torch.Tensor) -> None:
     tensor.copy_(torch.randint_like(tensor, 0, 2, dtype=torch.int8).mul_(2).sub_(1))
 
 
-def _splits_have_work(problem: SplitProblem, config: Config, device: Device) -> str | None:
+def _split_shortens_walk(problem: SplitProblem, config: Config, device: Device) -> str | None:
     return split_refusal(config["split"], SPLITS, problem.walk, problem.k.length)
 
 
@@ -102,7 +102,7 @@ def _strategy_matters(problem: SplitProblem, config: Config, device: Device) -> 
     return strategy_preference(config["strategy"], problem.k)
 
 
-SPLIT_RULES = (Rule(name="split", check=_splits_have_work), Rule(name="strategy", check=_strategy_is_valid))
+SPLIT_RULES = (Rule(name="split", check=_split_shortens_walk), Rule(name="strategy", check=_strategy_is_valid))
 ONE_STRATEGY = Rule(name="one_strategy", check=_strategy_matters)
 
 
@@ -127,7 +127,7 @@ def default_split(problem: SplitProblem, device: Device, *, threads: int, block:
     if k_tiles <= 4:  # a second launch would cost more than it saves
         return 1
     most = max(min(threads * device.processors // (block * max(cdiv(problem.m.length, m_tile), 1)), k_tiles), 1)
-    return max(each for each in SPLITS if each <= most and not _splits_have_work(problem, {"split": each}, device))
+    return max(each for each in SPLITS if each <= most and not _split_shortens_walk(problem, {"split": each}, device))
 
 
 def threads_over_splits(split: int) -> int:

@@ -105,7 +105,7 @@ def _slice_holds_vectors(name: str, problem: DistanceProblem, config: Config, de
     return None
 
 
-def _splits_have_work(problem: DistanceProblem, config: Config, device: Device) -> str | None:
+def _split_shortens_walk(problem: DistanceProblem, config: Config, device: Device) -> str | None:
     return common.split_refusal(config["split"], SPLITS, partial(_walk, problem), problem.lengths[2])
 
 
@@ -129,7 +129,7 @@ RULES = (
         for name in _SIDES
         for kind, check in (("vector", _layout_holds_vectors), ("slice", _slice_holds_vectors))
     ),
-    Rule(name="split", check=_splits_have_work),
+    Rule(name="split", check=_split_shortens_walk),
     Rule(name="workspace", check=_workspace_is_small),
     Rule(name="grid", check=_grid_fits),
 )
@@ -213,9 +213,9 @@ def _preferences(lanes: str, best: int) -> tuple[Rule, ...]:
     )
 
 
-def _completed(problem: DistanceProblem, config: Config, device: Device) -> Config:
+def completed(problem: DistanceProblem, config: Config, device: Device) -> Config:
     """With the widest vectors, and the largest split that gives an SM at most 512 threads."""
-    refusals = _splits_have_work, _workspace_is_small
+    refusals = _split_shortens_walk, _workspace_is_small
     splits = [
         split
         for split in SPLITS
@@ -227,7 +227,7 @@ def _completed(problem: DistanceProblem, config: Config, device: Device) -> Conf
     return {**config, **widths, "split": max(splits, default=1)}
 
 
-def _default_tile(problem: DistanceProblem, n_slice: int) -> dict[str, int]:
+def default_tile(problem: DistanceProblem, n_slice: int) -> dict[str, int]:
     m, n, k = problem.lengths
     most = (8, n_slice) if _is_cheap(problem) and m * n * k >= 2**27 else (4, 4)
     slices = {
@@ -239,14 +239,14 @@ def _default_tile(problem: DistanceProblem, n_slice: int) -> dict[str, int]:
 
 def _staged_default(problem: DistanceProblem, device: Device) -> Config:
     m, n, _ = problem.lengths
-    config = _default_tile(problem, 4) | {"m_lanes": device.warp_size // 8, "n_lanes": 8}
+    config = default_tile(problem, 4) | {"m_lanes": device.warp_size // 8, "n_lanes": 8}
     config["n_warps"] = min(2, power_of_two(cdiv(n, 8 * config["n_slice"])))
     config["m_warps"] = min(4 // config["n_warps"], power_of_two(cdiv(m, config["m_lanes"] * config["m_slice"])))
-    return _completed(problem, config, device)
+    return completed(problem, config, device)
 
 
 def _plain_default(problem: DistanceProblem, device: Device) -> Config:
-    return _completed(problem, _default_tile(problem, 8) | {"m_threads": 16, "n_threads": 4}, device)
+    return completed(problem, default_tile(problem, 8) | {"m_threads": 16, "n_threads": 4}, device)
 
 
 # Plans

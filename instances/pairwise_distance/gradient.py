@@ -128,9 +128,9 @@ def _step_pays(problem: GradientProblem, config: Config, device: Device) -> str 
 
 def _default(problem: GradientProblem, device: Device) -> Config:
     n_threads = 8 if problem.a.shape[1] > 16 else 4
-    tile = families._default_tile(problem.product, 4) | {"m_threads": 16, "n_threads": n_threads}
+    tile = families.default_tile(problem.product, 4) | {"m_threads": 16, "n_threads": n_threads}
     tile["k_step"] = min(tile["k_step"], 4)
-    return tile | {"split": families._completed(problem.product, tile, device)["split"]}
+    return tile | {"split": families.completed(problem.product, tile, device)["split"]}
 
 
 def _plan(problem: GradientProblem, config: Config, device: Device) -> Plan:
