@@ -1,1 +1,1 @@
-"""The built-in operations, one module each, written against the public interface of `tuner`."""
+"""The built-in operations, a module or a package each, written against the public interface of `tuner`."""

@@ -1,1 +1,1 @@
-"""Triton device code. Nothing here imports the rest of the project."""
+"""Triton and Gluon device code. Nothing here imports the rest of the project."""

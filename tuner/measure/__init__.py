@@ -1,1 +1,1 @@
-"""Verifying and timing candidates. This runs in the timing worker, never in the caller."""
+"""Verifying and timing candidates. This runs in the timing worker, unless a call cannot be sent to one."""

@@ -1,4 +1,4 @@
-"""The workers of one tuning run. They start when first needed and end with it, so a later run sees edited code."""
+"""The workers of a run or a standing crew. They start when needed and end with it, so the next sees edited code."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
