@@ -50,7 +50,7 @@ class _Layouts(dict[tuple[int, ...], str]):
         return remember(self, strides, layout(strides))
 
 
-def describer(jit: Any, keys: Collection[str] = ()) -> Describer:
+def describer(jit: Any, keys: Collection[str]) -> Describer:
     """A function of a call's arguments. It gives a cache key, the values to launch with, and the arguments by name.
 
     The key holds all that decides the binary, the tensors' layouts, and the values of `keys`.
