@@ -1,15 +1,18 @@
-"""Kernels as a user would write them, with faults that a config can switch on."""
+"""Kernels as a user would write them, with faults that a config can switch on.
+
+Each test's new worker imports this module, so it leaves out `support` and the database, which take a second to load.
+"""
 
 import torch
 import triton
 import triton.language as tl
-from support import LOCATION, ON_GPU
 
 import tuner
-from tuner.storage.database import Database
+from tuner.runtime.devices import default_location, running_device
 
+LOCATION = default_location()
 RIGHT, DOUBLED, LAZY, SPILLS, ILLEGAL, SLOW, SCRIBBLES, REFUSES, FAR = range(9)
-SPINS = tl.constexpr(2**33 if ON_GPU else 3_000_000)  # a bounded hang: tens of seconds
+SPINS = tl.constexpr(2**33 if running_device(LOCATION).is_gpu else 3_000_000)  # a bounded hang: tens of seconds
 
 
 @triton.jit
@@ -82,9 +85,15 @@ def plus_one(args):
     return {"y": args["x"] + 1}
 
 
+def _database(db):
+    from tuner.storage.database import Database
+
+    return Database(str(db))
+
+
 def trials(db, stage="search"):
     """Those of the current searches, of all kernels."""
-    database = Database(str(db))
+    database = _database(db)
     histories = [database.history(subject, [winner.fingerprint]) for subject, winner in database.winners()]
     return [trial for history in histories for trial in history.trials if trial.stage == stage]
 
@@ -96,4 +105,4 @@ def faults(db):
 
 
 def keys(db):
-    return sorted(subject.label for subject, _ in Database(str(db)).winners())
+    return sorted(subject.label for subject, _ in _database(db).winners())
