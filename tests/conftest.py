@@ -1,5 +1,6 @@
 """With a GPU the tests run on it. Without one they run on Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -23,6 +24,31 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """Or each full collection of garbage would visit them all. Triton reports leaks if they stay frozen."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def brief_finals(monkeypatch):
+    """The interpreter has no races, so a finalist's kernels run once more there, and not for a whole second."""
+    from tuner.measure.bench import Bench
+    from tuner.registry.plan import Plan
+    from tuner.workers.crew import Crew
+
+    in_full = Crew.look_for_races
+
+    def look_for_races(crew, plan, timeout):
+        if crew.device.is_gpu or type(plan) is not Plan:
+            return in_full(crew, plan, timeout)
+        return crew.ask(timeout, Bench._verify, plan, 1)
+
+    monkeypatch.setattr(Crew, "look_for_races", look_for_races)
 
 
 @pytest.fixture(autouse=True)
