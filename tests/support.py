@@ -115,11 +115,12 @@ def stop_compiling_worker():
         _compiling_worker().stop()
 
 
-def compile_instance(catalogue, problem, instance, device=H100):
-    """Each launch's compiled forms."""
+def compile_instance(catalogue, problem, instance, device=H100, *, launches=slice(None)):
+    """The compiled forms of each launch, or of a slice of them."""
     assert catalogue.refusal(problem, instance, device) is None
     plan = catalogue.plan(problem, instance, device)
-    return [in_compiling_worker(_assembly, each, plan_specs(problem, plan), device) for each in nonempty_launches(plan)]
+    specs = plan_specs(problem, plan)
+    return [in_compiling_worker(_assembly, each, specs, device) for each in nonempty_launches(plan)[launches]]
 
 
 def python(*arguments, **environment):

@@ -25,6 +25,11 @@ from tuner.runtime.executable import plan_specs
 from tuner.runtime.triton_api import Binary
 
 
+def compile_launch(catalogue, each, instance, at=0):
+    [kernel] = compile_instance(catalogue, each, instance, launches=slice(at, at + 1))
+    return kernel
+
+
 def threads_by_dim(ttgir):
     """For each load, how many distinct threads its layout puts along each dim."""
     layouts = dict(re.findall(r"^(#\w+) = #ttg\.(.*)$", ttgir, re.MULTILINE))
@@ -56,13 +61,14 @@ def cases():
         "channels_first": NormProblem.from_call(planes, planes, *[torch.empty(4, 8, 1, 1)] * 2, (0, 3)),
     }.items():
         for number, instance in enumerate(covering_sample(ValidInstances(NORM, each, H100), 5)):
-            yield pytest.param(each, instance, id=f"{name}-{number}")
+            # The second launch reads no input, so one layout is enough for it.
+            yield pytest.param(each, instance, slice(2 if name == "layer_norm" else 1), id=f"{name}-{number}")
 
 
-@pytest.mark.parametrize(("each", "instance"), list(cases()))
-def test_clusters_and_widths_are_in_the_compiled_code(each, instance):
+@pytest.mark.parametrize(("each", "instance", "launches"), list(cases()))
+def test_clusters_and_widths_are_in_the_compiled_code(each, instance, launches):
     config = instance.config
-    main, *second = compile_instance(NORM, each, instance)
+    main, *second = compile_instance(NORM, each, instance, launches=launches)
 
     cluster = [config["m_cluster"], config["k_cluster"]][:: 1 if config["dy_axis"] == "k" else -1]
     assert threads_by_dim(main["ttgir"]) == [[1, 1, *cluster, 1]] * 4
@@ -91,7 +97,7 @@ def test_each_strategy_has_its_own_arithmetic():
     counts = {}
     for strategy in ("divmod", "magic", "no_carry"):
         instance = NORM.families["tiled"].instance({**base, "strategy": strategy})
-        ptx = compile_instance(NORM, group_norm, instance)[0]["ptx"]
+        ptx = compile_launch(NORM, group_norm, instance)["ptx"]
         counts[strategy] = (
             len(re.findall(r"\b(?:div|rem)\.[su]32", ptx)),
             len(re.findall(r"mul\.(?:hi|wide)\.u32", ptx)),
@@ -118,7 +124,7 @@ def sample(catalogue, family, count, **flags):
     ],
 )
 def test_a_reductions_width_and_reported_steps_are_in_the_compiled_code(each, instance):
-    config, main = instance.config, compile_instance(REDUCE, each, instance)[0]
+    config, main = instance.config, compile_launch(REDUCE, each, instance)
     items = config["m_tile"] * config["k_tile"] // (32 * config["m_warps"] * config["k_warps"])
     assert access_bytes(main["ptx"], "ld") == [config["width"] * each.x.dtype.itemsize] * (items // config["width"])
     [threads] = threads_by_dim(main["ttgir"])
@@ -152,7 +158,7 @@ def test_lanes_shuffles_and_uses_no_shared_memory(each, instance):
 
 @pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "gluon", 3, shape="256x256x64", dtype="bf16"))
 def test_gluon_has_exactly_the_accumulators_and_lanes_named(each, instance):
-    config, main = instance.config, compile_instance(DISTANCE, each, instance)[0]
+    config, main = instance.config, compile_launch(DISTANCE, each, instance)
     lanes, warps = ([config[f"{side}_{kind}"] for side in "mn"] for kind in ("lanes", "warps"))
     [layout] = set(re.findall(r"scf\.yield .* : tensor<\d+x\d+xf32, (#\w+)>", main["ttgir"]))
     assert re.search(f"{layout} = .*" + re.escape(f"threadsPerWarp = {lanes}, warpsPerCTA = {warps}"), main["ttgir"])
@@ -162,7 +168,7 @@ def test_gluon_has_exactly_the_accumulators_and_lanes_named(each, instance):
 
 @pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "plain", 3, shape="256x256x64", layout="column_major"))
 def test_plain_distances_have_a_register_tile_and_use_no_shared_memory(each, instance):
-    config, main = instance.config, compile_instance(DISTANCE, each, instance)[0]
+    config, main = instance.config, compile_launch(DISTANCE, each, instance)
     assert main["ptx"].count("abs.f32") == config["m_slice"] * config["n_slice"] * config["k_step"]
     assert set(access_bytes(main["ptx"], "ld")) == {4 * config["a_width"], 4 * config["b_width"]}
     assert main["shared"] == 0
@@ -186,9 +192,17 @@ def test_the_product_is_pipelined_in_whole_vectors_on_the_tensor_cores(flags, la
 def test_a_depthwise_window_is_loaded_once_and_stays_in_registers():
     each = problem(CONV, shape="8x32x16x16", weight_shape="32x1x3x3", groups="32", layout="nhwc", dtype="bf16")
     instance = CONV.resolve("depthwise:slice=4,patch_rows=2,patch_columns=2,block=64,channel_threads=8,waves=1")
-    ptx = compile_instance(CONV, each, instance)[0]["ptx"]
+    ptx = compile_launch(CONV, each, instance)["ptx"]
     assert access_bytes(ptx, "ld") == [8] * (2 * 2 + 4 * 4)
     assert ".shared" not in ptx[ptx.index("ld.global") : ptx.rindex("fma.rn")]
+
+
+@pytest.mark.parametrize(
+    ("catalogue", "flags"), [(REDUCE, {"shape": "65536x64", "dims": "0"}), (DISTANCE, {"shape": "64x64x4096"})]
+)
+def test_the_launch_that_combines_splits_compiles(catalogue, flags):
+    each = problem(catalogue, **flags)
+    assert compile_launch(catalogue, each, catalogue.default(each, H100), 1)["cubin"]
 
 
 @pytest.mark.parametrize(
