@@ -12,6 +12,9 @@ def on_torch(monkeypatch):
     monkeypatch.setattr(devices, "interpreting", lambda: False)
 
 
+in_torch = pytest.mark.usefixtures("on_torch")
+
+
 @pytest.fixture
 def on_a_gpu_or_torch(request):
     if not torch.cuda.is_available():

@@ -2,23 +2,15 @@
 
 import pytest
 import torch
-import triton
-import triton.language as tl
-from routes import on_torch  # noqa: F401
+from routes import in_torch, on_torch  # noqa: F401
 from support import ON_GPU, randn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from user_kernels import doubled
 
 from tuner import ArgumentError, ops
 from tuner.instances.reduce import KINDS
 from tuner.instances.transfer import FUNCTIONS
-
-in_torch = pytest.mark.usefixtures("on_torch")
-
-
-@triton.jit
-def doubled(x: tl.tensor):
-    return x * 2
 
 
 def leaf(*shape, dtype=torch.float64):

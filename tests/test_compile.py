@@ -5,18 +5,14 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from routes import fresh_dynamo, on_a_gpu_or_torch, on_torch  # noqa: F401
+from routes import fresh_dynamo, in_torch, on_a_gpu_or_torch, on_torch  # noqa: F401
 from support import DEVICE, LOCATION, ON_GPU, REDUCE, assert_norm, layer_norm_arguments, problem, randn
 from torch._dynamo.testing import CompileCounterWithBackend
+from user_kernels import doubled
 
 from tuner import ArgumentError, TensorSpec, ops
 
 BACKEND = "inductor" if ON_GPU else "aot_eager"
-
-
-@triton.jit
-def doubled(x: tl.tensor):
-    return x * 2
 
 
 @triton.jit
@@ -63,7 +59,7 @@ def test_one_graph_holds_every_operation_for_every_length():
     assert counter.frame_count == 1
 
 
-@pytest.mark.usefixtures("on_torch")
+@in_torch
 def test_an_exported_program_holds_every_operation():
     class Model(torch.nn.Module):
         def forward(self, *arguments):
@@ -108,7 +104,7 @@ def test_a_forced_instance_reaches_the_launch():
         compiled(x, refused)
 
 
-@pytest.mark.usefixtures("on_torch")
+@in_torch
 @pytest.mark.parametrize(
     "function",
     [lambda x: ops.pairwise_distance(x, x, "hamming"), lambda x: ops.transfer(x, out=torch.empty(3, 4), fn="abs")],
@@ -122,7 +118,7 @@ def test_with_no_derivative_the_forward_pass_compiles_and_the_backward_pass_rais
         y.sum().backward()
 
 
-@pytest.mark.usefixtures("on_torch")
+@in_torch
 def test_forward_mode_raises_under_compile_too():
     compiled = torch.compile(lambda x: torch.func.jvp(lambda x: ops.reduce(x, "sum"), (x,), (x,)), backend="aot_eager")
     with pytest.raises(NotImplementedError, match="forward-mode"):

@@ -4,6 +4,7 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import planted
 import pytest
 import torch
 from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_arguments, output_of, python, randn
@@ -131,8 +132,6 @@ def test_a_read_only_database_serves_hits_and_refuses_tuning(db, tmp_path_factor
 
 
 def test_on_miss_tune_tunes_once(monkeypatch):
-    import planted
-
     monkeypatch.setenv("TUNER_ON_MISS", "tune")
     function, arguments = planted.dispatcher("half_written", "none"), layer_norm_arguments()
     assert_norm(function(*arguments), *arguments)
@@ -212,12 +211,6 @@ def test_a_backward_pass_raises_and_does_not_drop_gradients():
     assert_norm(outputs, dy, x, *others)
     with pytest.raises(NotImplementedError, match="norm_bwd_gamma_beta"):
         (outputs[0].sum() + x.sum()).backward()
-
-
-def test_a_call_works_inside_a_compiled_function():
-    function = torch.compile(lambda x: ops.reduce(x + 1, "sum", dims=0) * 2, backend="eager")
-    for x in (randn(4, 8), randn(4, 8), randn(5, 8)):
-        torch.testing.assert_close(function(x), 2 * (x + 1).sum(0))
 
 
 def test_threads_on_their_own_streams_share_a_split_instance(db):

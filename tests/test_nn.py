@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from routes import fresh_dynamo, on_a_gpu_or_torch, on_torch  # noqa: F401
+from routes import fresh_dynamo, in_torch, on_a_gpu_or_torch, on_torch  # noqa: F401
 from support import LOCATION, ON_GPU, ROOT, randn
 from torch import nn
 
@@ -15,8 +15,6 @@ from tuner import ops
 from tuner.cli.workload import read_workload
 from tuner.library import parameters
 from tuner.registry.device import Device
-
-in_torch = pytest.mark.usefixtures("on_torch")
 
 LAYERS = [
     ("LayerNorm", (8,), {}, (2, 3, 8)),

@@ -11,7 +11,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from routes import on_torch  # noqa: F401
+from routes import in_torch, on_torch  # noqa: F401
 from support import H100, LOCATION, NORM, ROOT, layer_norm_arguments, output_of, problem, python, randn
 
 import tuner
@@ -23,7 +23,6 @@ from tuner.registry.problem import problem_key
 from tuner.runtime import triton_api
 
 SAMPLE = ROOT / "tests/data/workload_1.jsonl"
-in_torch = pytest.mark.usefixtures("on_torch")
 
 
 @triton.jit

@@ -23,8 +23,11 @@ from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
 from tuner.instances.reduce import KINDS, ReduceProblem
+from tuner.measure.verifier import Verifier
+from tuner.registry.plan import TorchPlan
 from tuner.registry.problem import problem_key
 from tuner.registry.space import Space
+from tuner.runtime.executable import bind
 
 NAN, INF = math.nan, math.inf
 
@@ -85,10 +88,6 @@ def test_random_ranks_dims_strides_offsets_dtypes_and_empty_dims(kind, data):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int8, torch.bool])
 def test_torchs_instance_and_the_reference_agree_on_the_tuners_inputs(kind, dtype):
-    from tuner.measure.verifier import Verifier
-    from tuner.registry.plan import TorchPlan
-    from tuner.runtime.executable import bind
-
     x = torch.ones(3, 5, 41, device=LOCATION).to(dtype)
     each = ReduceProblem.from_call(x, kind, (0, 2), return_index=kind in ("min", "absmax"))
     Verifier(REDUCE.operation, each, LOCATION).verify(bind(each, TorchPlan(REDUCE.operation.eager), DEVICE, LOCATION))

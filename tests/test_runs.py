@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import simulated
+from commanding import column_sum
 from simulated import GPU, OTHER_GPU
 from support import NORM, REDUCE, problem
 
@@ -28,7 +29,7 @@ def searched(tuned):
 
 
 def sums(*shapes):
-    return [problem(REDUCE, shape=shape, dims="0", dtype="bf16") for shape in shapes]
+    return list(map(column_sum, shapes))
 
 
 def test_a_split_is_found_to_need_no_compile():

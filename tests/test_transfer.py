@@ -8,6 +8,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import H100, LOCATION, ON_GPU, TRANSFER, covering_sample, interpretable, problem, randn, verify_sample
+from user_kernels import doubled
 from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
@@ -167,11 +168,6 @@ def test_over_2_to_the_31_elements(shape):
 
 
 @triton.jit
-def double(x):
-    return 2 * x
-
-
-@triton.jit
 def exchange_kernel(
     src, out, LOW: tl.constexpr, HIGH: tl.constexpr, SWIZZLE: tl.constexpr, FN: tl.constexpr, V: tl.constexpr
 ):
@@ -194,8 +190,8 @@ def exchange_model(values, low, high, swizzle):
     ("low", "high", "swizzle", "fn", "width"),
     [
         (0x76543210, 0xFEDCBA98, False, None, 1),
-        (0x76543210, 0xFEDCBA98, True, double, 4),
-        (0xB3A29180, 0xF7E6D5C4, False, double, 2),
+        (0x76543210, 0xFEDCBA98, True, doubled, 4),
+        (0xB3A29180, 0xF7E6D5C4, False, doubled, 2),
         (0xFFFF0000, 0x0123ABCD, True, None, 8),
     ],
 )

@@ -16,6 +16,11 @@ SPINS = tl.constexpr(2**33 if running_device(LOCATION).is_gpu else 3_000_000)  #
 
 
 @triton.jit
+def doubled(x: tl.tensor):
+    return x * 2
+
+
+@triton.jit
 def shifted(values, BY: tl.constexpr):
     return values + BY
 
