@@ -80,10 +80,17 @@ def interpretable(instances):
     return [each for each in small if each.config.get("waves", 0) <= 3]
 
 
+def _programs(catalogue, problem, instance):
+    return sum(math.prod(launch.grid) for launch in catalogue.plan(problem, instance, DEVICE).launches)
+
+
 def verify_sample(catalogue, problem, count=None):
     """Put the default and a sample of the valid instances through the tuner's own verification."""
     verifier = Verifier(catalogue.operation, problem, LOCATION)
-    sample = covering_sample(interpretable(ValidInstances(catalogue, problem, DEVICE)), count)
+    valid = interpretable(ValidInstances(catalogue, problem, DEVICE))
+    if not ON_GPU:  # the interpreter runs the programs one by one
+        valid = [each for each in valid[:: len(valid) // 200 + 1] if _programs(catalogue, problem, each) <= 6]
+    sample = covering_sample(valid, count)
     for instance in (catalogue.default(problem, DEVICE), *sample):
         try:
             verifier.verify(bind(problem, catalogue.plan(problem, instance, DEVICE), DEVICE, LOCATION))

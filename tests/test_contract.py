@@ -1,5 +1,6 @@
 """What every built-in family promises."""
 
+import functools
 import math
 import random
 
@@ -10,7 +11,7 @@ from support import CONV, DISTANCE, H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER,
 
 from tuner.directory import catalogues
 from tuner.registry.device import INTERPRETER
-from tuner.registry.space import Space, ValidInstances
+from tuner.registry.space import Space
 
 # Small and ragged problems, which are run, and larger ones, which only the rules and plans see.
 SMALL = {
@@ -101,11 +102,17 @@ def problems(catalogue):
     return [problem(catalogue, **flags) for flags in SMALL[name] + LARGE[name]]
 
 
+@functools.cache
+def space_of(catalogue, family, each):
+    """Four tests ask for each, and none narrows it."""
+    return Space(catalogue, family, each, H100)
+
+
 @pytest.mark.parametrize("catalogue", catalogues().values(), ids=catalogues())
 def test_the_default_is_a_valid_triton_instance(catalogue):
     for each in problems(catalogue):
         default = catalogue.default(each, H100)
-        assert default.family != "torch" and default in ValidInstances(catalogue, each, H100)
+        assert default.family != "torch" and space_of(catalogue, default.family, each).holds(default)
 
 
 @settings(max_examples=300)
@@ -158,7 +165,7 @@ def test_every_distance_and_convolution_has_a_triton_default(data):
 @every_family
 def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(catalogue, family):
     for each in problems(catalogue):
-        space = Space(catalogue, family.name, each, H100)
+        space = space_of(catalogue, family.name, each)
         assert not space.size or space.holds(family.instance(family.default(each, H100))), each.label
 
 
@@ -169,8 +176,9 @@ def test_sampled_instances_match_the_reference(name, flags):
 
 @every_family
 def test_each_rule_refuses_something_and_says_what(catalogue, family):
-    cases = [*((each, H100) for each in problems(catalogue)), (problems(catalogue)[0], INTERPRETER)]
-    refused = [item for case in cases for item in Space(catalogue, family.name, *case).refused]
+    spaces = [space_of(catalogue, family.name, each) for each in problems(catalogue)]
+    spaces.append(Space(catalogue, family.name, problems(catalogue)[0], INTERPRETER))
+    refused = [item for space in spaces for item in space.refused]
     assert {item.rule for item in refused if item.count} == {rule.name for rule in family.rules}
     assert all(": " in item.example for item in refused if item.count)
 
@@ -179,7 +187,7 @@ def test_each_rule_refuses_something_and_says_what(catalogue, family):
 def test_each_parameter_changes_the_plan(catalogue, family):
     changing = set()
     for each in problems(catalogue):
-        space = Space(catalogue, family.name, each, H100)
+        space = space_of(catalogue, family.name, each)
         for at in random.Random(0).sample(range(space.size), min(space.size, 10)):
             config = space.at(at).config
             plan = family.plan(each, config, H100)
