@@ -34,6 +34,16 @@ def frozen_imports():
     gc.unfreeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def preloaded_workers():
+    """The tests fork some hundreds of interpreting workers, and each would import these for itself."""
+    from tuner.workers import helper
+
+    if not torch.cuda.is_available():
+        modules = "triton.experimental.gluon, tuner.measure.call_bench, tuner.instances.norm_bwd_gamma_beta"
+        helper._START = helper._START.replace("from tuner", f"import {modules}; from tuner")
+
+
 @pytest.fixture(autouse=True)
 def brief_finals(monkeypatch):
     """The interpreter has no races, so a finalist's kernels run once more there, and not for a whole second."""

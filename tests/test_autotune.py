@@ -21,6 +21,7 @@ from user_kernels import (
     listed,
     over,
     plus_one,
+    scaled,
     shifted,
     total,
     trials,
@@ -195,18 +196,6 @@ def test_the_decorators_hooks_surround_each_tuning_run_and_a_configs_hook_preced
         assert out.item() == 5050
     runs, rest = (tmp_path / "log").read_text().split("R")
     assert runs and not runs.replace("c<>", "") and rest == "ccc"
-
-
-@triton.jit
-def scaled(
-    x, y, n, bias=None, scale=1.0, HAS_BIAS: tl.constexpr = False, EVEN: tl.constexpr = 0, BLOCK: tl.constexpr = 8
-):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < (2**30 if EVEN else n)
-    values = tl.load(x + at, mask) * scale
-    if HAS_BIAS:
-        values += tl.load(bias + at, mask)
-    tl.store(y + at, values, mask)
 
 
 def test_heuristics_above_and_below_keywords_defaults_and_none_hold_on_hits(tunings):

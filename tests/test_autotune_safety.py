@@ -29,6 +29,7 @@ from user_kernels import (
     trials,
     tuned,
     vector,
+    with_partial_sums,
 )
 
 import tuner
@@ -125,14 +126,6 @@ def test_configs_that_accumulate_agree_with_one_that_stores(db):
     out = torch.zeros(1, device=LOCATION)
     tuned(configs, total)[over(100)](vector(), out, 100)
     assert out.item() == 5050 and not any(trial.reason for trial in trials(db))
-
-
-@triton.jit
-def with_partial_sums(x, y, sums, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + at, at < n, 0)
-    tl.store(sums + tl.program_id(0), tl.sum(values))
-    tl.store(y + at, values + (BLOCK == 256), at < n)
 
 
 def test_per_config_scratch_is_said_once_and_the_rest_is_still_compared(db):

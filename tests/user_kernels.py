@@ -53,6 +53,26 @@ def total(x, out, n, BLOCK: tl.constexpr, ATOMIC: tl.constexpr = True):
         tl.store(out, tl.sum(tl.load(x + at, at < n, 0)))
 
 
+@triton.jit
+def scaled(
+    x, y, n, bias=None, scale=1.0, HAS_BIAS: tl.constexpr = False, EVEN: tl.constexpr = 0, BLOCK: tl.constexpr = 8
+):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < (2**30 if EVEN else n)
+    values = tl.load(x + at, mask) * scale
+    if HAS_BIAS:
+        values += tl.load(bias + at, mask)
+    tl.store(y + at, values, mask)
+
+
+@triton.jit
+def with_partial_sums(x, y, sums, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < n, 0)
+    tl.store(sums + tl.program_id(0), tl.sum(values))
+    tl.store(y + at, values + (BLOCK == 256), at < n)
+
+
 def listed(*faults, **more):
     """A config for each fault. They differ in their warps, so that a fault can repeat."""
     return [
