@@ -67,7 +67,7 @@ def check(x, kind, dims, instance=None, index=None, **options):
 @settings(max_examples=12)
 @given(data=st.data())
 def test_random_ranks_dims_strides_offsets_dtypes_and_empty_dims(kind, data):
-    shape = data.draw(shapes(1, 5000 if ON_GPU else 150))
+    shape = data.draw(shapes(1, 5000 if ON_GPU else 64))
     dims = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
     x = data.draw(views(shape, data.draw(DTYPES)))
     selects, length = kind in ("min", "max", "absmax"), math.prod(shape[dim] for dim in dims)

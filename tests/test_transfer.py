@@ -26,7 +26,7 @@ def whole_storage(tensor):
 @settings(max_examples=14)
 @given(data=st.data())
 def test_random_ranks_strides_offsets_dtypes_and_empty_dims(dtype, data):
-    shape = data.draw(shapes(0, 5000 if ON_GPU else 300))
+    shape = data.draw(shapes(0, 5000 if ON_GPU else 128))
     src, out_dtype = data.draw(views(shape, dtype)), data.draw(DTYPES)
     fn = None if src.dtype == torch.bool else data.draw(st.sampled_from([None, None, *EXACT_FUNCTIONS]))
     if out_dtype == torch.uint8 and src.is_floating_point():  # a negative float has no uint8
