@@ -80,10 +80,17 @@ def interpretable(instances):
     return [each for each in small if each.config.get("waves", 0) <= 3]
 
 
+def _programs(catalogue, problem, instance):
+    return sum(math.prod(launch.grid) for launch in catalogue.plan(problem, instance, DEVICE).launches)
+
+
 def verify_sample(catalogue, problem, count=None):
     """Put the default and a sample of the valid instances through the tuner's own verification."""
     verifier = Verifier(catalogue.operation, problem, LOCATION)
-    sample = covering_sample(interpretable(ValidInstances(catalogue, problem, DEVICE)), count)
+    valid = interpretable(ValidInstances(catalogue, problem, DEVICE))
+    if not ON_GPU:  # the interpreter runs the programs one by one
+        valid = [each for each in valid[:: len(valid) // 200 + 1] if _programs(catalogue, problem, each) <= 6]
+    sample = covering_sample(valid, count)
     for instance in (catalogue.default(problem, DEVICE), *sample):
         try:
             verifier.verify(bind(problem, catalogue.plan(problem, instance, DEVICE), DEVICE, LOCATION))
@@ -94,6 +101,7 @@ def verify_sample(catalogue, problem, count=None):
 
 
 def _assembly(state, launch, specs, device):
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # no test reads it, and it is a tenth of a compile
     compiled = Binary(launch, specs, device).compile()
     return {**compiled.asm, "shared": compiled.metadata.shared}
 
@@ -115,11 +123,12 @@ def stop_compiling_worker():
         _compiling_worker().stop()
 
 
-def compile_instance(catalogue, problem, instance, device=H100):
-    """Each launch's compiled forms."""
+def compile_instance(catalogue, problem, instance, device=H100, *, launches=slice(None)):
+    """The compiled forms of each launch, or of a slice of them."""
     assert catalogue.refusal(problem, instance, device) is None
     plan = catalogue.plan(problem, instance, device)
-    return [in_compiling_worker(_assembly, each, plan_specs(problem, plan), device) for each in nonempty_launches(plan)]
+    specs = plan_specs(problem, plan)
+    return [in_compiling_worker(_assembly, each, specs, device) for each in nonempty_launches(plan)[launches]]
 
 
 def python(*arguments, **environment):

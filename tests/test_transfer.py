@@ -8,6 +8,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import H100, LOCATION, ON_GPU, TRANSFER, covering_sample, interpretable, problem, randn, verify_sample
+from user_kernels import doubled
 from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
@@ -25,7 +26,7 @@ def whole_storage(tensor):
 @settings(max_examples=14)
 @given(data=st.data())
 def test_random_ranks_strides_offsets_dtypes_and_empty_dims(dtype, data):
-    shape = data.draw(shapes(0, 5000 if ON_GPU else 300))
+    shape = data.draw(shapes(0, 5000 if ON_GPU else 128))
     src, out_dtype = data.draw(views(shape, dtype)), data.draw(DTYPES)
     fn = None if src.dtype == torch.bool else data.draw(st.sampled_from([None, None, *EXACT_FUNCTIONS]))
     if out_dtype == torch.uint8 and src.is_floating_point():  # a negative float has no uint8
@@ -167,11 +168,6 @@ def test_over_2_to_the_31_elements(shape):
 
 
 @triton.jit
-def double(x):
-    return 2 * x
-
-
-@triton.jit
 def exchange_kernel(
     src, out, LOW: tl.constexpr, HIGH: tl.constexpr, SWIZZLE: tl.constexpr, FN: tl.constexpr, V: tl.constexpr
 ):
@@ -194,8 +190,8 @@ def exchange_model(values, low, high, swizzle):
     ("low", "high", "swizzle", "fn", "width"),
     [
         (0x76543210, 0xFEDCBA98, False, None, 1),
-        (0x76543210, 0xFEDCBA98, True, double, 4),
-        (0xB3A29180, 0xF7E6D5C4, False, double, 2),
+        (0x76543210, 0xFEDCBA98, True, doubled, 4),
+        (0xB3A29180, 0xF7E6D5C4, False, doubled, 2),
         (0xFFFF0000, 0x0123ABCD, True, None, 8),
     ],
 )

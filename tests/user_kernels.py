@@ -1,15 +1,23 @@
-"""Kernels as a user would write them, with faults that a config can switch on."""
+"""Kernels as a user would write them, with faults that a config can switch on.
+
+Each test's new worker imports this module, so it leaves out `support` and the database, which take a second to load.
+"""
 
 import torch
 import triton
 import triton.language as tl
-from support import LOCATION, ON_GPU
 
 import tuner
-from tuner.storage.database import Database
+from tuner.runtime.devices import default_location, running_device
 
+LOCATION = default_location()
 RIGHT, DOUBLED, LAZY, SPILLS, ILLEGAL, SLOW, SCRIBBLES, REFUSES, FAR = range(9)
-SPINS = tl.constexpr(2**33 if ON_GPU else 3_000_000)  # a bounded hang: tens of seconds
+SPINS = tl.constexpr(2**33 if running_device(LOCATION).is_gpu else 3_000_000)  # a bounded hang: tens of seconds
+
+
+@triton.jit
+def doubled(x: tl.tensor):
+    return x * 2
 
 
 @triton.jit
@@ -43,6 +51,26 @@ def total(x, out, n, BLOCK: tl.constexpr, ATOMIC: tl.constexpr = True):
         tl.atomic_add(out, tl.sum(tl.load(x + at, at < n, 0)))
     else:
         tl.store(out, tl.sum(tl.load(x + at, at < n, 0)))
+
+
+@triton.jit
+def scaled(
+    x, y, n, bias=None, scale=1.0, HAS_BIAS: tl.constexpr = False, EVEN: tl.constexpr = 0, BLOCK: tl.constexpr = 8
+):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < (2**30 if EVEN else n)
+    values = tl.load(x + at, mask) * scale
+    if HAS_BIAS:
+        values += tl.load(bias + at, mask)
+    tl.store(y + at, values, mask)
+
+
+@triton.jit
+def with_partial_sums(x, y, sums, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < n, 0)
+    tl.store(sums + tl.program_id(0), tl.sum(values))
+    tl.store(y + at, values + (BLOCK == 256), at < n)
 
 
 def listed(*faults, **more):
@@ -82,9 +110,15 @@ def plus_one(args):
     return {"y": args["x"] + 1}
 
 
+def _database(db):
+    from tuner.storage.database import Database
+
+    return Database(str(db))
+
+
 def trials(db, stage="search"):
     """Those of the current searches, of all kernels."""
-    database = Database(str(db))
+    database = _database(db)
     histories = [database.history(subject, [winner.fingerprint]) for subject, winner in database.winners()]
     return [trial for history in histories for trial in history.trials if trial.stage == stage]
 
@@ -96,4 +130,4 @@ def faults(db):
 
 
 def keys(db):
-    return sorted(subject.label for subject, _ in Database(str(db)).winners())
+    return sorted(subject.label for subject, _ in _database(db).winners())
