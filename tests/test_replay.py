@@ -34,7 +34,7 @@ def test_it_prints_what_was_tried_and_the_best_of_that(replay, db):
     assert result.keys() == {"tried", "best"} and len(set(tried) & set(ROWS)) == 12
     assert tuple(result["best"].values()) == min(tried, key=lambda row: float(TIMES[row] or "inf"))
     assert replay(CLEAN, "--trials 999 --json")["best"] == BEST
-    report = replay(CLEAN, "--sampler exhaustive --run-time unroll --run-time order")
+    report = replay(CLEAN, "--sampler exhaustive --run-time unroll --run-time ORDER")
     assert "24 of 24 configs, with 4 compiles and 6 failures" in report and "100.0% of the optimum" in report
     assert not db.exists()
 
@@ -71,6 +71,8 @@ def test_every_form_replays_like_the_clean_one(replay, content):
         (CLEAN + "8,1,mk,fast\n", "", "line 26: time_ms:"),
         (CLEAN + "8,1,mk,-1\n", "", "line 26: time_ms:"),
         (CLEAN + "8,1,mk,1,5\n", "", "line 26: the cell '5' has no heading"),
+        (CLEAN + '"1,024",1,mk,1\n', "", "line 26: BM: write '1,024' with no thousands separator"),
+        (CLEAN.replace(",", ";").replace(".", ",") + "8;1;mk;1.250\n", "", "line 26: time_ms: write '1.250'"),
         (CLEAN + "8,,mk,1\n", "", "line 26: unroll:"),
         (CLEAN + "16,0.5,mk,99\n", "", "line 26: this config has another time on line 2"),
         (CLEAN.encode("utf-16"), "", "UTF-8"),

@@ -8,6 +8,7 @@ import optuna
 import pytest
 from commanding import Terminal, alter, column_sum, lab_for_commands
 from made_up import CEILING, grid, store
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 from support import REDUCE, ROOT
 
 from tuner.report import failures, parameters
@@ -260,6 +261,7 @@ def test_searches_go_into_an_optuna_storage_once(tuner, db):
     )
     assert (study.trials[-1].params["idle"], study.trials[-1].user_attrs["reason"]) == (None, "too large")
 
+    assert "6 new trials" in tuner("report --json --optuna o.log").err
     store(db, trials=[("config:BLOCK=512,warps=1,idle=a", 1)])
-    assert "7 new trials" in tuner("report --json --optuna o.db").err
-    assert len(optuna.get_all_study_names("sqlite:///o.db")) == 2
+    assert "7 new trials" in tuner("report --json --optuna o.log").err
+    assert len(optuna.get_all_study_names(JournalStorage(JournalFileBackend("o.log")))) == 2

@@ -1,6 +1,7 @@
 """Workload files, as people and spreadsheets save them."""
 
 import pytest
+from commanding import Terminal
 from support import NORM, ROOT, problem
 
 from tuner import ArgumentError
@@ -33,6 +34,18 @@ def read(tmp_path, content):
 )
 def test_every_form_reads_like_the_clean_one(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
+
+
+def test_numbers_are_read_as_spreadsheets_and_pandas_write_them(tmp_path):
+    rows = "operation;shape;metric;p;dims\npairwise_distance;4x4x4;minkowski;{}\nreduce;{};;;{}\n"
+    assert read(tmp_path, rows.format("2,5", "64.0", "0.0")) == read(tmp_path, rows.format("2.5", "64", "0"))
+    with pytest.raises(ArgumentError, match="line 2: p: expected a number, got '1,500'"):
+        read(tmp_path, rows.format("1,500", "64", "0"))
+
+
+def test_a_bad_last_row_stops_the_command_before_anything_is_tuned(tmp_path, db, capsys):
+    (tmp_path / "work.csv").write_text(f"{CLEAN}{OP},8x16,,bf17,1\n")
+    assert "line 4: dtype:" in Terminal(capsys).refuses(f"tune --workload {tmp_path}/work.csv") and not db.exists()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from typing import Any
 
 from tuner.errors import ArgumentError
 
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # its mark may be a decimal one, or group the digits
+
 _COMMENT = ("#", '"#')
 _FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
 

@@ -20,7 +20,7 @@ from tuner.directory import catalogue_named
 from tuner.errors import ArgumentError, TuningError
 from tuner.measure.host_lock import host_lock
 from tuner.registry.device import INTERPRETER, Device
-from tuner.runtime.devices import default_location, running_device, toolchain
+from tuner.runtime.devices import default_location, gpu_id, running_device, toolchain
 from tuner.storage.database import Database
 from tuner.tuning.display import INTERPRETER_NOTE, console, optional
 from tuner.tuning.options import Options
@@ -82,7 +82,7 @@ def _measure(
 ) -> Iterator[Figure]:
     say, seen = console(stderr=True).print, Counter[tuple[str, str]]()
     torch.backends.cudnn.benchmark = True
-    with host_lock(str(torch.cuda.get_device_properties(location).uuid)) if device.is_gpu else nullcontext():
+    with host_lock(gpu_id(location)) if device.is_gpu else nullcontext():
         if device.is_gpu:
             yield from time_ceilings(location)
             yield from time_host(location)

@@ -12,6 +12,7 @@ from rich.table import Table
 from tuner.cli.flags import flags_of, problem_from_arguments
 from tuner.cli.shared import database_of, print_json
 from tuner.directory import catalogue_named, catalogues
+from tuner.dispatch.dispatcher import MEASURED
 from tuner.dispatch.selection import Selector
 from tuner.errors import ArgumentError
 from tuner.prediction.ranking import Ranking
@@ -66,7 +67,7 @@ def run_explain(arguments: Namespace) -> None:
     problem, device = problem_from_arguments(catalogue, arguments), tuning_device(default_location())
     selector, database = Selector(catalogue), database_of(arguments)
     selection = selector.select(problem, device, database)
-    is_hit = selection.source in ("tuned", "shipped")
+    is_hit = selection.source in MEASURED
     evidence = None if is_hit else _evidence(selector.ranking(problem, device, database))
     families: list[dict[str, Any]] = []
     for name in catalogue.families:

@@ -17,10 +17,20 @@ from tuner.errors import ArgumentError
 from tuner.registry.operation import Catalogue
 from tuner.registry.problem import Problem
 from tuner.registry.tensors import dtype_name, dtype_named
+from tuner.sheets import THOUSANDS
+
+
+def _integer(text: str) -> int:
+    return int(text.removesuffix(".0"))  # as pandas writes a column that has gaps
 
 
 def _integers(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.split(r"\s*[x,;\u00d7]\s*|\s+", text.strip("()[] ,").lower()))
+    return tuple(map(_integer, re.split(r"\s*[x,;\u00d7]\s*|\s+", text.strip("()[] ,").lower())))
+
+
+def _number(text: str) -> float:
+    """With a decimal comma too, unless that could separate thousands."""
+    return float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
 
 
 def _dtype(text: str) -> torch.dtype:
@@ -37,8 +47,8 @@ _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     tuple[int, ...]: (_integers, "whole numbers joined by x or commas"),
     torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
     bool: (_truth, "true or false"),
-    int: (int, "a whole number"),
-    float: (float, "a number"),
+    int: (_integer, "a whole number"),
+    float: (_number, "a number"),
     str: (str.lower, "a name"),
 }
 

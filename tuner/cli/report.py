@@ -77,8 +77,8 @@ def _report(arguments: Namespace) -> None:
         write_text(out, _FORMATS[out.suffix.lower()](report))
         say(f"wrote {out}")
     if exported:
-        url, studies, added = exported
-        say(f"{counted(studies, 'search')} with {counted(added, 'new trial')} for: optuna-dashboard {url}")
+        storage, studies, added = exported
+        say(f"{counted(studies, 'search')} with {counted(added, 'new trial')} for: optuna-dashboard {storage}")
 
 
 def _out(arguments: Namespace, database: Database) -> Path | None:

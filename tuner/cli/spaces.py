@@ -13,7 +13,7 @@ import numpy as np
 
 from tuner.errors import ArgumentError
 from tuner.search.pool import Pool
-from tuner.sheets import BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
+from tuner.sheets import THOUSANDS, BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
 
 MOST_BYTES = 64 * 2**20
 TIME, FAMILY = "time_ms", "family"
@@ -41,6 +41,8 @@ def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndar
         names = [field_name(name) if field_name(name) in (TIME, FAMILY) else name.strip() for name in header]
         while names and not names[-1]:
             names.pop()
+        spelt = {name.lower(): name for name in names}
+        run_time = [name if name in names else spelt.get(name.lower(), name) for name in run_time]
         if unknown := [name for name in run_time if names and name not in names]:
             raise ArgumentError(f"run_time: {path} has no column {unknown[0]!r}")
         if "" in names or len(set(names)) < len(names):
@@ -50,6 +52,7 @@ def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndar
         lines, columns = _columns(names, rows)
         if not len(lines) or len(names) < 2:
             raise ArgumentError(f"{path}: found no config, expected rows under a header of parameters and `{TIME}`")
+        _refuse_grouped_digits(columns, lines)
         times = _times(*columns.pop(TIME), lines)
         families, family_of = columns.pop(FAMILY, ([""], np.zeros(len(lines), dtype=np.int32)))
         recording = {}
@@ -88,6 +91,16 @@ def _stripped(texts: Collection[str], codes: Sequence[int]) -> Column:
     numbers: dict[str, int] = {}
     merged = np.array([numbers.setdefault(text.strip(), len(numbers)) for text in texts], dtype=np.int32)
     return list(numbers), merged[np.array(codes, dtype=np.int32)]
+
+
+def _refuse_grouped_digits(columns: Mapping[str, Column], lines: np.ndarray) -> None:
+    """1,024 is no fraction in a file whose other numbers have decimal points, nor 1.024 beside decimal commas."""
+    numbers = [text for texts, _ in columns.values() for text in texts if _NUMBER.fullmatch(text)]
+    marks = {mark for text in numbers if not THOUSANDS.fullmatch(text) for mark in ".," if mark in text}
+    for name, (texts, codes) in columns.items():
+        for at, found in enumerate(map(THOUSANDS.fullmatch, texts)):
+            if found and marks and found[1] not in marks:
+                raise BadLine(lines[codes == at][0], f"{name}: write {found[0]!r} with no thousands separator")
 
 
 def _times(texts: list[str], codes: np.ndarray, lines: np.ndarray) -> np.ndarray:

@@ -10,12 +10,10 @@ function filter(table, input, output) {
   const words = input.value.toLowerCase().split(/\s+/).filter(Boolean);
   const headings = [...table.tHead.rows[0].cells].map((cell) => cell.dataset.name);
   const rows = [...table.tBodies[0].rows];
-  for (const row of rows) {
-    // A mark is found by its column's name too, as in "stale".
-    const marked = (at) => (["stale", "interpreted", "wrong"].includes(headings[at]) ? ` ${headings[at]}` : "");
-    row.words ??= [...row.cells].map((cell, at) => cell.textContent && cell.textContent + marked(at)).join(" ").toLowerCase();
-    row.hidden = !words.every((word) => row.words.includes(word));
-  }
+  // A mark is found by its column's name too, as in "stale".
+  const marks = headings.map((name) => (["stale", "interpreted", "wrong"].includes(name) ? ` ${name}` : ""));
+  const text = (row) => (row.words ??= [...row.cells].map((cell, at) => cell.textContent && cell.textContent + marks[at]).join(" ").toLowerCase());
+  for (const row of rows) row.hidden = !words.every((word) => text(row).includes(word));
   output.value = `${rows.filter((row) => !row.hidden).length.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`;
 }
 
@@ -49,7 +47,7 @@ for (const details of document.querySelectorAll("details")) {
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const figures = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 const axis = (title, more) => ({ title: { text: plain(title) }, gridcolor: ink("line"), zeroline: false, automargin: true, ...more });
-const logarithmic = (title) => axis(title, { type: "log", tickformat: ",~r", nticks: 12 });
+const logarithmic = (title) => axis(title, { type: "log", tickformat: ",~r", nticks: 6 });
 const roof = (name, x, y) => ({ name, x, y, mode: "lines", line: { color: ink("faint"), dash: "dash", width: 1.5 }, hoverinfo: "name" });
 
 function draw(section, caption, traces, layout) {

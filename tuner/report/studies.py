@@ -2,16 +2,18 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import optuna
 import pandas as pd
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.exceptions import OptunaError
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from sqlalchemy import NullPool, create_engine, inspect, make_url
 from sqlalchemy.exc import SQLAlchemyError
@@ -53,26 +55,30 @@ def quiet_optuna() -> Iterator[None]:
 
 
 def write_studies(stored: Stored, target: str) -> tuple[str, int, int]:
-    """Only adds to the storage. Returns its URL with no password, and the counts of studies and of new trials."""
-    url = target if "://" in target else f"sqlite:///{Path(target).expanduser().absolute()}"
+    """Only adds to the storage. Returns its name, and the counts of studies and of new trials."""
     problems, studies, added = stored.problems.set_index("id"), 0, 0
     try:
         with quiet_optuna():
-            storage = _open(url)
+            storage, name = _open(target)
             for (number, family), own in stored.searched.groupby(["id", "family"]):
                 if trials := _trials(own):
                     added += _write(storage, problems.loc[number], family, own, trials)
                     studies += 1
-    except (SQLAlchemyError, OptunaError, ImportError, RuntimeError, ValueError) as error:
+    except (SQLAlchemyError, OptunaError, ImportError, OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(getattr(error, "orig", None) or error).split())
         raise ArgumentError(f"--optuna: {target} cannot be used: {cause}") from None
-    return make_url(url).set(query={}).render_as_string(hide_password=True), studies, added
+    return name, studies, added
 
 
-def _open(url: str) -> optuna.storages.RDBStorage:
+def _open(target: str) -> tuple[BaseStorage, str]:
+    """With the name that optuna-dashboard takes, less any password."""
+    path = os.path.abspath(os.path.expanduser(target))
+    if "://" not in target and path.endswith(".log"):
+        return JournalStorage(JournalFileBackend(path)), path
+    url = target if "://" in target else f"sqlite:///{path}"
     if inspect(create_engine(url, poolclass=NullPool)).has_table(schema_version.name):
         raise ArgumentError("it is a database of the tuner's, and Optuna needs one of its own")
-    return optuna.storages.RDBStorage(url)
+    return RDBStorage(url), make_url(url).set(query={}).render_as_string(hide_password=True)
 
 
 def _trials(own: pd.DataFrame) -> list[FrozenTrial]:
@@ -92,9 +98,7 @@ def _trials(own: pd.DataFrame) -> list[FrozenTrial]:
     ]
 
 
-def _write(
-    storage: optuna.storages.RDBStorage, problem: pd.Series, family: str, own: pd.DataFrame, trials: list[FrozenTrial]
-) -> int:
+def _write(storage: BaseStorage, problem: pd.Series, family: str, own: pd.DataFrame, trials: list[FrozenTrial]) -> int:
     """A study's choices cannot change, so a search that has gone on since gets a study of another name."""
     identity = problem.key, problem.toolchain, own.instance.tolist(), own.time_us.tolist()
     title = f"{problem.operation} {problem.problem}, {family}, on {problem.device}"

@@ -35,6 +35,11 @@ def current_location() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def gpu_id(location: torch.device) -> str:
+    """The same in every process, whichever GPUs that can see."""
+    return str(torch.cuda.get_device_properties(location).uuid)
+
+
 @functools.cache
 def toolchain(device: Device) -> str:
     """The software whose change can move a timing."""

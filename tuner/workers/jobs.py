@@ -13,6 +13,7 @@ from tuner.measure.verifier import Dissent, WrongResult
 from tuner.registry.device import Device
 from tuner.registry.plan import Launch
 from tuner.registry.tensors import TensorSpec
+from tuner.runtime.devices import gpu_id
 from tuner.runtime.triton_api import Binary, OutOfResources
 
 UNSENT = "unsent"  # the status of a job that never reached its worker. A trial stores it as "error".
@@ -44,7 +45,7 @@ def attach(state: WorkerState, location: torch.device) -> None:
     state.location = location
     if location.type == "cuda":
         torch.cuda.set_device(location)
-        state.gpu = str(torch.cuda.get_device_properties(location).uuid)
+        state.gpu = gpu_id(location)
 
 
 def prepare(state: WorkerState, make_bench: MakeBench, device: Device) -> float | None:
