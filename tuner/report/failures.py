@@ -9,7 +9,7 @@ from tuner.report.section import Section, counted
 from tuner.storage.schema import FAULTS
 from tuner.tuning.inspection import Inspector
 
-MOST_EXPLAINED = 32  # problems whose rules are asked again
+MOST_EXPLAINED = 5  # of an operation's problems: asking the rules can take a second for one
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
 
@@ -17,7 +17,8 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
 def failures(stored: Stored, inspector: Inspector) -> Section:
     failed = _failed(stored, inspector)
     known = stored.problems[stored.problems.operation.isin(list(inspector.catalogues))]
-    asked = in_turns(known, ["operation", "device"], MOST_EXPLAINED)
+    samples = [in_turns(own, ["device"], MOST_EXPLAINED) for _, own in known.groupby("operation")]
+    asked = pd.concat(samples) if samples else known
     refused = _refused(asked, inspector)
     totals = failed.groupby("status", sort=False).trials.sum()
     listed = ", ".join(f"{count:,} {status}" for status, count in totals.items())
