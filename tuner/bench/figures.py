@@ -27,8 +27,12 @@ class Figure(NamedTuple):
 
 
 def write_figures(path: Path, figures: Iterable[Figure]) -> None:
-    rows = ([as_text(cell) if isinstance(cell, str) else round(cell, 3) for cell in each] for each in figures)
+    rows = ([as_text(cell) if isinstance(cell, str) else _rounded(cell) for cell in each] for each in figures)
     write_text(path, csv_text([Figure._fields, *rows]))
+
+
+def _rounded(value: float) -> float:
+    return value if isinstance(value, int) else float(f"{value:.6g}")
 
 
 def read_figures(path: Path) -> list[Figure]:
