@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-WIDTH, LEFT, LONGEST, ROW = 760, 190, 440, 24
+WIDTH, LEFT, LONGEST, ROW = 790, 190, 440, 24
 OURS, THEIRS = "#2f7ed8", "#a9b1bd"
 
 

@@ -52,7 +52,7 @@ def held_out_share(column: str) -> float:
 
 
 def headline() -> str:
-    configs, seconds, loss = long_list()
+    (configs, seconds, loss), winners = long_list(), beside_triton("winner")
     rows = [
         (
             f"`{name}`",
@@ -71,7 +71,7 @@ def headline() -> str:
     return f"""\
 On an H100, a matmul with {configs} tunes five shapes in {seconds.ours.sum():.0f} s, where `triton.autotune` \
 would take an estimated {round(seconds.peer.sum(), -1):,.0f} s.
-The winners are within {loss:.1%} of the best on average.
+The winners are within {loss:.1%} of the best on average, and {(winners.ours / winners.peer).max() - 1:.0%} at worst.
 
 {table(headings, rows)}
 

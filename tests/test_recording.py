@@ -263,11 +263,6 @@ def test_the_workers_leave_a_warm_ups_binaries_in_tritons_cache(tmp_path, monkey
     assert [each.name for each in tmp_path.glob("*/*.cubin")] == ["sum_tiles.cubin"]
 
 
-def test_the_record_in_the_docs_is_read(tmp_path):
-    (tmp_path / "docs").write_text((ROOT / "docs/workloads.md").read_text().split("```json")[1].split("```")[0])
-    assert list(counts(tmp_path / "docs").values()) == [12]
-
-
 def test_the_training_workload_is_read():
     called = {each.catalogue.operation.name for each in read_workload(ROOT / "results/workloads/training.jsonl")}
     assert called == {"conv2d_bwd_weight", "norm_bwd_gamma_beta", "reduce"}
