@@ -63,9 +63,9 @@ def test_the_commands_run(page, folder, db, monkeypatch):
 
 def test_the_files_in_the_examples_are_read(folder):
     *workloads, space = blocks("docs/formats.md", "csv", "json")
-    for block, count in zip(workloads, (3, 1, 1), strict=True):
+    for block, calls in zip(workloads, ([29, 1, 1], [1], [12]), strict=True):
         (folder / "workload").write_text(block)
-        assert len(read_workload(folder / "workload")) == count
+        assert [each.calls for each in read_workload(folder / "workload")] == calls
     (folder / "space.csv").write_text(space)
     assert list(map(len, read_space(folder / "space.csv"))) == [3]
 
