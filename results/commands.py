@@ -19,13 +19,13 @@ from pathlib import Path
 
 from sqlalchemy import create_engine, insert
 
-from tuner.cli.flags import problem_from_texts
-from tuner.directory import catalogue_named
-from tuner.registry.space import ValidInstances
+from tuner.core.space import ValidInstances
+from tuner.registry import target_named
 from tuner.runtime.devices import default_location, tuning_device
 from tuner.storage import schema
 from tuner.storage.database import Database
 from tuner.tuning.entries import describe
+from tuner.workloads.flags import problem_from_texts
 
 PROBLEMS, TRIALS = 1000, 100
 DEVICE = tuning_device(default_location())
@@ -41,18 +41,18 @@ SHAPES = {
 def fill(path: Path) -> None:
     chance, subjects, trials, winners = random.Random(0), [], [], []
     for name, flags in SHAPES.items():
-        catalogue = catalogue_named(name)
+        target = target_named(name)
         own = [
-            problem_from_texts(catalogue, flags | {"shape": flags["shape"].format(64 * size)})
+            problem_from_texts(target, flags | {"shape": flags["shape"].format(64 * size)})
             for size in range(1, PROBLEMS // len(SHAPES) + 1)
         ]
-        valid = [each for each in chance.sample(ValidInstances(catalogue, own[-1], DEVICE), 1000) if each.config]
+        valid = [each for each in chance.sample(ValidInstances(target, own[-1], DEVICE), 1000) if each.config]
         for problem in own:
-            subjects.append(describe(catalogue, problem, DEVICE))
+            subjects.append(describe(target, problem, DEVICE))
             floor, timed = problem.min_bytes / 3e6, []
             for at, instance in enumerate(chance.sample(valid, TRIALS)):
                 row = {"problem_id": len(subjects), "instance": instance.name}
-                row |= {"fingerprint": catalogue.fingerprints[instance.family], "time_us": None, "reason": None}
+                row |= {"fingerprint": target.fingerprints[instance.family], "time_us": None, "reason": None}
                 if at % 10 == 9:
                     row |= {"status": "compile_error", "reason": "".join(chance.choices(string.ascii_letters, k=400))}
                 else:

@@ -27,20 +27,18 @@ from pathlib import Path
 import numpy as np
 
 from tuner import Instance, Rule
-from tuner.cli.flags import problem_from_texts
-from tuner.cli.workload import read_workload
+from tuner.core.operation import Target
+from tuner.core.problem import problem_key
+from tuner.core.space import Space
+from tuner.csv_files import csv_rows
 from tuner.dispatch.selection import Selector
 from tuner.errors import TuningError
 from tuner.prediction.evidence import FORMAT
 from tuner.prediction.fitting import refit
 from tuner.prediction.similarity import describe_problem
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import problem_key
-from tuner.registry.space import Space
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.search.pool import Pool
 from tuner.search.rounds import Search
-from tuner.sheets import csv_rows
 from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -50,6 +48,8 @@ from tuner.workers.compilers import Compilers
 from tuner.workers.crew import Crew
 from tuner.workers.helper import helper
 from tuner.workers.roster import Roster
+from tuner.workloads.flags import problem_from_texts
+from tuner.workloads.reading import read_workload
 
 HERE = Path(__file__).parent
 COLUMNS = ("part", "operation", "problem", "measure", "value", "instance", "device", "toolchain")
@@ -61,7 +61,7 @@ Row = tuple[str, str, float] | tuple[str, str, float, str]  # a problem's label,
 
 
 def requests_of(path: Path, name: str) -> list[Request]:
-    return [request for request in read_workload(path) if request.catalogue.operation.name == name]
+    return [request for request in read_workload(path) if request.target.operation.name == name]
 
 
 def new_database(arguments: argparse.Namespace, name: str, kind: str, copy_of: str | None = None) -> Path:
@@ -83,12 +83,12 @@ def race(entries: Sequence[tuple[Request, Sequence[Instance]]]) -> Iterator[list
     """For each problem, its instances' times in one final. An instance that is named twice is timed once."""
     with closing(Roster()) as roster:
         crew = Crew(DEVICE, LOCATION, roster, Compilers(roster, len(os.sched_getaffinity(0))))
-        plans = [{each: r.catalogue.plan(r.problem, each, DEVICE) for each in instances} for r, instances in entries]
+        plans = [{each: r.target.plan(r.problem, each, DEVICE) for each in instances} for r, instances in entries]
         pairs = [(r.problem, plan) for (r, _), own in zip(entries, plans, strict=True) for plan in own.values()]
         for binary in [binary for pair in pairs for binary in crew.compilers.compile(*pair, DEVICE)]:
             binary.result()
         for (request, instances), own in zip(entries, plans, strict=True):
-            crew.prepare(request.catalogue.operation, request.problem)
+            crew.prepare(request.target.operation, request.problem)
             for plan in own.values():
                 crew.trial(plan, 60).result()  # verifies it, and loads its binaries before they are captured
             samples = dict(zip(own, crew.final(list(own.values()), 120).result(), strict=True))
@@ -100,14 +100,14 @@ def space(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     request = requests_of(arguments.shapes, name)[0]
     parameters = {letter: tuple(2**n for n in range(10)) for letter in "abcdef"}
     rule = Rule(name="all", check=lambda problem, config, device: None if sum(config.values()) % 7 else "a: refused")
-    worst = replace(request.catalogue.operation.families[0], parameters=parameters, rules=[rule], preferences=())
-    cases = {request.problem.label: request.catalogue}
+    worst = replace(request.target.operation.families[0], parameters=parameters, rules=[rule], preferences=())
+    cases = {request.problem.label: request.target}
     if name == "reduce":  # any one operation will do to hold it
-        cases["one rule over a million"] = Catalogue(replace(request.catalogue.operation, families=[worst]))
-    for label, catalogue in cases.items():
+        cases["one rule over a million"] = Target(replace(request.target.operation, families=[worst]))
+    for label, target in cases.items():
         start, pools, combinations = time.perf_counter(), [], 0
-        for family in catalogue.operation.families:
-            valid = Space(catalogue, family.name, request.problem, DEVICE)
+        for family in target.operation.families:
+            valid = Space(target, family.name, request.problem, DEVICE)
             valid.narrow()
             combinations += valid.combinations
             if valid.size:
@@ -138,7 +138,7 @@ def exhaustive(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     """It goes on from the trials of `cold`, so only the rest are run. The two winners then meet in a final."""
     requests = requests_of(arguments.shapes, name)[:SHAPES]
     database = Database(str(arguments.folder / f"{name}.cold.db"))
-    ours = [Selector(each.catalogue).select(each.problem, DEVICE, database) for each in requests]
+    ours = [Selector(each.target).select(each.problem, DEVICE, database) for each in requests]
     if any(each.source != "tuned" for each in ours):
         raise SystemExit(f"{name}: run the part `cold` first")
     best = tuned(requests, new_database(arguments, name, "exhaustive", "cold"), sampler="exhaustive")
@@ -146,7 +146,7 @@ def exhaustive(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     for request, own, each in zip(requests, ours, best, strict=True):
         # Not its stored winner, which would stay ours unless another led by more than the noise.
         final = {trial.instance: trial.time_us or math.inf for trial in each.trials if trial.stage == "final"}
-        entries.append((request, (own.instance, request.catalogue.resolve(min(final, key=final.__getitem__)))))
+        entries.append((request, (own.instance, request.target.resolve(min(final, key=final.__getitem__)))))
     for (found, optimum), (request, (_, fastest)), each in zip(race(entries), entries, best, strict=True):
         yield request.problem.label, "trials", each.summary()["trials"], fastest.name
         yield request.problem.label, "share", optimum / found
@@ -159,11 +159,11 @@ def predict(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     training = [each for each in requests if each not in held_out]
     for request, each in zip(training, tuned(training, path), strict=True):
         yield request.problem.label, "tune_s", each.seconds, each.instance.name
-    catalogue = requests[0].catalogue
-    guesses = [Selector(catalogue).select(each.problem, DEVICE, Database(str(path))) for each in held_out]
+    target = requests[0].target
+    guesses = [Selector(target).select(each.problem, DEVICE, Database(str(path))) for each in held_out]
     winners = tuned(held_out, new_database(arguments, name, "held_out", "trained"))
     entries = [
-        (request, (winner.instance, guess.instance, catalogue.default(request.problem, DEVICE)))
+        (request, (winner.instance, guess.instance, target.default(request.problem, DEVICE)))
         for request, winner, guess in zip(held_out, winners, guesses, strict=True)
     ]
     for (best, predicted, default), request, guess in zip(race(entries), held_out, guesses, strict=True):
@@ -187,9 +187,9 @@ def misses(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
 
 def pad(path: Path, requests: Sequence[Request], count: int) -> None:
     """Store `count` problems in all: the tuned ones again, with up to twice the rows, and their finals as trials."""
-    catalogue, choose = requests[0].catalogue, random.Random(0)
+    target, choose = requests[0].target, random.Random(0)
     by_key = {problem_key(each.problem): each.problem for each in requests}
-    families = {key: catalogue.default(problem, DEVICE).family for key, problem in by_key.items()}
+    families = {key: target.default(problem, DEVICE).family for key, problem in by_key.items()}
     with closing(sqlite3.connect(path)) as connection, connection:
         originals = connection.execute("select id, problem from problems").fetchall()
         keys = {key for _, key in originals}
@@ -197,7 +197,7 @@ def pad(path: Path, requests: Sequence[Request], count: int) -> None:
             source, like = choose.choice(originals)
             (rows, columns), dims = by_key[like].x.shape, str(by_key[like].dims[0])
             shape = f"{choose.randint(rows // 2 + 1, 2 * rows)}x{columns}"
-            problem = problem_from_texts(catalogue, {"shape": shape, "dims": dims, "dtype": "bf16"})
+            problem = problem_from_texts(target, {"shape": shape, "dims": dims, "dtype": "bf16"})
             if (key := problem_key(problem)) not in keys:
                 keys.add(key)
                 row = copy_rows(connection, "problems", f"id = {source}", id=None, problem=key, label=problem.label)
@@ -206,7 +206,7 @@ def pad(path: Path, requests: Sequence[Request], count: int) -> None:
                 copy_rows(connection, "winners", own, problem_id=row)
                 copy_rows(connection, "trials", f"{own} and stage = 'final'", id=None, problem_id=row)
                 copy_rows(connection, "evidence", own, problem_id=row, revision=row, features=features, format=FORMAT)
-    refit(Database(str(path)), catalogue, DEVICE)
+    refit(Database(str(path)), target, DEVICE)
 
 
 def copy_rows(connection: sqlite3.Connection, table: str, where: str, **changes: object) -> int | None:
@@ -250,7 +250,7 @@ def main() -> None:
             writer.writerow(COLUMNS)
         for part in (part for part in PARTS if part in arguments.parts):
             shapes = arguments.shapes if part in ("space", "cold", "exhaustive") else arguments.prediction_shapes
-            for name in dict.fromkeys(request.catalogue.operation.name for request in read_workload(shapes)):
+            for name in dict.fromkeys(request.target.operation.name for request in read_workload(shapes)):
                 if name in (arguments.only or [name]):
                     # An operation's parts share a compile cache, which `cold` empties.
                     os.environ["TRITON_CACHE_DIR"] = f"{tempfile.gettempdir()}/tuner-search-{os.getuid()}/{name}"

@@ -20,10 +20,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.cli.workload import read_workload
-from tuner.directory import catalogues
 from tuner.dispatch.selection import Selector
 from tuner.errors import TuningError
+from tuner.registry import targets
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.storage.database import Database
 from tuner.storage.table import Table, read_table
@@ -36,6 +35,7 @@ from tuner.tuning.run import Request, tune
 from tuner.tuning.shipped import SWITCH, serves
 from tuner.tuning.shipping import export_table
 from tuner.workers.helper import helper
+from tuner.workloads.reading import read_workload
 
 WORKLOADS = Path(__file__).parent / "workloads"
 COLUMNS = (
@@ -58,7 +58,7 @@ def by_operation(arguments: argparse.Namespace) -> dict[str, list[Request]]:
     requests: dict[str, dict[object, Request]] = {}
     for path in (*arguments.workloads, own):
         for each in read_workload(path):
-            requests.setdefault(each.catalogue.operation.name, {}).setdefault(each.problem, each)
+            requests.setdefault(each.target.operation.name, {}).setdefault(each.problem, each)
     return {name: list(own.values()) for name, own in requests.items()}
 
 
@@ -67,7 +67,7 @@ def database_in(scratch: Path, name: str) -> Database:
 
 
 def is_tuned(request: Request, database: Database) -> bool:
-    subject, current = describe(request.catalogue, request.problem, DEVICE), request.catalogue.fingerprints.values()
+    subject, current = describe(request.target, request.problem, DEVICE), request.target.fingerprints.values()
     return any(
         each.toolchain == subject.toolchain and won.fingerprint in current for each, won in database.winners(subject)
     )
@@ -123,7 +123,7 @@ def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callabl
 
 def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
     os.environ[SWITCH] = ""
-    requests, inspector = by_operation(arguments), Inspector(catalogues())
+    requests, inspector = by_operation(arguments), Inspector(targets())
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in requests:
         if (path := arguments.folder / f"{name}.json").exists():
@@ -133,7 +133,7 @@ def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
     def save(name: str) -> None:
         database, path = database_in(scratch, name), arguments.folder / f"{name}.json"
         try:
-            learn(database, requests[name][0].catalogue, DEVICE)
+            learn(database, requests[name][0].target, DEVICE)
             table, left_out = export_table(database, path, inspector)
         except Exception as error:  # the other operations go on
             return say(f"{name} is not saved: {error!r}")
@@ -149,7 +149,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     os.environ[SWITCH] = str(arguments.folder.absolute().parent)
     requests, picks = by_operation(arguments), {}
     for own in requests.values():
-        selector, empty = Selector(own[0].catalogue), database_in(scratch, "empty")
+        selector, empty = Selector(own[0].target), database_in(scratch, "empty")
         for request in own:
             start = time.perf_counter()
             picks[request] = selector.select(request.problem, DEVICE, empty), 1e3 * (time.perf_counter() - start)
@@ -159,15 +159,13 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     tune_each(list(requests), scratch, arguments.seconds or 95, lambda name: None)
     rematches = {}
     for request, (pick, _) in picks.items():
-        database = database_in(scratch, request.catalogue.operation.name)
-        winners = database.winners(describe(request.catalogue, request.problem, DEVICE))
+        database = database_in(scratch, request.target.operation.name)
+        winners = database.winners(describe(request.target, request.problem, DEVICE))
         if pick.source == "shipped" or not winners:
             say(f"{request.problem.label} is left out: it {'is in the table' if winners else 'was not tuned'}")
         else:
             winner = winners[0][1]
-            rematches[request] = Rematch(
-                request.catalogue, request.problem, winner, {pick.instance.name: winner.time_us}
-            )
+            rematches[request] = Rematch(request.target, request.problem, winner, {pick.instance.name: winner.time_us})
     shares: dict[str, list[float]] = {}
     with arguments.out.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
@@ -175,7 +173,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
         results = hold_rematches(list(rematches.values()), DEVICE, LOCATION, TIMEOUT_SECONDS)
         for result, (request, rematch) in zip(results, rematches.items(), strict=True):
             (pick, select_ms), name, label = picks[request], result.subject.operation, request.problem.label
-            names = pick.instance.name, rematch.holder.instance, request.catalogue.default(request.problem, DEVICE).name
+            names = pick.instance.name, rematch.holder.instance, request.target.default(request.problem, DEVICE).name
             picked, tuned, default = map(result.times.get, names)
             if not (picked and tuned and default):
                 say(f"{label} is left out: {[each for each in result.trials if each.reason] or result.error}")

@@ -40,15 +40,15 @@ def preloaded_workers():
     from tuner.workers import helper
 
     if not torch.cuda.is_available():
-        modules = "triton.experimental.gluon, tuner.measure.call_bench, tuner.instances.norm_bwd_gamma_beta"
+        modules = "triton.experimental.gluon, tuner.measure.call_bench, tuner.instances.norm_bwd_gamma_beta.operation"
         helper._START = helper._START.replace("from tuner", f"import {modules}; from tuner")
 
 
 @pytest.fixture(autouse=True)
 def brief_finals(monkeypatch):
     """The interpreter has no races, so a finalist's kernels run once more there, and not for a whole second."""
+    from tuner.core.plan import Plan
     from tuner.measure.bench import Bench
-    from tuner.registry.plan import Plan
     from tuner.workers.crew import Crew
 
     in_full = Crew.look_for_races

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.schema import CaseKey, Trial, Winner
 
 CEILING = 2e12
 
@@ -15,7 +15,7 @@ def store(db, operation="kernel", label="n=8", trials=(), *, time_us=None, winne
     The fastest wins, unless `time_us` gives a winner with no trials. `winner` changes its other fields.
     """
     usual = {"problem": label, "device": "GPU", "toolchain": "triton 1", "flops": 4e6, "min_bytes": 2_000_000}
-    subject, database = Subject(operation=operation, label=label, **usual | about), Database(str(db))
+    subject, database = CaseKey(operation=operation, label=label, **usual | about), Database(str(db))
     database.begin([subject])
     times = {"config:BLOCK=1": time_us} if time_us else {}
     for at, (instance, *outcome) in enumerate(trials, 1):

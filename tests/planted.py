@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 import tuner
-from tuner.instances.norm_bwd_gamma_beta import NormProblem, eager, reference
-from tuner.registry.plan import TorchPlan
+from tuner.core.plan import TorchPlan
+from tuner.instances.norm_bwd_gamma_beta.operation import NormProblem, eager, reference
 
 
 @triton.jit

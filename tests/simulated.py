@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from tuner import Device
+from tuner.core.plan import TorchPlan
+from tuner.core.tensors import stored_bytes
 from tuner.dispatch.selection import Selector
 from tuner.prediction.plans import compiled_form
-from tuner.registry.plan import TorchPlan
-from tuner.registry.tensors import stored_bytes
 from tuner.storage.database import Database
 from tuner.tuning import run
 from tuner.tuning.options import Options
@@ -67,14 +67,14 @@ class Lab:
         monkeypatch.setattr(run, "tuning_device", lambda location: self._devices[location.index or 0])
         monkeypatch.setattr(run, "check_size", lambda *_: None)
 
-    def tune(self, catalogue, *problems, calls=None, devices=(GPU,), **options):
+    def tune(self, target, *problems, calls=None, devices=(GPU,), **options):
         self.timed, self.binaries, self._devices = [], set(), devices
-        requests = [run.Request(catalogue, *each) for each in zip(problems, calls or [1] * len(problems), strict=True)]
+        requests = [run.Request(target, *each) for each in zip(problems, calls or [1] * len(problems), strict=True)]
         locations = [torch.device("cuda", at) for at in range(len(devices))]
         return run.tune(requests, locations, self.database, Options(**{"seed": 0} | options), quiet=True)
 
-    def select(self, catalogue, problem, device=GPU):
-        return Selector(catalogue).select(problem, device, self.database)
+    def select(self, target, problem, device=GPU):
+        return Selector(target).select(problem, device, self.database)
 
     def compile(self, problem, plan, device):
         self.binaries.update(map(compiled_form, getattr(plan, "launches", ())))

@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 
 from tuner import Device
-from tuner.cli.flags import problem_from_texts
-from tuner.directory import catalogue_named
+from tuner.core.space import ValidInstances
 from tuner.measure.verifier import Verifier
-from tuner.registry.space import ValidInstances
+from tuner.registry import target_named
 from tuner.runtime.devices import default_location, running_device
 from tuner.runtime.executable import bind, nonempty_launches, plan_specs
 from tuner.runtime.triton_api import Binary
 from tuner.workers.helper import helper
 from tuner.workers.worker import Worker
+from tuner.workloads.flags import problem_from_texts
 
 ROOT = Path(__file__).parents[1]
 LOCATION = default_location()
@@ -28,12 +28,12 @@ DEVICE = running_device(LOCATION)
 ON_GPU = DEVICE.is_gpu
 H100 = Device(name="H100", backend="cuda", arch=90, processors=132)
 MI300 = Device(name="MI300", backend="hip", arch="gfx942", processors=304, warp_size=64)
-NORM, REDUCE, TRANSFER = map(catalogue_named, ("norm_bwd_gamma_beta", "reduce", "transfer"))
-DISTANCE, CONV = map(catalogue_named, ("pairwise_distance", "conv2d_bwd_weight"))
+NORM, REDUCE, TRANSFER = map(target_named, ("norm_bwd_gamma_beta", "reduce", "transfer"))
+DISTANCE, CONV = map(target_named, ("pairwise_distance", "conv2d_bwd_weight"))
 
 
-def problem(catalogue, **flags):
-    return problem_from_texts(catalogue, flags)
+def problem(target, **flags):
+    return problem_from_texts(target, flags)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -64,10 +64,10 @@ def covering_sample(instances, count=None, seed=0):
     return chosen
 
 
-def family_defaults(catalogue, problem):
+def family_defaults(target, problem):
     """The default of each Triton family that can run the problem here."""
-    defaults = (family.instance(family.default(problem, DEVICE)) for family in catalogue.operation.families)
-    return [each for each in defaults if not catalogue.refusal(problem, each, DEVICE)]
+    defaults = (family.instance(family.default(problem, DEVICE)) for family in target.operation.families)
+    return [each for each in defaults if not target.refusal(problem, each, DEVICE)]
 
 
 def interpretable(instances):
@@ -80,20 +80,20 @@ def interpretable(instances):
     return [each for each in small if each.config.get("waves", 0) <= 3]
 
 
-def _programs(catalogue, problem, instance):
-    return sum(math.prod(launch.grid) for launch in catalogue.plan(problem, instance, DEVICE).launches)
+def _programs(target, problem, instance):
+    return sum(math.prod(launch.grid) for launch in target.plan(problem, instance, DEVICE).launches)
 
 
-def verify_sample(catalogue, problem, count=None):
+def verify_sample(target, problem, count=None):
     """Put the default and a sample of the valid instances through the tuner's own verification."""
-    verifier = Verifier(catalogue.operation, problem, LOCATION)
-    valid = interpretable(ValidInstances(catalogue, problem, DEVICE))
+    verifier = Verifier(target.operation, problem, LOCATION)
+    valid = interpretable(ValidInstances(target, problem, DEVICE))
     if not ON_GPU:  # the interpreter runs the programs one by one
-        valid = [each for each in valid[:: len(valid) // 200 + 1] if _programs(catalogue, problem, each) <= 6]
+        valid = [each for each in valid[:: len(valid) // 200 + 1] if _programs(target, problem, each) <= 6]
     sample = covering_sample(valid, count)
-    for instance in (catalogue.default(problem, DEVICE), *sample):
+    for instance in (target.default(problem, DEVICE), *sample):
         try:
-            verifier.verify(bind(problem, catalogue.plan(problem, instance, DEVICE), DEVICE, LOCATION))
+            verifier.verify(bind(problem, target.plan(problem, instance, DEVICE), DEVICE, LOCATION))
         except Exception as error:
             error.add_note(instance.name)
             raise
@@ -123,10 +123,10 @@ def stop_compiling_worker():
         _compiling_worker().stop()
 
 
-def compile_instance(catalogue, problem, instance, device=H100, *, launches=slice(None)):
+def compile_instance(target, problem, instance, device=H100, *, launches=slice(None)):
     """The compiled forms of each launch, or of a slice of them."""
-    assert catalogue.refusal(problem, instance, device) is None
-    plan = catalogue.plan(problem, instance, device)
+    assert target.refusal(problem, instance, device) is None
+    plan = target.plan(problem, instance, device)
     specs = plan_specs(problem, plan)
     return [in_compiling_worker(_assembly, each, specs, device) for each in nonempty_launches(plan)[launches]]
 

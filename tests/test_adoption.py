@@ -10,9 +10,9 @@ import triton
 from support import ON_GPU, ROOT, output_of, python
 from user_kernels import blocks, launch, trials, vector
 
-from tuner import directory
+from tuner import registry
 from tuner.cli.main import main
-from tuner.decorator import patching
+from tuner.targets.kernel import patching
 
 # No main guard, and nothing in it knows of the tuner. Its second config makes an illegal access.
 SCRIPT = """
@@ -110,7 +110,7 @@ def test_run_names_what_is_missing(words, cause, capsys, monkeypatch):
 
 def test_the_matmul_example_runs(db, capsys, monkeypatch):
     if not ON_GPU:  # the interpreter would take minutes over the full search
-        monkeypatch.setattr("tuner.decorator.tuning._PANEL", 5)
+        monkeypatch.setattr("tuner.targets.kernel.tuning._PANEL", 5)
         monkeypatch.setattr("tuner.tuning.options.INTERPRETER_TRIALS", 6)
     names = runpy.run_path(str(ROOT / "examples/matmul.py"), run_name="__main__")
     assert len(names["CONFIGS"]) > 1000 and "BLOCK_M" in capsys.readouterr().out
@@ -120,9 +120,9 @@ def test_the_matmul_example_runs(db, capsys, monkeypatch):
 @pytest.fixture
 def own_directory(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    directory.dispatchers.cache_clear()
+    registry.dispatchers.cache_clear()
     yield
-    directory.dispatchers.cache_clear()
+    registry.dispatchers.cache_clear()
 
 
 def test_an_imported_operation_gets_the_commands_and_dispatch(own_directory, capsys):

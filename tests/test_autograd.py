@@ -9,8 +9,8 @@ from torch.nn import functional
 from user_kernels import doubled
 
 from tuner import ArgumentError, ops
-from tuner.instances.reduce import KINDS
-from tuner.instances.transfer import FUNCTIONS
+from tuner.instances.reduce.operation import KINDS
+from tuner.instances.transfer.operation import FUNCTIONS
 
 
 def leaf(*shape, dtype=torch.float64):

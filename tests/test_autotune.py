@@ -31,7 +31,7 @@ from user_kernels import (
 
 import tuner
 from tuner.cli.main import main
-from tuner.decorator import autotuned, launcher, tuning
+from tuner.targets.kernel import autotuned, launcher, tuning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

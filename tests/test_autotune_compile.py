@@ -11,10 +11,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, tuned, vector
 
 import tuner
-from tuner.decorator import patching
-from tuner.decorator.choosing import choose
-from tuner.decorator.kernel import Kernel
-from tuner.registry.device import INTERPRETER
+from tuner.core.device import INTERPRETER
+from tuner.targets.kernel import patching
+from tuner.targets.kernel.choosing import choose
+from tuner.targets.kernel.kernel import Kernel
 
 
 @pytest.fixture(autouse=True)

@@ -33,8 +33,8 @@ from user_kernels import (
 )
 
 import tuner
-from tuner.decorator import room
 from tuner.measure import snapshot
+from tuner.targets.kernel import room
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

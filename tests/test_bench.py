@@ -11,11 +11,11 @@ from support import CONV, DISTANCE, LOCATION, NORM, ON_GPU, REDUCE, ROOT, TRANSF
 from tuner import ArgumentError
 from tuner.bench import timing
 from tuner.bench.figures import overview, read_figures
-from tuner.bench.peers import as_passed, plain_expression
 from tuner.cli.bench import SHAPES
-from tuner.cli.workload import read_workload
+from tuner.core.operation import as_tuple
+from tuner.instances.peers import as_passed, plain_expression
 from tuner.measure.compare import mismatch
-from tuner.registry.operation import as_tuple
+from tuner.workloads.reading import read_workload
 
 CLEAN = """operation,problem,implementation,measure,value,instance,device,toolchain
 ,read,ceiling,gb_per_s,3000,,GPU,t
@@ -65,7 +65,7 @@ def test_it_times_each_side_and_its_file_goes_into_the_report(tuner, db, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("catalogue", "flags"),
+    ("target", "flags"),
     [
         (NORM, {"shape": "2x3x4x5", "dims": "0,3", "stats_shape": "2x3x1x1", "dtype": "bf16"}),
         *((REDUCE, {"shape": "3x4x5", "dims": "0,2", "kind": kind}) for kind in ("sum", "mean", "min", "max")),
@@ -74,17 +74,17 @@ def test_it_times_each_side_and_its_file_goes_into_the_report(tuner, db, tmp_pat
         *((DISTANCE, {"shape": "3x4x5", "metric": name}) for name in ("l1", "euclidean", "chebyshev", "hamming")),
     ],
 )
-def test_what_torch_compile_is_given_computes_the_operation(catalogue, flags):
-    own = problem(catalogue, **flags)
+def test_what_torch_compile_is_given_computes_the_operation(target, flags):
+    own = problem(target, **flags)
     inputs = own.make_inputs(LOCATION)
     actual = as_tuple(plain_expression(own)(*as_passed(own, inputs)))[-1]
-    assert mismatch(actual, as_tuple(catalogue.operation.reference(own, **inputs))[-1], exact=False) is None
+    assert mismatch(actual, as_tuple(target.operation.reference(own, **inputs))[-1], exact=False) is None
     assert actual.is_contiguous() and actual.dtype == list(own.outputs.values())[-1].dtype
 
 
 def test_the_recorded_figures_are_of_the_benchmarks_own_shapes():
     requests = read_workload(SHAPES)
-    assert {each.catalogue for each in requests} == {NORM, REDUCE, TRANSFER, DISTANCE, CONV}
+    assert {each.target for each in requests} == {NORM, REDUCE, TRANSFER, DISTANCE, CONV}
     recorded = overview(read_figures(ROOT / "results/h100.csv"))
     assert [row["problem"] for row in recorded] == [each.problem.label for each in requests]
 

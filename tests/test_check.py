@@ -65,7 +65,7 @@ def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, lab, db
     assert verdicts(run.json("check")) == [("current", None)] * 2
     selections = [lab.select(REDUCE, each) for each in (FIRST, SECOND)]
     assert [(each.instance, each.source, each.stale) for each in selections] == [(w, "tuned", False) for w in winners]
-    evidence = evidence_of(lab.database, lab.database.evidence.witnesses("reduce", FORMAT))
+    evidence = evidence_of(lab.database, lab.database.evidence.tuned_cases("reduce", FORMAT))
     assert [len(each.outcomes) >= 24 for each in evidence] == [True] * 3
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 from commanding import Terminal
 
-from tuner import directory
+from tuner import registry
 from tuner.cli.main import main
 from tuner.storage.database import Database
 
@@ -34,8 +34,8 @@ def workload(tmp_path):
 def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workload, tmp_path, monkeypatch, capsys):
     (tmp_path / "own_operations.py").write_text(OWN)
     monkeypatch.setattr("sys.path", list(sys.path))
-    known = directory.dispatchers().copy()
-    monkeypatch.setattr(directory, "dispatchers", lambda: known)
+    known = registry.dispatchers().copy()
+    monkeypatch.setattr(registry, "dispatchers", lambda: known)
     workload.write_text(workload.read_text() + "own_reduce,4x8,1\n")
     add_trial, stored, said = Database.add_trial, [], []
 
@@ -56,7 +56,7 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
     database = Database(str(db))
     assert len(database.winners()) == 2
     for subject, _ in database.winners():
-        trials = database.history(subject, list(directory.catalogues()["reduce"].fingerprints.values())).trials
+        trials = database.history(subject, list(registry.targets()["reduce"].fingerprints.values())).trials
         assert trials == [trial for each, trial in stored if each == subject]
         assert len({trial.instance for trial in trials if trial.stage == "search"}) == 3
 

@@ -19,14 +19,14 @@ from support import (
     problem,
 )
 
-from tuner.instances.norm_bwd_gamma_beta import NormProblem
-from tuner.registry.space import ValidInstances
+from tuner.core.space import ValidInstances
+from tuner.instances.norm_bwd_gamma_beta.operation import NormProblem
 from tuner.runtime.executable import plan_specs
 from tuner.runtime.triton_api import Binary
 
 
-def compile_launch(catalogue, each, instance, at=0):
-    [kernel] = compile_instance(catalogue, each, instance, launches=slice(at, at + 1))
+def compile_launch(target, each, instance, at=0):
+    [kernel] = compile_instance(target, each, instance, launches=slice(at, at + 1))
     return kernel
 
 
@@ -107,9 +107,9 @@ def test_each_strategy_has_its_own_arithmetic():
     assert counts["no_carry"][0] == 1
 
 
-def sample(catalogue, family, count, **flags):
-    each = problem(catalogue, **flags)
-    instances = [instance for instance in ValidInstances(catalogue, each, H100)[::7] if instance.family == family]
+def sample(target, family, count, **flags):
+    each = problem(target, **flags)
+    instances = [instance for instance in ValidInstances(target, each, H100)[::7] if instance.family == family]
     return [
         pytest.param(each, instance, id=f"{family}-{at}")
         for at, instance in enumerate(covering_sample(instances, count))
@@ -198,15 +198,15 @@ def test_a_depthwise_window_is_loaded_once_and_stays_in_registers():
 
 
 @pytest.mark.parametrize(
-    ("catalogue", "flags"), [(REDUCE, {"shape": "65536x64", "dims": "0"}), (DISTANCE, {"shape": "64x64x4096"})]
+    ("target", "flags"), [(REDUCE, {"shape": "65536x64", "dims": "0"}), (DISTANCE, {"shape": "64x64x4096"})]
 )
-def test_the_launch_that_combines_splits_compiles(catalogue, flags):
-    each = problem(catalogue, **flags)
-    assert compile_launch(catalogue, each, catalogue.default(each, H100), 1)["cubin"]
+def test_the_launch_that_combines_splits_compiles(target, flags):
+    each = problem(target, **flags)
+    assert compile_launch(target, each, target.default(each, H100), 1)["cubin"]
 
 
 @pytest.mark.parametrize(
-    ("catalogue", "flags"),
+    ("target", "flags"),
     [
         (DISTANCE, {"shape": "512x512x64", "metric": "minkowski", "p": "3"}),
         (CONV, {"shape": "8x3x64x64", "weight_shape": "64x3x3x3", "padding": "1"}),
@@ -217,9 +217,9 @@ def test_the_launch_that_combines_splits_compiles(catalogue, flags):
         (TRANSFER, {"shape": "512x3", "permute": "1,0"}),
     ],
 )
-def test_the_default_compiles_for_amd(catalogue, flags):
-    each = problem(catalogue, dtype="bf16", **flags)
-    kernels = compile_instance(catalogue, each, catalogue.default(each, MI300), MI300)
+def test_the_default_compiles_for_amd(target, flags):
+    each = problem(target, dtype="bf16", **flags)
+    kernels = compile_instance(target, each, target.default(each, MI300), MI300)
     assert kernels and all("gfx942" in kernel["amdgcn"] for kernel in kernels)
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CONV, DISTANCE, H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
 
-from tuner.directory import catalogues
-from tuner.registry.device import INTERPRETER
-from tuner.registry.space import Space
+from tuner.core.device import INTERPRETER
+from tuner.core.space import Space
+from tuner.registry import targets
 
 # Small and ragged problems, which are run, and larger ones, which only the rules and plans see.
 SMALL = {
@@ -91,28 +91,28 @@ LARGE = {
         {"shape": "7"},
     ],
 }
-FAMILIES = [(each, family) for each in catalogues().values() for family in each.operation.families]
+FAMILIES = [(each, family) for each in targets().values() for family in each.operation.families]
 every_family = pytest.mark.parametrize(
-    ("catalogue", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
+    ("target", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
 )
 
 
-def problems(catalogue):
-    name = catalogue.operation.name
-    return [problem(catalogue, **flags) for flags in SMALL[name] + LARGE[name]]
+def problems(target):
+    name = target.operation.name
+    return [problem(target, **flags) for flags in SMALL[name] + LARGE[name]]
 
 
 @functools.cache
-def space_of(catalogue, family, each):
+def space_of(target, family, each):
     """Four tests ask for each, and none narrows it."""
-    return Space(catalogue, family, each, H100)
+    return Space(target, family, each, H100)
 
 
-@pytest.mark.parametrize("catalogue", catalogues().values(), ids=catalogues())
-def test_the_default_is_a_valid_triton_instance(catalogue):
-    for each in problems(catalogue):
-        default = catalogue.default(each, H100)
-        assert default.family != "torch" and space_of(catalogue, default.family, each).holds(default)
+@pytest.mark.parametrize("target", targets().values(), ids=targets())
+def test_the_default_is_a_valid_triton_instance(target):
+    for each in problems(target):
+        default = target.default(each, H100)
+        assert default.family != "torch" and space_of(target, default.family, each).holds(default)
 
 
 @settings(max_examples=300)
@@ -123,14 +123,14 @@ def test_every_shape_has_a_triton_default(data):
     order = data.draw(st.permutations(range(len(shape))))
     dims = order[: data.draw(st.integers(1, len(shape)))]
     dtypes = st.sampled_from(["int8", "bf16", "fp32", "fp64"])
-    for catalogue, flags in (
+    for target, flags in (
         (NORM, {"dims": dims, "dtype": data.draw(st.sampled_from(["bf16", "fp32"]))}),
         (REDUCE, {"dims": dims, "dtype": data.draw(dtypes)}),
         (TRANSFER, {"permute": order, "dtype": data.draw(dtypes), "out_dtype": data.draw(dtypes)}),
     ):
-        each = problem(catalogue, shape=str(shape), **{name: str(value) for name, value in flags.items()})
+        each = problem(target, shape=str(shape), **{name: str(value) for name, value in flags.items()})
         for device in (H100, MI300):
-            assert catalogue.plan(each, catalogue.default(each, device), device).launches
+            assert target.plan(each, target.default(each, device), device).launches
 
 
 @settings(max_examples=150)
@@ -155,39 +155,39 @@ def test_every_distance_and_convolution_has_a_triton_default(data):
         "shape": shape(*(draw(0, 1, 3, 32, 1021, 48000) for _ in "mnk")),
         "layout": draw("row_major", "column_major"),
     }
-    gradient = catalogues()["pairwise_distance_bwd"], distance | {"wrt": draw("a", "b")}
-    for catalogue, flags in ((CONV, convolution), (DISTANCE, distance), gradient):
-        each = problem(catalogue, dtype=dtype, **flags)
+    gradient = targets()["pairwise_distance_bwd"], distance | {"wrt": draw("a", "b")}
+    for target, flags in ((CONV, convolution), (DISTANCE, distance), gradient):
+        each = problem(target, dtype=dtype, **flags)
         for device in (H100, MI300):
-            assert catalogue.plan(each, catalogue.default(each, device), device).launches
+            assert target.plan(each, target.default(each, device), device).launches
 
 
 @every_family
-def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(catalogue, family):
-    for each in problems(catalogue):
-        space = space_of(catalogue, family.name, each)
+def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(target, family):
+    for each in problems(target):
+        space = space_of(target, family.name, each)
         assert not space.size or space.holds(family.instance(family.default(each, H100))), each.label
 
 
-@pytest.mark.parametrize(("name", "flags"), [(name, flags) for name in catalogues() for flags in SMALL[name]], ids=str)
+@pytest.mark.parametrize(("name", "flags"), [(name, flags) for name in targets() for flags in SMALL[name]], ids=str)
 def test_sampled_instances_match_the_reference(name, flags):
-    assert verify_sample(catalogues()[name], problem(catalogues()[name], **flags), None if ON_GPU else 2)
+    assert verify_sample(targets()[name], problem(targets()[name], **flags), None if ON_GPU else 2)
 
 
 @every_family
-def test_each_rule_refuses_something_and_says_what(catalogue, family):
-    spaces = [space_of(catalogue, family.name, each) for each in problems(catalogue)]
-    spaces.append(Space(catalogue, family.name, problems(catalogue)[0], INTERPRETER))
+def test_each_rule_refuses_something_and_says_what(target, family):
+    spaces = [space_of(target, family.name, each) for each in problems(target)]
+    spaces.append(Space(target, family.name, problems(target)[0], INTERPRETER))
     refused = [item for space in spaces for item in space.refused]
     assert {item.rule for item in refused if item.count} == {rule.name for rule in family.rules}
     assert all(": " in item.example for item in refused if item.count)
 
 
 @every_family
-def test_each_parameter_changes_the_plan(catalogue, family):
+def test_each_parameter_changes_the_plan(target, family):
     changing = set()
-    for each in problems(catalogue):
-        space = space_of(catalogue, family.name, each)
+    for each in problems(target):
+        space = space_of(target, family.name, each)
         for at in random.Random(0).sample(range(space.size), min(space.size, 10)):
             config = space.at(at).config
             plan = family.plan(each, config, H100)

@@ -7,9 +7,9 @@ from torch.nn.grad import conv2d_weight
 from views import FLOATS, views
 
 from tuner import ArgumentError, NotTunedError, configure, ops
+from tuner.core.problem import problem_key
+from tuner.core.space import Space
 from tuner.instances.conv2d_bwd_weight.problem import ConvProblem, eager, reference
-from tuner.registry.problem import problem_key
-from tuner.registry.space import Space
 
 FORMATS = torch.contiguous_format, torch.channels_last
 

@@ -19,10 +19,10 @@ from support import ROOT, output_of, python
 
 from tuner import DatabaseError
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.schema import CaseKey, Trial, Winner
 from tuner.storage.table import read_table
 
-SUBJECT = Subject(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
+SUBJECT = CaseKey(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
 TRIAL = Trial(stage="search", instance="f:a=1", fingerprint="code", status="ok", time_us=2.0)
 WINNER = Winner(
     fingerprint="code",
@@ -145,7 +145,7 @@ def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writ
         assert database.winners() == database.find(SUBJECT).winners == [(SUBJECT, WINNER)]
         assert database.find(replace(SUBJECT, problem="[]")).winners == []
         assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
-        assert [each.features for each in database.evidence.witnesses("op", 1)] == ["{}"] * (version - 1)
+        assert [each.features for each in database.evidence.tuned_cases("op", 1)] == ["{}"] * (version - 1)
         assert (database.evidence.predictor("op", "gpu") is None) == (version == 1)
         assert migrated or db.read_bytes() == before
         database.begin([SUBJECT])
@@ -158,7 +158,7 @@ def test_a_predictor_gives_way_only_to_one_that_has_seen_as_much(target):
     store = filled(target).evidence
     for features, revision in (("{}", 1), ("{}", 1), ('{"a": 1}', 2)):
         store.add(SUBJECT, 1, features, "[]")
-        assert [each.revision for each in store.witnesses("op", 1)] == [revision]
+        assert [each.revision for each in store.tuned_cases("op", 1)] == [revision]
     for revision, arrays, kept in ((2, b"new", b"new"), (1, b"old", b"new"), (2, b"again", b"again")):
         store.set_predictor("op", "gpu", 1, revision, arrays)
         assert store.predictor("op", "gpu").arrays == kept
@@ -314,4 +314,4 @@ def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_
     for database in databases:
         assert sorted(int(trial.instance) for trial in database.history(SUBJECT, ["code"]).trials) == list(range(16))
         assert sorted(int(subject.problem) for subject, _ in database.winners()) == list(range(16))
-        assert [each.revision for each in database.evidence.witnesses("op", 1)] == list(range(16, 0, -1))
+        assert [each.revision for each in database.evidence.tuned_cases("op", 1)] == list(range(16, 0, -1))

@@ -11,10 +11,10 @@ from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_argu
 
 import tuner
 from tuner import ops
-from tuner.dispatch import dispatcher
-from tuner.registry.operation import Catalogue
+from tuner.core.operation import Target
 from tuner.storage.database import Database
 from tuner.storage.schema import Winner
+from tuner.targets.operation import dispatcher
 from tuner.tuning.entries import describe
 
 norm = ops.norm_bwd_gamma_beta
@@ -46,8 +46,8 @@ def store_winner(db, arguments, **changes):
 @pytest.fixture
 def planned(monkeypatch):
     """The instances that were planned, in order."""
-    instances, plan = [], Catalogue.plan
-    monkeypatch.setattr(Catalogue, "plan", lambda self, p, i, d: instances.append(i) or plan(self, p, i, d))
+    instances, plan = [], Target.plan
+    monkeypatch.setattr(Target, "plan", lambda self, p, i, d: instances.append(i) or plan(self, p, i, d))
     return instances
 
 

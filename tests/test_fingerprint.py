@@ -6,8 +6,8 @@ import itertools
 import pytest
 from support import NORM, ON_GPU, output_of, python
 
-from tuner.directory import catalogues
-from tuner.registry.fingerprint import fingerprint
+from tuner.core.fingerprint import fingerprint
+from tuner.registry import targets
 
 SOURCE = '''
 import dataclasses
@@ -111,7 +111,7 @@ def test_it_is_the_same_on_every_python_and_in_every_release(tmp_path):
 
 def test_the_built_in_families_keep_theirs():
     """A change here makes users tune again, so it should come with a faster or a corrected kernel."""
-    found = {name: " ".join(each[:6] for each in one.fingerprints.values()) for name, one in catalogues().items()}
+    found = {name: " ".join(each[:6] for each in one.fingerprints.values()) for name, one in targets().items()}
     assert found == {
         "conv2d_bwd_weight": "17d5ed 7b2c34 e4b5c0 5c3e38 1bade3",
         "norm_bwd_gamma_beta": "45c822 c39b06",
@@ -123,6 +123,6 @@ def test_the_built_in_families_keep_theirs():
 
 
 def test_it_is_the_same_compiled_and_interpreted_and_after_use():
-    script = "from tuner.directory import *; print(catalogue_named('norm_bwd_gamma_beta').fingerprints)"
+    script = "from tuner.registry import *; print(target_named('norm_bwd_gamma_beta').fingerprints)"
     other = output_of(python("-c", script, TRITON_INTERPRET=str(int(ON_GPU)), PYTHONHASHSEED="7"))
     assert other.strip() == str(type(NORM)(NORM.operation).fingerprints)

@@ -9,11 +9,11 @@ import simulated
 from commanding import lab_for_commands
 from support import ON_GPU, ROOT
 
-from tuner import directory
+from tuner import registry
 from tuner.cli.grammar import make_parsers
 from tuner.cli.main import main
 from tuner.cli.spaces import read_space
-from tuner.cli.workload import read_workload
+from tuner.workloads.reading import read_workload
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
@@ -52,8 +52,8 @@ def test_the_commands_run(page, folder, db, monkeypatch):
     lab_for_commands(monkeypatch, db).time = lambda problem, plan, device: 10 + simulated.jitter(repr(plan))
     monkeypatch.setattr("tuner.cli.tune.gpus", list)
     monkeypatch.setattr("tuner.cli.main.helper", lambda interpret: None)
-    known = directory.dispatchers().copy()  # --import adds to it
-    monkeypatch.setattr(directory, "dispatchers", lambda: known)
+    known = registry.dispatchers().copy()  # --import adds to it
+    monkeypatch.setattr(registry, "dispatchers", lambda: known)
     for words in commands(page):
         if words[0] in ("bench", "run") or "--ray" in words:
             assert make_parsers()[0].parse_args(words).command == words[0]

@@ -12,9 +12,9 @@ from torch import nn
 
 import tuner
 from tuner import ops
-from tuner.cli.workload import read_workload
-from tuner.library import parameters
-from tuner.registry.device import Device
+from tuner.core.device import Device
+from tuner.instances.conv2d_bwd_weight import torch_operator
+from tuner.workloads.reading import read_workload
 
 LAYERS = [
     ("LayerNorm", (8,), {}, (2, 3, 8)),
@@ -97,9 +97,7 @@ def test_the_kernels_give_torchs_gradients(dtype, autocast, layout, tmp_path):
         assert_like_torch(converted(model), model, x, autocast, bound=3e-2)
     finally:
         tuner.configure(record="")
-    called = [
-        each.catalogue.operation.name for each in read_workload(tmp_path / "calls.jsonl") for _ in range(each.calls)
-    ]
+    called = [each.target.operation.name for each in read_workload(tmp_path / "calls.jsonl") for _ in range(each.calls)]
     assert sorted(called) == sorted(["conv2d_bwd_weight", "norm_bwd_gamma_beta", "reduce"] * 2)
 
 
@@ -180,11 +178,11 @@ def test_convert_keeps_parameters_hooks_and_subclasses():
 
 
 def test_on_a_gpu_a_layer_leaves_only_untuned_matrix_products_to_torch(monkeypatch):
-    monkeypatch.setattr(parameters, "running_device", lambda location: Device(name="any", backend="cuda"))
+    monkeypatch.setattr(torch_operator, "running_device", lambda location: Device(name="any", backend="cuda"))
     tuner.configure(on_miss="default")
     x = randn(2, 8, 4, 4)
     for weights, groups, family in (((8, 8, 1, 1), 1, "torch"), ((8, 1, 1, 1), 8, "depthwise")):
-        assert parameters.layer_conv2d_bwd_weight.select(x, weights, x, groups=groups).instance.family == family
+        assert torch_operator.layer_conv2d_bwd_weight.select(x, weights, x, groups=groups).instance.family == family
         assert ops.conv2d_bwd_weight.select(x, weights, x, groups=groups).instance.family != "torch"
 
 

@@ -20,8 +20,8 @@ from support import (
 from views import FLOATS, shapes, views
 
 from tuner import ops
-from tuner.instances.norm_bwd_gamma_beta import NormProblem, reference
-from tuner.registry.space import ValidInstances
+from tuner.core.space import ValidInstances
+from tuner.instances.norm_bwd_gamma_beta.operation import NormProblem, reference
 
 norm = ops.norm_bwd_gamma_beta
 

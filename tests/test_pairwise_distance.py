@@ -25,10 +25,10 @@ from support import (
 from views import FLOATS, views
 
 from tuner import ArgumentError, ops
-from tuner.directory import catalogue_named
+from tuner.core.problem import problem_key
+from tuner.core.space import ValidInstances
 from tuner.instances.pairwise_distance.problem import METRICS, DistanceProblem, eager, reference
-from tuner.registry.problem import problem_key
-from tuner.registry.space import ValidInstances
+from tuner.registry import target_named
 
 every_metric = pytest.mark.parametrize("metric", METRICS)
 
@@ -187,6 +187,6 @@ def test_the_gradient_takes_empty_matrices_views_and_splits(m, n, k):
 
 @pytest.mark.parametrize(("device", "wrt"), [(H100, "a"), (MI300, "b")])
 def test_the_gradient_compiles_and_stays_in_registers(device, wrt):
-    catalogue = catalogue_named("pairwise_distance_bwd")
-    each = problem(catalogue, shape="256x64x64", wrt=wrt)
-    assert compile_instance(catalogue, each, catalogue.default(each, device), device)[0]["shared"] == 0
+    target = target_named("pairwise_distance_bwd")
+    each = problem(target, shape="256x64x64", wrt=wrt)
+    assert compile_instance(target, each, target.default(each, device), device)[0]["shared"] == 0

@@ -19,14 +19,14 @@ from support import NORM, REDUCE, assert_norm, layer_norm_arguments, output_of, 
 import tuner
 from tuner.cli import commands
 from tuner.cli.main import main
-from tuner.dispatch import dispatcher
+from tuner.core.plan import TorchPlan
+from tuner.core.space import Space
 from tuner.dispatch.selection import Selector
 from tuner.prediction.forest import grow
 from tuner.prediction.plans import compiled_form
-from tuner.registry.plan import TorchPlan
-from tuner.registry.space import Space
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
+from tuner.targets.operation import dispatcher
 from tuner.tuning.entries import describe
 
 

@@ -15,12 +15,13 @@ from routes import in_torch, on_torch  # noqa: F401
 from support import H100, LOCATION, NORM, ROOT, layer_norm_arguments, output_of, problem, python, randn
 
 import tuner
-from tuner import ArgumentError, ops, warming
-from tuner.cli.workload import read_workload
+from tuner import ArgumentError, ops
+from tuner.core.problem import problem_key
 from tuner.dispatch import functions
 from tuner.dispatch.selection import Selector
-from tuner.registry.problem import problem_key
 from tuner.runtime import triton_api
+from tuner.workloads import warmup
+from tuner.workloads.reading import read_workload
 
 SAMPLE = ROOT / "tests/data/workload_1.jsonl"
 
@@ -91,7 +92,7 @@ def test_a_call_counts_once_under_autograd_and_a_query_not_at_all(path):
     ops.reduce.select(x, "max")
     ops.pairwise_distance(x, x.detach()).sum().backward()
     tuner.configure()
-    called = [(each.catalogue.operation.name, each.calls) for each in read_workload(path)]
+    called = [(each.target.operation.name, each.calls) for each in read_workload(path)]
     assert called == [("pairwise_distance", 1), ("pairwise_distance_bwd", 1)]
 
 
@@ -242,7 +243,7 @@ def test_after_a_warm_up_no_call_selects_or_compiles(path, monkeypatch):
     step()
     tuner.configure(record="")
     monkeypatch.setattr(triton_api, "_loaded", {})
-    monkeypatch.setattr(warming, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(warmup, "ALONE_SECONDS", 0)
     tuner.warmup(path)
     monkeypatch.setattr(Selector, "select", lambda *_: pytest.fail("it selected"))
     monkeypatch.setattr(triton_api.Binary, "compile", lambda *_: pytest.fail("it compiled"))
@@ -259,10 +260,10 @@ def test_a_warm_up_meets_a_miss_as_a_call_would():
 def test_the_workers_leave_a_warm_ups_binaries_in_tritons_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     each = problem(NORM, shape="8x16")
-    warming.compile_all([(NORM, each, NORM.default(each, H100))], H100)
+    warmup.compile_all([(NORM, each, NORM.default(each, H100))], H100)
     assert [each.name for each in tmp_path.glob("*/*.cubin")] == ["sum_tiles.cubin"]
 
 
 def test_the_training_workload_is_read():
-    called = {each.catalogue.operation.name for each in read_workload(ROOT / "results/workloads/training.jsonl")}
+    called = {each.target.operation.name for each in read_workload(ROOT / "results/workloads/training.jsonl")}
     assert called == {"conv2d_bwd_weight", "norm_bwd_gamma_beta", "reduce"}

@@ -22,11 +22,11 @@ from support import (
 from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
-from tuner.instances.reduce import KINDS, ReduceProblem
+from tuner.core.plan import TorchPlan
+from tuner.core.problem import problem_key
+from tuner.core.space import Space
+from tuner.instances.reduce.operation import KINDS, ReduceProblem
 from tuner.measure.verifier import Verifier
-from tuner.registry.plan import TorchPlan
-from tuner.registry.problem import problem_key
-from tuner.registry.space import Space
 from tuner.runtime.executable import bind
 
 NAN, INF = math.nan, math.inf

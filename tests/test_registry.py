@@ -8,16 +8,16 @@ import torch
 from support import DEVICE, LOCATION, NORM, problem
 
 import tuner
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import problem_key
-from tuner.registry.space import Space, ValidInstances
+from tuner.core.operation import Target
+from tuner.core.problem import problem_key
+from tuner.core.space import Space, ValidInstances
 
 SMALL = problem(NORM, shape="8x8")
 
 
-def catalogue(**fields):
+def target(**fields):
     family = tuner.Family(name="f", default=lambda *_: {"a": 1, "b": 1, "c": "x"}, plan=print, **fields)
-    return Catalogue(tuner.Operation(name="op", problem=type(SMALL), reference=print, families=[family]))
+    return Target(tuner.Operation(name="op", problem=type(SMALL), reference=print, families=[family]))
 
 
 def rule(name, passes):
@@ -31,7 +31,7 @@ def test_a_space_is_what_trying_every_combination_finds():
         rule("relies_on_even", lambda config: config["b"] <= 4 // (config["a"] % 2 == 0) - 1),
         rule("sometimes_reads_c", lambda config: config["a"] < 6 or config.get("c") == "x"),
     ]
-    each = catalogue(parameters=parameters, rules=rules)
+    each = target(parameters=parameters, rules=rules)
     everything = [
         each.families["f"].instance(dict(zip(parameters, values, strict=True)))
         for values in itertools.product(*parameters.values())
@@ -48,7 +48,7 @@ def test_a_space_is_what_trying_every_combination_finds():
 
 def test_a_preference_narrows_the_search_unless_it_would_leave_nothing():
     preferences = [rule("none", lambda config: config["a"] > 9), rule("large", lambda config: config["a"] > 2)]
-    space = Space(catalogue(parameters={"a": (1, 2, 3, 4)}, preferences=preferences), "f", SMALL, DEVICE)
+    space = Space(target(parameters={"a": (1, 2, 3, 4)}, preferences=preferences), "f", SMALL, DEVICE)
     space.narrow(least=3)
     assert space.size == 4
     space.narrow()
@@ -58,7 +58,7 @@ def test_a_preference_narrows_the_search_unless_it_would_leave_nothing():
 def test_names_round_trip_and_outlive_a_new_parameter():
     for instance in random.Random(0).sample(ValidInstances(NORM, SMALL, DEVICE), 50):
         assert NORM.resolve(instance.name) == instance
-    grown = catalogue(parameters={"a": (1, 2), "stages": (1, 3)}, implied={"stages": 1})
+    grown = target(parameters={"a": (1, 2), "stages": (1, 3)}, implied={"stages": 1})
     assert grown.resolve("f:a=2").name == "f:a=2,stages=1"
     assert grown.resolve("f:stages=3,a=1").name == "f:a=1,stages=3"
 
@@ -66,7 +66,7 @@ def test_names_round_trip_and_outlive_a_new_parameter():
 @pytest.mark.parametrize("parameters", [{"a": ()}, {"a": (1, "1")}, {"a": ((1, 2),)}, {"a b": (1,)}])
 def test_parameters_that_cannot_be_named_are_refused(parameters):
     with pytest.raises(tuner.ArgumentError, match="family f"):
-        catalogue(parameters=parameters)
+        target(parameters=parameters)
 
 
 def test_flags_give_the_key_of_the_call_and_that_key_is_stable():

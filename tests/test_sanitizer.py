@@ -12,14 +12,14 @@ SCRIPT = """
 import sys, torch
 from support import *
 from tuner import ops
-from tuner.registry.space import ValidInstances
+from tuner.core.space import ValidInstances
 
-catalogue = catalogue_named(sys.argv[1])
-each = problem(catalogue, **dict(word.split("=") for word in sys.argv[2:]))
+target = target_named(sys.argv[1])
+each = problem(target, **dict(word.split("=") for word in sys.argv[2:]))
 inputs = list(each.make_inputs(LOCATION).values())
-sample = [*family_defaults(catalogue, each), *covering_sample(ValidInstances(catalogue, each, DEVICE), 4)][:5]
+sample = [*family_defaults(target, each), *covering_sample(ValidInstances(target, each, DEVICE), 4)][:5]
 for instance in sample:
-    bind(each, catalogue.plan(each, instance, DEVICE), DEVICE, LOCATION)(inputs)
+    bind(each, target.plan(each, instance, DEVICE), DEVICE, LOCATION)(inputs)
 torch.cuda.synchronize()
 print("launched", len(sample))
 """

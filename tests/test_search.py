@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import H100
 
 import tuner
-from tuner.registry.operation import Catalogue
-from tuner.registry.space import Space
+from tuner.core.operation import Target
+from tuner.core.space import Space
 from tuner.search.pool import Pool
 from tuner.search.replay import replay
 from tuner.search.rounds import Pick, Search
@@ -155,9 +155,7 @@ def test_a_million_combinations_are_searched():
     parameters = dict.fromkeys("abcdef", range(1, 11))
     rules = [tuner.Rule(name="even", check=check)]
     family = tuner.Family(name="f", parameters=parameters, rules=rules, default=print, plan=print)
-    space = Space(
-        Catalogue(tuner.Operation(name="op", problem=None, reference=print, families=[family])), "f", None, H100
-    )
+    space = Space(Target(tuner.Operation(name="op", problem=None, reference=print, families=[family])), "f", None, H100)
     pool = Pool("f", parameters, space.points(np.arange(space.size)))
     assert len(pool) == 500_000 and pool.config(123_456) == space.at(123_456).config
     tried = search({pool: 10.0 + np.square(pool.points - 3).sum(1)}, trials=64)

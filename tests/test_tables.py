@@ -15,11 +15,10 @@ from simulated import GPU, OTHER_GPU
 from support import REDUCE, ROOT
 
 import tuner
-from tuner.cli.workload import read_workload
-from tuner.directory import catalogues
 from tuner.dispatch.selection import Selector
 from tuner.prediction.evidence import predictor_of
 from tuner.prediction.predictor import Predictor
+from tuner.registry import targets
 from tuner.storage import table as table_file
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
@@ -28,6 +27,7 @@ from tuner.tuning import shipped
 from tuner.tuning.entries import describe
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.shipping import export_table, import_table
+from tuner.workloads.reading import read_workload
 
 TUNED = [column_sum(shape) for shape in ("4096x512", "32768x1024", "8192x4096")]
 UNSEEN = column_sum("12288x1024")
@@ -41,7 +41,7 @@ def made(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         lab = lab_for_commands(monkeypatch, folder / "tuner.db")
         lab.tune(REDUCE, *TUNED, trials=24, sampler="random")
-        export_table(lab.database, folder / "table.json", Inspector(catalogues()))
+        export_table(lab.database, folder / "table.json", Inspector(targets()))
     return folder
 
 
@@ -334,7 +334,7 @@ def test_a_search_starts_from_the_shipped_results(shipping, monkeypatch, tmp_pat
 def test_the_held_out_shapes_are_not_shipped_and_the_packages_tables_are_valid_and_of_todays_source(db):
     tuned, held_out = (read_workload(ROOT / f"results/workloads/{name}.csv") for name in ("shipped", "held_out"))
     assert not {each.problem for each in tuned} & {each.problem for each in held_out}
-    inspector = Inspector(catalogues())
+    inspector = Inspector(targets())
     inspector.devices.clear()  # or the import would fit each predictor again
     for path in shipped.FOLDER.glob("*/*.json"):
         table, _ = import_table(path, Database(str(db)), inspector)

@@ -12,10 +12,10 @@ from user_kernels import doubled
 from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
+from tuner.core.space import Space
 from tuner.instances.common import ALL_DTYPES
-from tuner.instances.transfer import EXACT_FUNCTIONS, FUNCTIONS, TransferProblem
+from tuner.instances.transfer.operation import EXACT_FUNCTIONS, FUNCTIONS, TransferProblem
 from tuner.language import inter_row_exchange
-from tuner.registry.space import Space
 
 
 def whole_storage(tensor):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from support import CONV, DEVICE, DISTANCE, LOCATION, NORM, problem
 
-from tuner.instances.norm_bwd_gamma_beta import eager
+from tuner.core.plan import TorchPlan
+from tuner.instances.norm_bwd_gamma_beta.operation import eager
 from tuner.measure.ceiling import ceiling
 from tuner.measure.compare import mismatch
 from tuner.measure.verifier import Verifier, WrongResult
-from tuner.registry.plan import TorchPlan
 from tuner.runtime.executable import bind
 
 
@@ -71,9 +71,9 @@ def test_an_eager_that_may_round_is_held_to_the_error_bound_alone():
 
 @pytest.mark.gpu
 def test_the_ceiling_is_that_of_the_arithmetic_where_it_takes_longer_than_the_bytes():
-    for catalogue, flags in (
+    for target, flags in (
         (DISTANCE, {"shape": "1024x1024x1024"}),
         (CONV, {"shape": "64x512x14x14", "weight_shape": "512x512x3x3", "dtype": "bf16"}),
     ):
-        each, operation = problem(catalogue, **flags), catalogue.operation
+        each, operation = problem(target, **flags), target.operation
         assert 0 < ceiling(operation, each, LOCATION) < ceiling(replace(operation, arithmetic=None), each, LOCATION)

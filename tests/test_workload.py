@@ -5,7 +5,7 @@ from commanding import Terminal
 from support import NORM, ROOT, problem
 
 from tuner import ArgumentError
-from tuner.cli.workload import MOST_BYTES, read_workload
+from tuner.workloads.reading import MOST_BYTES, read_workload
 
 OP = "norm_bwd_gamma_beta"
 CLEAN = f'operation,shape,dims,dtype,calls\n{OP},8x16,,bf16,3\n{OP},2x4x8,"0,2",fp16,\n'

@@ -8,20 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tuner.decorator.autotuned import autotune
-    from tuner.decorator.configs import configs
-    from tuner.decorator.patching import patch
-    from tuner.dispatch.dispatcher import Dispatcher
+    from tuner.core.device import Device
+    from tuner.core.family import Config, Family, Instance, Rule
+    from tuner.core.operation import Operation
+    from tuner.core.plan import Buffer, Launch, Plan
+    from tuner.core.problem import Problem
+    from tuner.core.tensors import TensorSpec
     from tuner.errors import ArgumentError, DatabaseError, NotTunedError, TunerError, TuningError
     from tuner.index_map import IndexMap
-    from tuner.registry.device import Device
-    from tuner.registry.family import Config, Family, Instance, Rule
-    from tuner.registry.operation import Operation
-    from tuner.registry.plan import Buffer, Launch, Plan
-    from tuner.registry.problem import Problem
-    from tuner.registry.tensors import TensorSpec
     from tuner.settings import configure
-    from tuner.warming import warmup
+    from tuner.targets.kernel.autotuned import autotune
+    from tuner.targets.kernel.configs import configs
+    from tuner.targets.kernel.patching import patch
+    from tuner.targets.operation.dispatcher import Dispatcher
+    from tuner.workloads.warmup import warmup
 
 __all__ = [
     "ArgumentError",
@@ -49,30 +49,30 @@ __all__ = [
     "warmup",
 ]
 
-_HOMES = {
-    "decorator.autotuned": ("autotune",),
-    "decorator.configs": ("configs",),
-    "decorator.patching": ("patch",),
-    "dispatch.dispatcher": ("Dispatcher",),
+_MODULES = {
+    "targets.kernel.autotuned": ("autotune",),
+    "targets.kernel.configs": ("configs",),
+    "targets.kernel.patching": ("patch",),
+    "targets.operation.dispatcher": ("Dispatcher",),
     "errors": ("ArgumentError", "DatabaseError", "NotTunedError", "TunerError", "TuningError"),
     "index_map": ("IndexMap",),
-    "registry.device": ("Device",),
-    "registry.family": ("Config", "Family", "Instance", "Rule"),
-    "registry.operation": ("Operation",),
-    "registry.plan": ("Buffer", "Launch", "Plan"),
-    "registry.problem": ("Problem",),
-    "registry.tensors": ("TensorSpec",),
+    "core.device": ("Device",),
+    "core.family": ("Config", "Family", "Instance", "Rule"),
+    "core.operation": ("Operation",),
+    "core.plan": ("Buffer", "Launch", "Plan"),
+    "core.problem": ("Problem",),
+    "core.tensors": ("TensorSpec",),
     "settings": ("configure",),
-    "warming": ("warmup",),
+    "workloads.warmup": ("warmup",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in ("ops", "nn", "language"):
         return import_module(f"tuner.{name}")
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"tuner.{home}"), name)
+            return getattr(import_module(f"tuner.{module}"), name)
     raise AttributeError(f"module 'tuner' has no attribute {name!r}")
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuner.csv_files import BadLine, as_text, csv_rows, csv_text, field_name, naming_file, read_text, write_text
 from tuner.errors import ArgumentError
-from tuner.sheets import BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
 
 MOST_BYTES = 4 * 2**20
 SIDES = ("tuner", "eager", "compiled")
@@ -37,7 +37,7 @@ def _rounded(value: float) -> float:
 
 def read_figures(path: Path) -> list[Figure]:
     figures: dict[Figure, Figure] = {}
-    with blaming(path):
+    with naming_file(path):
         header, rows = csv_rows(read_text(path, "a benchmark's file", MOST_BYTES), "measure")
         names = list(map(field_name, header))
         if missing := [name for name in Figure._fields if name not in names]:

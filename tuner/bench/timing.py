@@ -10,7 +10,10 @@ import torch
 
 from tuner import ops
 from tuner.bench.figures import Figure
-from tuner.bench.peers import Expression, as_passed, plain_expression, single_call
+from tuner.core.device import CPU, Device
+from tuner.core.family import Instance
+from tuner.core.operation import TORCH, as_tuple
+from tuner.instances.peers import Expression, as_passed, plain_expression, single_call
 from tuner.measure.ceiling import ceiling, ceilings
 from tuner.measure.clock import (
     Call,
@@ -22,9 +25,6 @@ from tuner.measure.clock import (
     time_once,
 )
 from tuner.measure.compare import mismatch
-from tuner.registry.device import CPU, Device
-from tuner.registry.family import Instance
-from tuner.registry.operation import TORCH, as_tuple
 from tuner.runtime.executable import bind
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import Request
@@ -40,7 +40,7 @@ def fastest_triton(request: Request, tuned: Tuned) -> Instance:
     finals = [each for each in tuned.trials if each.stage == "final"]
     times = {each.instance: each.time_us for each in finals if each.instance != TORCH.name}
     ranked = sorted((time, name) for name, time in times.items() if time)
-    return request.catalogue.resolve(ranked[0][1]) if tuned.instance == TORCH and ranked else tuned.instance
+    return request.target.resolve(ranked[0][1]) if tuned.instance == TORCH and ranked else tuned.instance
 
 
 def time_problem(
@@ -53,7 +53,7 @@ def time_problem(
     say: Callable[[str], None],
 ) -> Iterator[Figure]:
     """Each side's result is checked first. A peer that cannot run is left out, and `say` is told why."""
-    operation, problem = request.catalogue.operation, request.problem
+    operation, problem = request.target.operation, request.problem
     figure = partial(Figure, operation.name, problem.label)
     count = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1
     copies = [problem.make_inputs(location) for _ in range(count)]
@@ -90,15 +90,15 @@ def time_problem(
 def _sides(
     request: Request, instance: Instance, device: Device, location: torch.device, compiled: bool
 ) -> dict[str, Expression]:
-    catalogue, problem = request.catalogue, request.problem
+    target, problem = request.target, request.problem
 
     def launcher(instance: Instance) -> Expression:
         """What a dispatcher would call."""
-        executable = bind(problem, catalogue.plan(problem, instance, device), device, location)
+        executable = bind(problem, target.plan(problem, instance, device), device, location)
         return lambda *inputs: executable(inputs)
 
     sides = {"tuner": launcher(instance)}
-    if catalogue.usable(TORCH.name, problem, device if device.is_gpu else CPU):
+    if target.usable(TORCH.name, problem, device if device.is_gpu else CPU):
         sides["eager"] = single_call(problem) or launcher(TORCH)
     if compiled and (expression := plain_expression(problem)):
         torch.compiler.reset()

@@ -15,17 +15,17 @@ from tuner import bench, settings
 from tuner.bench.figures import SIDES, Figure, mean_speedup, overview, write_figures
 from tuner.bench.timing import fastest_triton, time_ceilings, time_host, time_problem
 from tuner.cli.shared import output_file, print_json
-from tuner.cli.workload import read_workload
-from tuner.directory import catalogue_named
+from tuner.core.device import INTERPRETER, Device
 from tuner.errors import ArgumentError, TuningError
 from tuner.measure.host_lock import host_lock
-from tuner.registry.device import INTERPRETER, Device
+from tuner.registry import target_named
 from tuner.runtime.devices import default_location, gpu_id, running_device, toolchain
 from tuner.storage.database import Database
 from tuner.tuning.display import INTERPRETER_NOTE, console, optional
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import Request, tune
+from tuner.workloads.reading import read_workload
 
 SHAPES = Path(bench.__file__).with_name("shapes.csv")
 
@@ -43,9 +43,9 @@ def run_bench(arguments: Namespace) -> None:
         raise ArgumentError("bench needs a GPU; to try it without one, give TRITON_INTERPRET=1 and a small --workload")
     figures: list[Figure] = []
     with tempfile.TemporaryDirectory() as scratch:
-        target = arguments.db or f"{scratch}/bench.db"
-        outcomes = tune(requests, [location], Database(target), options, quiet=False)
-        settings.configure(db=target, on_miss="default")
+        database = arguments.db or f"{scratch}/bench.db"
+        outcomes = tune(requests, [location], Database(database), options, quiet=False)
+        settings.configure(db=database, on_miss="default")
         try:
             for each in _measure(requests, outcomes, device, location, compiled=not arguments.no_compile):
                 figures.append(each._replace(device=device.name, toolchain=toolchain(device)))
@@ -64,12 +64,12 @@ def run_bench(arguments: Namespace) -> None:
 
 def _requests(arguments: Namespace) -> list[Request]:
     requests = read_workload(Path(arguments.workload or SHAPES))
-    chosen = list(map(catalogue_named, arguments.operations))
-    for catalogue in chosen:
-        if all(each.catalogue is not catalogue for each in requests):
+    chosen = list(map(target_named, arguments.operations))
+    for target in chosen:
+        if all(each.target is not target for each in requests):
             source = arguments.workload or "the benchmark"
-            raise ArgumentError(f"{source} has no problem of {catalogue.operation.name}; give some with --workload")
-    return [each for each in requests if not chosen or each.catalogue in chosen]
+            raise ArgumentError(f"{source} has no problem of {target.operation.name}; give some with --workload")
+    return [each for each in requests if not chosen or each.target in chosen]
 
 
 def _measure(
@@ -89,7 +89,7 @@ def _measure(
         for number, (request, tuned) in enumerate(zip(requests, outcomes, strict=True), 1):
             if isinstance(tuned, TuningError):
                 continue
-            seen[key := (request.catalogue.operation.name, request.problem.label)] += 1
+            seen[key := (request.target.operation.name, request.problem.label)] += 1
             label = request.problem.label + f" ({seen[key]})" * (seen[key] > 1)  # two layouts can have one label
             say(f"[{number}/{len(requests)}] {label}: timing it beside its peers")
             instance = fastest_triton(request, tuned)

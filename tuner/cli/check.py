@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from tuner.cli.shared import database_of, most_slowdown, print_json
-from tuner.directory import catalogues
+from tuner.core.device import INTERPRETER
 from tuner.errors import TuningError
-from tuner.registry.device import INTERPRETER
+from tuner.registry import targets
 from tuner.storage.table import one_line, title
 from tuner.tuning.display import INTERPRETER_NOTE
 from tuner.tuning.inspection import Inspector
@@ -18,7 +18,7 @@ from tuner.tuning.recheck import FAILING, Finding, recheck
 def run_check(arguments: Namespace) -> None:
     allowed = most_slowdown(arguments)
     database, timeout = database_of(arguments), Options(timeout=arguments.timeout).timeout
-    inspector, findings = Inspector(catalogues()), []
+    inspector, findings = Inspector(targets()), []
     for finding in recheck(database, inspector, most_slowdown=allowed, timeout=timeout, update=arguments.update):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":

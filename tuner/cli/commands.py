@@ -9,27 +9,28 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tuner.cli.flags import flags_of, problem_from_arguments
+from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, print_json
-from tuner.directory import catalogue_named, catalogues
-from tuner.dispatch.dispatcher import MEASURED
+from tuner.core.operation import Target
+from tuner.core.space import Space
 from tuner.dispatch.selection import Selector
 from tuner.errors import ArgumentError
 from tuner.prediction.ranking import Ranking
 from tuner.prediction.similarity import FAR
-from tuner.registry.operation import Catalogue
-from tuner.registry.space import Space
+from tuner.registry import target_named, targets
 from tuner.runtime.devices import default_location, tuning_device
+from tuner.targets.operation.dispatcher import MEASURED
 from tuner.tuning.display import console, print_winners
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.result import summarise
+from tuner.workloads.flags import flags_of
 
 _SHOWN = 5  # neighbours, and ranked instances
 
 
 def run_list(arguments: Namespace) -> None:
-    chosen = [catalogue_named(arguments.operation)] if arguments.operation else catalogues().values()
-    operations = [_listing(catalogue) for catalogue in chosen]
+    chosen = [target_named(arguments.operation)] if arguments.operation else targets().values()
+    operations = [_listing(target) for target in chosen]
     if arguments.json:
         return print_json(operations)
     for operation in operations:
@@ -43,19 +44,19 @@ def run_list(arguments: Namespace) -> None:
                     print(f"    {kind}: {', '.join(family[kind]) or 'none'}")
 
 
-def _listing(catalogue: Catalogue) -> dict[str, Any]:
+def _listing(target: Target) -> dict[str, Any]:
     return {
-        "operation": catalogue.operation.name,
-        "summary": (catalogue.operation.problem.from_call.__doc__ or "").strip().partition("\n")[0],
-        "flags": [flag.option for flag in flags_of(catalogue)],
+        "operation": target.operation.name,
+        "summary": (target.operation.problem.from_call.__doc__ or "").strip().partition("\n")[0],
+        "flags": [flag.option for flag in flags_of(target)],
         "families": [
             {
                 "family": name,
                 "parameters": {parameter: list(values) for parameter, values in family.parameters.items()},
-                "rules": [rule.name for rule in catalogue.rules(name)],
+                "rules": [rule.name for rule in target.rules(name)],
                 "preferences": [preference.name for preference in family.preferences],
             }
-            for name, family in catalogue.families.items()
+            for name, family in target.families.items()
         ],
     }
 
@@ -63,19 +64,19 @@ def _listing(catalogue: Catalogue) -> dict[str, Any]:
 def run_explain(arguments: Namespace) -> None:
     if not arguments.operation:
         raise ArgumentError("explain takes an operation and its flags")
-    catalogue = catalogue_named(arguments.operation)
-    problem, device = problem_from_arguments(catalogue, arguments), tuning_device(default_location())
-    selector, database = Selector(catalogue), database_of(arguments)
+    target = target_named(arguments.operation)
+    problem, device = problem_from_arguments(target, arguments), tuning_device(default_location())
+    selector, database = Selector(target), database_of(arguments)
     selection = selector.select(problem, device, database)
     is_hit = selection.source in MEASURED
     evidence = None if is_hit else _evidence(selector.ranking(problem, device, database))
     families: list[dict[str, Any]] = []
-    for name in catalogue.families:
-        space = Space(catalogue, name, problem, device)
+    for name in target.families:
+        space = Space(target, name, problem, device)
         counts = {"family": name, "combinations": space.combinations, "valid": space.size}
         space.narrow()
         families.append(counts | {"preferred": space.size, "refused": [asdict(each) for each in space.refused]})
-    about = {"operation": catalogue.operation.name, "problem": problem.label, "device": device.name}
+    about = {"operation": target.operation.name, "problem": problem.label, "device": device.name}
     if arguments.json:
         picked = {"instance": selection.instance.name, "traits": selection.instance.traits}
         return print_json(about | vars(selection) | picked | {"evidence": evidence, "families": families})
@@ -117,7 +118,7 @@ def _print_evidence(out: Console, evidence: dict[str, Any]) -> None:
 
 
 def run_show(arguments: Namespace) -> None:
-    database, inspector = database_of(arguments), Inspector(catalogues())
+    database, inspector = database_of(arguments), Inspector(targets())
     rows = sorted(database.winners(), key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
     summaries = [summarise(*row) | {"stale": inspector.staleness(*row)} for row in rows]
     if database.read_only:  # a table has not been through an import

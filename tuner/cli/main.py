@@ -50,8 +50,8 @@ def _run(argv: list[str]) -> None:
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")
 
-    for target in getattr(first, "imports", ()):
-        import_module("tuner.directory").include(target)
+    for name in getattr(first, "imports", ()):
+        import_module("tuner.registry").include(name)
     flags = []
     if getattr(first, "operation", None) and first.command != "list":
         from tuner.cli import flags as operation_flags

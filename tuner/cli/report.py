@@ -8,8 +8,9 @@ from pathlib import Path
 
 from tuner.bench.figures import overview, read_figures
 from tuner.cli.shared import database_of, most_slowdown, output_file
-from tuner.directory import catalogues
+from tuner.csv_files import write_text
 from tuner.errors import ArgumentError
+from tuner.registry import targets
 from tuner.report import formats
 from tuner.report.comparison import comparison
 from tuner.report.failures import failures
@@ -21,7 +22,6 @@ from tuner.report.roofline import roofline
 from tuner.report.searches import searches
 from tuner.report.section import Report, Section, counted, number, records
 from tuner.report.studies import write_studies
-from tuner.sheets import write_text
 from tuner.storage.database import Database
 from tuner.storage.table import one_line
 from tuner.tuning.inspection import Inspector
@@ -43,7 +43,7 @@ def run_report(arguments: Namespace) -> None:
 
 
 def _report(arguments: Namespace) -> None:
-    database, allowed, inspector = database_of(arguments), most_slowdown(arguments), Inspector(catalogues())
+    database, allowed, inspector = database_of(arguments), most_slowdown(arguments), Inspector(targets())
     out = _out(arguments, database)
     stored = load(database, inspector, arguments.only)
     further = []
@@ -52,7 +52,7 @@ def _report(arguments: Namespace) -> None:
     if arguments.bench is not None:
         further.append(benchmark(overview(read_figures(Path(arguments.bench).expanduser()))))
     exported = None if arguments.optuna is None else write_studies(stored, arguments.optuna)
-    bytes_only = [name for name, each in inspector.catalogues.items() if not each.operation.arithmetic]
+    bytes_only = [name for name, each in inspector.targets.items() if not each.operation.arithmetic]
     sections = (
         gains(stored),
         roofline(stored, bytes_only),

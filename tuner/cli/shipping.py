@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from tuner.cli.shared import database_of, print_json
-from tuner.directory import catalogues
 from tuner.errors import ArgumentError
+from tuner.registry import targets
 from tuner.storage.table import is_table
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.shipping import export_table, import_table
@@ -14,7 +14,7 @@ from tuner.tuning.shipping import export_table, import_table
 
 def run_export(arguments: Namespace) -> None:
     path = _table_file(arguments)
-    table, left_out = export_table(database_of(arguments), path, Inspector(catalogues()))
+    table, left_out = export_table(database_of(arguments), path, Inspector(targets()))
     for sentence in left_out:
         print(f"tuner: left out, since {sentence}", file=sys.stderr)
     if arguments.json:
@@ -24,8 +24,8 @@ def run_export(arguments: Namespace) -> None:
 
 def run_import(arguments: Namespace) -> None:
     path, database = _table_file(arguments), database_of(arguments)
-    table, taken = import_table(path, database, Inspector(catalogues()))
-    unknown = sorted({entry.subject.operation for entry in table.entries} - catalogues().keys())
+    table, taken = import_table(path, database, Inspector(targets()))
+    unknown = sorted({entry.subject.operation for entry in table.entries} - targets().keys())
     if arguments.json:
         return print_json({"entries": len(table.entries), "taken": taken, "unknown_operations": unknown})
     print(f"took {taken:,} of {len(table.entries):,} entries into {database.name}")

@@ -11,9 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from tuner.csv_files import (
+    THOUSANDS,
+    BadLine,
+    as_text,
+    csv_rows,
+    csv_text,
+    field_name,
+    naming_file,
+    read_text,
+    write_text,
+)
 from tuner.errors import ArgumentError
 from tuner.search.pool import Pool
-from tuner.sheets import THOUSANDS, BadLine, as_text, blaming, csv_rows, csv_text, field_name, read_text, write_text
 
 MOST_BYTES = 64 * 2**20
 TIME, FAMILY = "time_ms", "family"
@@ -36,7 +46,7 @@ def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float |
 
 def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndarray]:
     """Each family's pool with its times, in milliseconds, and NaN for a failure."""
-    with blaming(path):
+    with naming_file(path):
         header, rows = csv_rows(read_text(path, "a recorded space", MOST_BYTES), TIME)
         names = [field_name(name) if field_name(name) in (TIME, FAMILY) else name.strip() for name in header]
         while names and not names[-1]:

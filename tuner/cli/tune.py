@@ -8,10 +8,9 @@ from pathlib import Path
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json
 from tuner.cli.spaces import FAMILY, TIME, write_space
-from tuner.cli.workload import read_workload
-from tuner.directory import catalogue_named
+from tuner.core.operation import Target
 from tuner.errors import ArgumentError, TuningError
-from tuner.registry.operation import Catalogue
+from tuner.registry import target_named
 from tuner.runtime.devices import default_location
 from tuner.storage.database import Database
 from tuner.tuning.display import console, print_winners
@@ -19,6 +18,7 @@ from tuner.tuning.inspection import gpus
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, Tuned, summary_of
 from tuner.tuning.run import Request, tune
+from tuner.workloads.reading import read_workload
 
 
 def run_tune(arguments: Namespace) -> None:
@@ -30,11 +30,11 @@ def run_tune(arguments: Namespace) -> None:
     if arguments.workload:
         requests = read_workload(Path(arguments.workload))
     else:
-        catalogue = catalogue_named(arguments.operation)
-        requests = [Request(catalogue, problem_from_arguments(catalogue, arguments))]
+        target = target_named(arguments.operation)
+        requests = [Request(target, problem_from_arguments(target, arguments))]
     database = database_of(arguments)
     if arguments.save_space:
-        _check_space_file(arguments, requests[0].catalogue, database)
+        _check_space_file(arguments, requests[0].target, database)
     outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options)
     summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
     if arguments.json:
@@ -51,7 +51,7 @@ def _here(arguments: Namespace, requests: Sequence[Request], database: Database,
     locations = (gpus() if arguments.workload else []) or [default_location()]
     outcomes = tune(requests, locations, database, options, quiet=False)
     if arguments.save_space and isinstance(outcomes[0], Tuned):
-        _save_space(Path(arguments.save_space).expanduser(), requests[0].catalogue, outcomes[0])
+        _save_space(Path(arguments.save_space).expanduser(), requests[0].target, outcomes[0])
     return list(map(summary_of, outcomes))
 
 
@@ -63,19 +63,19 @@ def _on_ray(arguments: Namespace, requests: Sequence[Request], database: Databas
     return tune_on_ray(arguments.ray, requests, arguments.imports, database, options)
 
 
-def _check_space_file(arguments: Namespace, catalogue: Catalogue, database: Database) -> None:
+def _check_space_file(arguments: Namespace, target: Target, database: Database) -> None:
     # A row that is missing from a recorded space means that it is not valid, so all must have been tried.
     if arguments.sampler != "exhaustive" or arguments.workload or arguments.trials or arguments.seconds:
         raise ArgumentError("--save-space needs --sampler exhaustive, one problem, and neither --trials nor --seconds")
     output_file("--save-space", arguments.save_space, {"the database": database.name})
-    names = {name.lower() for family in catalogue.operation.families for name in family.parameters}
+    names = {name.lower() for family in target.operation.families for name in family.parameters}
     if taken := names & {FAMILY, TIME}:
         raise ArgumentError(f"--save-space: a recorded space cannot have a parameter named {min(taken)}")
 
 
-def _save_space(path: Path, catalogue: Catalogue, tuned: Tuned) -> None:
+def _save_space(path: Path, target: Target, tuned: Tuned) -> None:
     """The search's times, which were all taken alike. An instance that failed in the final has none."""
     times = {trial.instance: trial.time_us for trial in tuned.trials if trial.stage == "search"}
     times |= {trial.instance: None for trial in tuned.trials if trial.reason and trial.instance in times}
-    instances = {name: catalogue.existing(name) for name in sorted(times)}
+    instances = {name: target.existing(name) for name in sorted(times)}
     write_space(path, [(each.family, each.config, times[name]) for name, each in instances.items() if each])

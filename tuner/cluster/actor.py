@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from tuner.directory import catalogue_named, include
+from tuner.registry import include, target_named
 from tuner.runtime.devices import default_location, tuning_device
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject
+from tuner.storage.schema import CaseKey
 from tuner.tuning.entries import describe
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
@@ -25,7 +25,7 @@ from tuner.workers.helper import helper
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerConfig:
     imports: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
     folders: Sequence[str]  # from which the driver imported those, in case this node has them too
     requests: bytes  # a pickle of (operation's name, problem, calls) for each, which needs those imports
@@ -35,7 +35,7 @@ class Briefing:
 
 class Arrival(NamedTuple):
     name: str
-    subjects: Sequence[Subject]
+    subjects: Sequence[CaseKey]
     fingerprints: dict[str, dict[str, str]]
 
 
@@ -73,27 +73,27 @@ class TuningActor:
         self._thread = ThreadPoolExecutor(1, "tuner-run")
         self._folder = tempfile.TemporaryDirectory(prefix="tuner-imports-")
 
-    def join(self, briefing: Briefing) -> Arrival:
-        os.environ["TUNER_WORKERS"] = str(briefing.cores)
+    def join(self, config: WorkerConfig) -> Arrival:
+        os.environ["TUNER_WORKERS"] = str(config.cores)
         self._location = default_location()
         device = tuning_device(self._location)
         helper(interpret=not device.is_gpu)
-        sys.path[:] = [self._folder.name, *sys.path, *briefing.folders]
-        files = {name: Path(self._folder.name, name) for name, contents in briefing.imports if contents is not None}
-        for name, contents in briefing.imports:  # all before any is imported, since one may import another
+        sys.path[:] = [self._folder.name, *sys.path, *config.folders]
+        files = {name: Path(self._folder.name, name) for name, contents in config.imports if contents is not None}
+        for name, contents in config.imports:  # all before any is imported, since one may import another
             if contents is not None:
                 files[name].write_bytes(contents)
-        for name, _ in briefing.imports:
+        for name, _ in config.imports:
             include(str(files.get(name, name)))
-        self._requests = [Request(catalogue_named(name), *rest) for name, *rest in pickle.loads(briefing.requests)]
+        self._requests = [Request(target_named(name), *rest) for name, *rest in pickle.loads(config.requests)]
         for request in self._requests:
             check_size(request.problem, device, self._location)
         self._database = cast(Database, _Relay(self._ask))
-        self._database.name, self._database.read_only = briefing.database, False
+        self._database.name, self._database.read_only = config.database, False
         return Arrival(
             f"process {os.getpid()} on {socket.gethostname()}",
-            [describe(each.catalogue, each.problem, device) for each in self._requests],
-            {each.catalogue.operation.name: each.catalogue.fingerprints for each in self._requests},
+            [describe(each.target, each.problem, device) for each in self._requests],
+            {each.target.operation.name: each.target.fingerprints for each in self._requests},
         )
 
     def start(self, numbers: Sequence[int], options: Options) -> Question | list[Summary]:

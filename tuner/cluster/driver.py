@@ -19,10 +19,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tuner import settings
-from tuner.cluster.actor import Arrival, Briefing, Question, TuningActor
+from tuner.cluster.actor import Arrival, Question, TuningActor, WorkerConfig
 from tuner.errors import ArgumentError, TunerError, TuningError
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject
+from tuner.storage.schema import CaseKey
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary
 from tuner.tuning.run import Request
@@ -47,16 +47,16 @@ def tune_on_ray(
         count = gpus or min(cpus, len(requests))
         cores = settings.workers() if os.environ.get("TUNER_WORKERS") else max(cpus // count, 1)
         files = {name: Path(name).absolute() for name in imports if name.endswith(".py")}
-        briefing = Briefing(
+        config = WorkerConfig(
             [(files[name].name, files[name].read_bytes()) if name in files else (name, None) for name in imports],
             [os.getcwd(), *(str(path.parent) for path in files.values())],
-            dumps([(each.catalogue.operation.name, each.problem, each.calls) for each in requests]),
+            dumps([(each.target.operation.name, each.problem, each.calls) for each in requests]),
             database.name,
             cores,
         )
         _say(f"waiting for Ray to start the actors: {count}, each on {'a GPU' if gpus else 'the interpreter'}")
         actors = ray.remote(num_gpus=int(gpus > 0), num_cpus=int(cpus >= count))(TuningActor)
-        return _Driver(actors, briefing, requests, database, options).run(count)
+        return _Driver(actors, config, requests, database, options).run(count)
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def _connected(address: str) -> Iterator[None]:
 class _Team:
     """The actors with one GPU model and toolchain, and their work. Requests are known by their positions."""
 
-    subjects: Sequence[Subject]
+    subjects: Sequence[CaseKey]
     waiting: list[int]
     outcomes: dict[int, Summary] = field(default_factory=dict)
     losses: Counter[int] = field(default_factory=Counter)
@@ -100,14 +100,14 @@ class _Member:
 
 class _Driver:
     def __init__(
-        self, actors: Any, briefing: Briefing, requests: Sequence[Request], database: Database, options: Options
+        self, actors: Any, config: WorkerConfig, requests: Sequence[Request], database: Database, options: Options
     ) -> None:
-        self._actors, self._briefing, self._requests = actors, briefing, requests
+        self._actors, self._config, self._requests = actors, config, requests
         self._database, self._options = database, options
         self._teams: dict[tuple[str, str], _Team] = {}
         self._expected: dict[Any, _Member] = {}  # each call that is under way
         self._start_by = math.inf
-        self._new_trials: Counter[Subject] = Counter()
+        self._new_trials: Counter[CaseKey] = Counter()
 
     def run(self, count: int) -> list[Summary]:
         for _ in range(count):
@@ -125,7 +125,7 @@ class _Driver:
 
     def _hire(self, false_starts: int = 0) -> None:
         actor = self._actors.remote()
-        self._expected[actor.join.remote(self._briefing)] = _Member(actor, false_starts)
+        self._expected[actor.join.remote(self._config)] = _Member(actor, false_starts)
 
     def _hear(self, call: Any, member: _Member) -> None:
         try:
@@ -154,8 +154,8 @@ class _Driver:
         return operator.attrgetter(question.method)(self._database)(*question.args, **question.kwargs)
 
     def _admit(self, member: _Member, arrival: Arrival) -> None:
-        for catalogue in dict.fromkeys(each.catalogue for each in self._requests):
-            if arrival.fingerprints[name := catalogue.operation.name] != catalogue.fingerprints:
+        for target in dict.fromkeys(each.target for each in self._requests):
+            if arrival.fingerprints[name := target.operation.name] != target.fingerprints:
                 raise ArgumentError(f"--ray: {arrival.name} has other source for {name} than this machine")
         key = arrival.subjects[0].device, arrival.subjects[0].toolchain
         if key not in self._teams:

@@ -5,8 +5,8 @@ import sys
 from types import FunctionType
 from typing import Any
 
+from tuner.core.problem import function_key
 from tuner.errors import ArgumentError
-from tuner.registry.problem import function_key
 from tuner.runtime.triton_api import is_kernel
 
 _KEY = re.compile(r"(.+)@[0-9a-f]{16}")

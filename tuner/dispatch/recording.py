@@ -21,10 +21,9 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tuner import settings
-from tuner.dispatch.destinations import Run
 from tuner.dispatch.records import is_record, parse_record, record_line
 from tuner.errors import ArgumentError
-from tuner.runtime.executable import Tensors
+from tuner.runtime.executable import Run, Tensors
 
 SAVE_SECONDS = 5.0
 

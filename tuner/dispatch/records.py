@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from tuner.core.problem import Problem, problem_from_key, problem_key
+from tuner.core.tensors import TensorSpec
 from tuner.dispatch.functions import function_of
 from tuner.errors import ArgumentError
-from tuner.registry.problem import Problem, problem_from_key, problem_key
-from tuner.registry.tensors import TensorSpec
 
 VERSION = 1
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner import settings
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
 from tuner.prediction.evidence import FORMAT, predictor_of
 from tuner.prediction.ranking import Ranker, Ranking
-from tuner.registry.device import Device
-from tuner.registry.family import Instance
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
 from tuner.storage.database import Database, Found
-from tuner.storage.schema import Subject
+from tuner.storage.schema import CaseKey
 from tuner.storage.table import one_line, title
 from tuner.tuning.entries import Entry, as_entries, describe
 from tuner.tuning.shipped import shipped_for
@@ -37,7 +37,7 @@ class _Source(NamedTuple):
 
     kind: str  # "tuned" or "shipped"
     database: Database
-    subject: Subject
+    subject: CaseKey
     found: Found
 
 
@@ -49,19 +49,19 @@ def configured_database() -> Database:
 class Selector:
     """One operation's choices. It keeps each device's predictors, but only as long as their databases have the same."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._rankers: dict[tuple[str, str], tuple[str | None, Ranker | None]] = {}
 
     def select(self, problem: Problem, device: Device, database: Database) -> Selection:
         """The stored winner; the shipped one; the prediction, if the policy allows and there is one; or the default."""
-        catalogue = self._catalogue
+        target = self._target
         if device.backend == "cpu":
-            return _default(catalogue.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
+            return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
         sources: list[_Source] = []
         miss = ""
         for source in self._sources(problem, device, database):
-            entries = as_entries(source.found.winners, catalogue, problem, device)
+            entries = as_entries(source.found.winners, target, problem, device)
             for entry in entries:
                 failed_here = any(entry.winner.instance in each.found.failed for each in sources)
                 if entry.same_source and entry.instance and not failed_here:
@@ -72,11 +72,11 @@ class Selector:
             miss = miss or _miss(source, entries)
             sources.append(source)
         if not any(each.found.predictor for each in sources) or settings.on_miss() not in ("predict", "tune"):
-            return _default(catalogue.default(problem, device), miss)
+            return _default(target.default(problem, device), miss)
         ranking = self._ranking(problem, device, sources)
         if ranking is None:
             unusable = "its predictor is damaged or another release's, until the next tuning"
-            return _default(catalogue.default(problem, device), f"{miss}, and {unusable}")
+            return _default(target.default(problem, device), f"{miss}, and {unusable}")
         [nearest], best = ranking.neighbours(1), next(iter(ranking), None)
         if best is None:
             lack = "is too far" if ranking.is_far else "suggests nothing that is valid here"
@@ -92,7 +92,7 @@ class Selector:
 
     def _sources(self, problem: Problem, device: Device, database: Database) -> Iterator[_Source]:
         """A hit in the database never opens the shipped table."""
-        subject = describe(self._catalogue, problem, device)
+        subject = describe(self._target, problem, device)
         yield _Source("tuned", database, subject, database.find(subject))
         if shipped := shipped_for(subject):
             subject = shipped.own(subject)
@@ -109,7 +109,7 @@ class Selector:
         if known != source.found.predictor:
             stored = source.database.evidence.predictor(source.subject.operation, source.subject.device)
             predictor = predictor_of(stored)
-            ranker = Ranker(self._catalogue, predictor, source.kind) if predictor else None
+            ranker = Ranker(self._target, predictor, source.kind) if predictor else None
             if stored is None or stored.is_sound(FORMAT):  # a damaged one can be mended under the same digest
                 self._rankers[key] = stored.digest if stored else None, ranker
         return ranker

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from tuner.core.device import Device
+from tuner.core.operation import Operation
+from tuner.core.plan import Plan, TorchPlan
+from tuner.core.problem import Problem
 from tuner.measure.ceiling import ceiling
 from tuner.measure.clock import Call, Clock, GraphClock, WallClock, copies_to_overflow_cache, interleave, time_once
 from tuner.measure.guarded import Guarded
 from tuner.measure.verifier import Verifier
-from tuner.registry.device import Device
-from tuner.registry.operation import Operation
-from tuner.registry.plan import Plan, TorchPlan
-from tuner.registry.problem import Problem
 from tuner.runtime.executable import Launches, bind
 
 RACE_RUNS = 100

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from tuner.core.device import Device
 from tuner.measure.bench import BaseBench
 from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, WallClock
 from tuner.measure.judge import Checks, Judge, Outcome
 from tuner.measure.replica import HookedPlan, Replica, Setup
 from tuner.measure.snapshot import Snapshot
-from tuner.measure.verifier import Dissent
+from tuner.measure.verifier import Mismatch
 from tuner.measure.vote import Standard, Verdict, hold_vote
-from tuner.registry.device import Device
 
 _FLUSHES = 5  # times the size of L2
 _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
@@ -32,7 +32,7 @@ class Recording:
     setup: Setup
     checks: Checks
     do_bench: Callable[..., Any] | None
-    luggage: Any  # what the plans will bring along, so that anything which cannot be sent shows at once
+    payload: Any  # what the plans will bring along, so that anything which cannot be sent shows at once
 
 
 class CallBench(BaseBench):
@@ -68,7 +68,7 @@ class CallBench(BaseBench):
 
         def judge(outcome: Outcome, when: str) -> None:
             if fault := standard.fault(outcome):
-                raise Dissent(fault + when)
+                raise Mismatch(fault + when)
 
         def look() -> None:
             if (checksum := replica.checksum()) not in passed:

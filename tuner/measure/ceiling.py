@@ -4,12 +4,12 @@ import functools
 
 import torch
 
+from tuner.core.operation import Operation
+from tuner.core.problem import Problem
+from tuner.core.tensors import stored_bytes
 from tuner.errors import ArgumentError
-from tuner.kernels.yardsticks import add_all, copy_all, read_all
+from tuner.kernels.ceiling_probes import add_all, copy_all, read_all
 from tuner.measure.clock import Call, GraphClock
-from tuner.registry.operation import Operation
-from tuner.registry.problem import Problem
-from tuner.registry.tensors import stored_bytes
 
 _READ_BLOCK, _COPY_BLOCK = 8192, 1024  # int32 elements a program
 _ADD_BLOCK, _ADD_ROUNDS, _ADDS_A_ROUND = 2048, 128, 64

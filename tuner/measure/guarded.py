@@ -2,8 +2,8 @@
 
 import torch
 
-from tuner.registry.problem import first_element
-from tuner.registry.tensors import TensorSpec
+from tuner.core.problem import first_element
+from tuner.core.tensors import TensorSpec
 
 GUARD_BYTES = 64 * 1024
 _POISON = -1  # all bits set: a NaN in every floating-point format

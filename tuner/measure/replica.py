@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import triton
 
+from tuner.core.device import Device
+from tuner.core.plan import Plan
 from tuner.measure.guarded import INTEGERS
 from tuner.measure.snapshot import Snapshot
-from tuner.measure.verifier import Dissent, WrongResult
-from tuner.registry.device import Device
-from tuner.registry.plan import Plan
+from tuner.measure.verifier import Mismatch, WrongResult
 from tuner.runtime.arguments import with_tensors
 from tuner.runtime.executable import bind_launch
 
@@ -101,7 +101,7 @@ class Replica:
             part.zero_()
         *changed, outside, strays = torch.stack([*flags, differences.view(torch.int64).any()]).tolist()
         if outside:
-            raise Dissent("it writes outside the storage of its tensors")
+            raise Mismatch("it writes outside the storage of its tensors")
         flat = {name: mask.reshape(-1) for (name, mask), flag in zip(masks.items(), changed, strict=True) if flag}
         return Changes(flat, strays), {name: self.now[name].reshape(-1).clone() for name in {*flat, *keep}}
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tuner.core.tensors import TensorSpec
 from tuner.measure.guarded import GUARD_BYTES
-from tuner.registry.tensors import TensorSpec
 
 MARGIN_BYTES = 64 * 2**20  # of a storage, at each end of a view: a kernel may use one as a mere base address
 _ALIGNMENT = 512  # that of torch's allocator on a GPU

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from tuner.core.operation import Operation, as_tuple
+from tuner.core.problem import Fill, Problem, fill_inputs
 from tuner.measure.compare import mismatch
 from tuner.measure.guarded import Guarded
-from tuner.registry.operation import Operation, as_tuple
-from tuner.registry.problem import Fill, Problem, fill_inputs
 from tuner.runtime.executable import Executable, Launches, Tensors
 
 # The interpreter runs programs one by one, so it has no races to find and is slow at looking for them.
@@ -22,7 +22,7 @@ class WrongResult(Exception):
     """The candidate ran, and did something that it must not."""
 
 
-class Dissent(WrongResult):
+class Mismatch(WrongResult):
     """The same, where nothing that later candidates rely on has come to harm."""
 
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
+from tuner.core.device import Device
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
 from tuner.errors import DatabaseError
 from tuner.prediction.plans import grid_of, run_time_parameters, try_plan
 from tuner.prediction.predictor import Predictor
-from tuner.prediction.similarity import Atlas, Features, describe_problem
-from tuner.registry.device import Device
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
+from tuner.prediction.similarity import Features, NeighbourIndex, describe_problem
 from tuner.storage.database import Database
-from tuner.storage.evidence import Witness
-from tuner.storage.schema import StoredPredictor, Subject, Trial
+from tuner.storage.evidence import TunedCase
+from tuner.storage.schema import CaseKey, StoredPredictor, Trial
 from tuner.storage.table import StoredEvidence
 
 FORMAT = 1  # of evidence and predictors. Those of another are ignored, and made again from the trials.
@@ -48,8 +48,8 @@ class Evidence:
 
 def leave_evidence(
     database: Database,
-    subject: Subject,
-    catalogue: Catalogue,
+    subject: CaseKey,
+    target: Target,
     problem: Problem,
     device: Device,
     trials: Sequence[Trial],
@@ -60,28 +60,28 @@ def leave_evidence(
     others = ranked[_BEST_TRIALS:]
     outcomes, run_time = [], {}
     for name in ranked[:_BEST_TRIALS] + others[:: len(others) // _OTHER_TRIALS + 1]:
-        instance = catalogue.usable(name, problem, device)
-        if instance and (plan := try_plan(catalogue, problem, instance, device)):
+        instance = target.usable(name, problem, device)
+        if instance and (plan := try_plan(target, problem, instance, device)):
             outcomes.append(Outcome(instance.name, round(slowdowns[name], 4), *grid_of(problem, plan)))
             if instance.family not in run_time:
-                run_time[instance.family] = run_time_parameters(catalogue, problem, instance, device)
-    default = catalogue.default(problem, device)
+                run_time[instance.family] = run_time_parameters(target, problem, instance, device)
+    default = target.default(problem, device)
     features = {name: round(value, 3) for name, value in describe_problem(problem, default.family).items()}
     evidence = Evidence(default.name, problem.flops, problem.min_bytes, run_time, outcomes)
     database.evidence.add(subject, FORMAT, json.dumps(features), json.dumps(asdict(evidence)))
 
 
-def atlas_of(database: Database, witnesses: Sequence[Witness]) -> Atlas:
+def index_of(database: Database, tuned_cases: Sequence[TunedCase]) -> NeighbourIndex:
     try:
-        features: list[Features] = [json.loads(each.features) for each in witnesses]
-        return Atlas.of(features)
+        features: list[Features] = [json.loads(each.features) for each in tuned_cases]
+        return NeighbourIndex.of(features)
     except (ValueError, TypeError, AttributeError) as error:
         raise DatabaseError(f"database {database.name} is damaged: its evidence cannot be read: {error}") from None
 
 
-def evidence_of(database: Database, witnesses: Sequence[Witness]) -> list[Evidence]:
+def evidence_of(database: Database, tuned_cases: Sequence[TunedCase]) -> list[Evidence]:
     try:
-        return list(map(Evidence.parse, database.evidence.trials(witnesses)))
+        return list(map(Evidence.parse, database.evidence.trials(tuned_cases)))
     except (ValueError, TypeError, KeyError) as error:
         raise DatabaseError(f"database {database.name} is damaged: its evidence cannot be read: {error}") from None
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from tuner.prediction.evidence import FORMAT, Evidence, atlas_of, evidence_of, predictor_of
+from tuner.core.device import Device
+from tuner.core.operation import Target
+from tuner.prediction.evidence import FORMAT, Evidence, evidence_of, index_of, predictor_of
 from tuner.prediction.forest import grow
 from tuner.prediction.plans import binary_of
 from tuner.prediction.predictor import MOST_NAMES, Predictor, encode, forest_inputs
-from tuner.prediction.similarity import Atlas
-from tuner.registry.device import Device
-from tuner.registry.operation import Catalogue
+from tuner.prediction.similarity import NeighbourIndex
 from tuner.storage.database import Database
-from tuner.storage.evidence import Witness
+from tuner.storage.evidence import TunedCase
 
 _MOST_PROBLEMS = 256
 _MOST_ROWS = 8192
@@ -24,44 +24,44 @@ _UNTRIED = 1.1  # times the best: what a binary counts as on a problem whose sea
 _AS_GOOD = 1.03  # times the best: any binary within this may stand in for a problem's winner
 
 
-def refit(database: Database, catalogue: Catalogue, device: Device) -> None:
+def refit(database: Database, target: Target, device: Device) -> None:
     """Store a new predictor, unless the stored one has seen all the evidence."""
-    operation = catalogue.operation.name
-    witnesses = database.evidence.witnesses(operation, FORMAT, device.name)
+    operation = target.operation.name
+    tuned_cases = database.evidence.tuned_cases(operation, FORMAT, device.name)
     stored = database.evidence.predictor(operation, device.name)
-    if not witnesses or (stored and stored.revision == witnesses[0].revision and predictor_of(stored)):
+    if not tuned_cases or (stored and stored.revision == tuned_cases[0].revision and predictor_of(stored)):
         return
-    chosen, atlas = spread_out(database, witnesses)
+    chosen, atlas = spread_out(database, tuned_cases)
     predictor = fit(
-        catalogue,
+        target,
         device,
         atlas,
         [each.label for each in chosen],
         evidence_of(database, chosen),
-        database.faulty_instances(operation, device.name, list(catalogue.fingerprints.values())),
+        database.faulty_instances(operation, device.name, list(target.fingerprints.values())),
     )
     if predictor:
-        database.evidence.set_predictor(operation, device.name, FORMAT, witnesses[0].revision, predictor.dumps())
+        database.evidence.set_predictor(operation, device.name, FORMAT, tuned_cases[0].revision, predictor.dumps())
 
 
-def spread_out(database: Database, witnesses: Sequence[Witness]) -> tuple[list[Witness], Atlas]:
+def spread_out(database: Database, tuned_cases: Sequence[TunedCase]) -> tuple[list[TunedCase], NeighbourIndex]:
     """Those that a fit takes, whatever the order in which they were tuned. A problem counts by its newest evidence."""
-    witnesses = sorted(witnesses, key=lambda each: (each.problem, -each.revision))
-    everything = atlas_of(database, witnesses)
+    tuned_cases = sorted(tuned_cases, key=lambda each: (each.problem, -each.revision))
+    everything = index_of(database, tuned_cases)
     chosen = everything.spread(_MOST_PROBLEMS)
-    return [witnesses[at] for at in chosen], Atlas(everything.names, everything.rows[chosen])
+    return [tuned_cases[at] for at in chosen], NeighbourIndex(everything.names, everything.rows[chosen])
 
 
 def fit(
-    catalogue: Catalogue,
+    target: Target,
     device: Device,
-    atlas: Atlas,
+    atlas: NeighbourIndex,
     labels: Sequence[str],
     evidence: Sequence[Evidence],
     faulty: Sequence[str],
 ) -> Predictor | None:
     """None if no instance in the evidence still exists."""
-    resolve = functools.cache(catalogue.existing)
+    resolve = functools.cache(target.existing)
     run_time = _run_time(evidence)
 
     @functools.cache
@@ -69,7 +69,7 @@ def fit(
         instance = resolve(name)
         return instance and binary_of(instance, run_time.get(instance.family, ()))
 
-    parameters = sorted({name for family in catalogue.families.values() for name in family.parameters})
+    parameters = sorted({name for family in target.families.values() for name in family.parameters})
     inputs, slowdowns = [], []
     for place, each in zip(atlas.rows, evidence, strict=True):
         step = -(-len(each.outcomes) * len(evidence) // _MOST_ROWS) or 1

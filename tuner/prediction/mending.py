@@ -6,10 +6,10 @@ from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
-from tuner.registry.device import Device
-from tuner.registry.family import Config, Instance, Rule
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
+from tuner.core.device import Device
+from tuner.core.family import Config, Instance, Rule
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
 
 # Of a binary's parameters, and of those whose values are names, such as an axis. After more, it is another kernel.
 _MOST_CHANGES, _MOST_NAMED = 2, 1
@@ -40,9 +40,9 @@ class Verdict(NamedTuple):
 class Judge:
     """A family's rules and preferences for one problem. Each is asked once for the values that it reads."""
 
-    def __init__(self, catalogue: Catalogue, family: str, problem: Problem, device: Device) -> None:
-        self._family, self._where = catalogue.families[family], (problem, device)
-        self._rules: list[tuple[Rule, list[Verdict]]] = [(rule, []) for rule in catalogue.rules(family)]
+    def __init__(self, target: Target, family: str, problem: Problem, device: Device) -> None:
+        self._family, self._where = target.families[family], (problem, device)
+        self._rules: list[tuple[Rule, list[Verdict]]] = [(rule, []) for rule in target.rules(family)]
         self._preferences: list[tuple[Rule, list[Verdict]]] = [(rule, []) for rule in self._family.preferences]
 
     @cached_property

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tuner.registry.device import Device
-from tuner.registry.family import Instance
-from tuner.registry.operation import Catalogue
-from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
-from tuner.registry.problem import Problem
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.operation import Target
+from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
+from tuner.core.problem import Problem
 from tuner.runtime.executable import nonempty_launches
 from tuner.runtime.triton_api import constant_names
 
@@ -45,18 +45,18 @@ def binary_of(instance: Instance, run_time: Collection[str]) -> Hashable:
     return instance.family, *(str(value) for name, value in instance.config.items() if name not in run_time)
 
 
-def run_time_parameters(catalogue: Catalogue, problem: Problem, base: Instance, device: Device) -> dict[str, float]:
+def run_time_parameters(target: Target, problem: Problem, base: Instance, device: Device) -> dict[str, float]:
     """The parameters that change no constant of the main launch, each with the power by which it scales the grid.
 
     They are found by varying one at a time in a valid instance.
     """
     found = {}
-    for name, values in catalogue.families[base.family].parameters.items():
+    for name, values in target.families[base.family].parameters.items():
         forms: dict[str, list[tuple[Any, int]]] = {}
         for value in list(values)[:: len(values) // _MOST_VALUES + 1]:
             variant = Instance(family=base.family, config={**base.config, name: value})
-            valid = not catalogue.refusal(problem, variant, device)
-            plan = try_plan(catalogue, problem, variant, device) if valid else None
+            valid = not target.refusal(problem, variant, device)
+            plan = try_plan(target, problem, variant, device) if valid else None
             if launch := plan and main_launch(problem, plan):
                 forms.setdefault(compiled_form(launch), []).append((value, math.prod(launch.grid)))
                 if len(forms) == _MOST_FORMS:
@@ -67,10 +67,10 @@ def run_time_parameters(catalogue: Catalogue, problem: Problem, base: Instance, 
     return found
 
 
-def try_plan(catalogue: Catalogue, problem: Problem, instance: Instance, device: Device) -> Plan | TorchPlan | None:
+def try_plan(target: Target, problem: Problem, instance: Instance, device: Device) -> Plan | TorchPlan | None:
     """None if the plan raises. The instance's own trial is the place to report that."""
     try:
-        return catalogue.plan(problem, instance, device)
+        return target.plan(problem, instance, device)
     except Exception:
         return None
 

@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from tuner.core.family import Instance
 from tuner.prediction.forest import Forest
-from tuner.prediction.similarity import Atlas
-from tuner.registry.family import Instance
+from tuner.prediction.similarity import NeighbourIndex
 
 MOST_NAMES = 10_000  # in any one list
 
@@ -24,7 +24,7 @@ _LAUNCHED = 6  # columns of `forest_inputs`
 class Predictor:
     """For one operation and device. A loss, which the forest gives, is the logarithm of a time over the best."""
 
-    atlas: Atlas  # the problems that it was fitted to, and for each of them:
+    atlas: NeighbourIndex  # the problems that it was fitted to, and for each of them:
     labels: Sequence[str]
     winners: Sequence[str]
     served_by: Sequence[int | None]  # the choice whose binary is among its fastest
@@ -51,7 +51,7 @@ class Predictor:
             text, *arrays = (np.lib.format.read_array(buffer, allow_pickle=False) for _ in range(8))
             if all(each.dtype in (np.int32, np.float32) and np.isfinite(each).all() for each in arrays):
                 about, (rows, losses, *forest) = json.loads(text.tobytes()), arrays
-                about |= {"atlas": Atlas(about["atlas"], rows), "losses": losses, "forest": Forest(*forest)}
+                about |= {"atlas": NeighbourIndex(about["atlas"], rows), "losses": losses, "forest": Forest(*forest)}
                 if (predictor := cls(**about))._is_sound():
                     return predictor
         return None

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tuner.core.device import Device
+from tuner.core.family import Config, Instance
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
 from tuner.prediction.mending import Judge
 from tuner.prediction.plans import Grid, binary_of, grid_of, try_plan
 from tuner.prediction.predictor import Predictor, encode, encode_value, forest_inputs
 from tuner.prediction.similarity import FAR, describe_problem
-from tuner.registry.device import Device
-from tuner.registry.family import Config, Instance
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
 
 _RIVALS = 4  # binaries beside the favourite and the default's
 _MOST_SETTINGS = 64  # of a family's run-time parameters
@@ -72,16 +72,16 @@ def _merit(scored: _Scored) -> float:
 class Ranker:
     """A predictor, with its names resolved in an operation as it is now. `origin` is "tuned" or "shipped"."""
 
-    def __init__(self, catalogue: Catalogue, predictor: Predictor, origin: str) -> None:
-        self.catalogue, self.predictor, self.origin = catalogue, predictor, origin
-        self.resolve = functools.cache(catalogue.existing)
+    def __init__(self, target: Target, predictor: Predictor, origin: str) -> None:
+        self.target, self.predictor, self.origin = target, predictor, origin
+        self.resolve = functools.cache(target.existing)
         self.settings = functools.cache(self._settings)
         self.faulty = list(filter(None, map(self.resolve, predictor.faulty)))
         self.choices = [self.resolve(name) for name in predictor.choices]
         self.binaries = {self.binary(each) for each in self.choices if each}
 
     def run_time(self, family: str) -> dict[str, float]:
-        parameters = self.catalogue.families[family].parameters
+        parameters = self.target.families[family].parameters
         known = self.predictor.run_time.get(family, {})
         return {
             name: power for name, power in known.items() if name in parameters and name in self.predictor.parameters
@@ -93,7 +93,7 @@ class Ranker:
     def _settings(self, family: str) -> tuple[list[Config], np.ndarray]:
         """The choices of a family's run-time values, as they are and encoded."""
         names = list(self.run_time(family))
-        values = [list(self.catalogue.families[family].parameters[name]) for name in names]
+        values = [list(self.target.families[family].parameters[name]) for name in names]
         while math.prod(map(len, values)) > _MOST_SETTINGS:
             del max(values, key=len)[1::2]
         choices = list(itertools.product(*values))
@@ -111,11 +111,11 @@ class Ranking:
     def __init__(self, rankers: Sequence[Ranker], problem: Problem, device: Device, failed: Collection[str]) -> None:
         self._problem, self._device, self._failed = problem, device, failed
         self._faulty = [instance for each in rankers for instance in each.faulty]
-        catalogue = rankers[0].catalogue
-        self._judge = functools.cache(lambda family: Judge(catalogue, family, problem, device))
-        # The catalogue's default, but found by the judges, which then need not ask the same rules again.
-        valid = (j.default for j in map(self._judge, catalogue.families) if j.allows(j.default.config))
-        self.default = next(valid, None) or catalogue.default(problem, device)
+        target = rankers[0].target
+        self._judge = functools.cache(lambda family: Judge(target, family, problem, device))
+        # The target's default, but found by the judges, which then need not ask the same rules again.
+        valid = (j.default for j in map(self._judge, target.families) if j.allows(j.default.config))
+        self.default = next(valid, None) or target.default(problem, device)
         self._features = describe_problem(problem, self.default.family)
         distances = [(each, each.predictor.atlas.distances(self._features)) for each in rankers]
         self._ranker, self._distances = min(distances, key=lambda pair: pair[1].min())
@@ -179,7 +179,7 @@ class Ranking:
         for whose, base in offers:
             if base and (binary := ranker.binary(base)) not in seen:
                 seen.add(binary)
-                if plan := try_plan(ranker.catalogue, problem, base, self._device):
+                if plan := try_plan(ranker.target, problem, base, self._device):
                     settings, encoded, launched = self._variants(base, grid_of(problem, plan))
                     admits = self._judge(base.family).varying(base.config, ranker.run_time(base.family))
                     variants += zip(itertools.repeat(_Base(base, whose, admits)), settings)

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from tuner.registry.problem import Problem
-from tuner.registry.tensors import WIDEST_ACCESS, TensorSpec, stored_shape
+from tuner.core.problem import Problem
+from tuner.core.tensors import WIDEST_ACCESS, TensorSpec, stored_shape
 
 Features = Mapping[str, float]
 
@@ -52,7 +52,7 @@ def _describe_tensor(spec: TensorSpec) -> Features:
 
 
 @dataclass(frozen=True)
-class Atlas:
+class NeighbourIndex:
     """Problems as the rows of a matrix. A feature that a problem lacks is 0."""
 
     names: Sequence[str]

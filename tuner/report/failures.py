@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
 
 def failures(stored: Stored, inspector: Inspector) -> Section:
     failed = _failed(stored, inspector)
-    known = stored.problems[stored.problems.operation.isin(list(inspector.catalogues))]
+    known = stored.problems[stored.problems.operation.isin(list(inspector.targets))]
     samples = [in_turns(own, ["device"], MOST_EXPLAINED) for _, own in known.groupby("operation")]
     asked = pd.concat(samples) if samples else known
     refused = _refused(asked, inspector)

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from tuner.csv_files import as_text, csv_text
 from tuner.report.section import Report, column, records
-from tuner.sheets import as_text, csv_text
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from tuner.registry.device import INTERPRETER
+from tuner.core.device import INTERPRETER
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.schema import CaseKey, Trial, Winner
 from tuner.tuning.inspection import Inspector
 from tuner.tuning.result import summarise
 
@@ -78,7 +78,7 @@ def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
     return frame.loc[shuffled.groupby(by).cumcount().sort_values(kind="stable").index[:most].sort_values()]
 
 
-def _problem(subject: Subject, winners: list[tuple[int, Winner]], inspector: Inspector) -> dict[str, Any]:
+def _problem(subject: CaseKey, winners: list[tuple[int, Winner]], inspector: Inspector) -> dict[str, Any]:
     """With the winner that dispatch would turn to: the newest of the present source, else the newest."""
     about: dict[str, Any] = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
     about |= {"toolchain": subject.toolchain, "key": subject.problem, "subject": subject, "winner": None}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tuner.registry.plan import Buffer
+from tuner.core.plan import Buffer
 
 Change = Callable[[str, Any], Any]
 

@@ -6,8 +6,8 @@ import functools
 import torch
 import triton
 
+from tuner.core.device import CPU, INTERPRETER, Device
 from tuner.errors import ArgumentError
-from tuner.registry.device import CPU, INTERPRETER, Device
 from tuner.runtime.triton_api import interpreting
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from tuner.registry.device import Device
-from tuner.registry.operation import as_tuple
-from tuner.registry.plan import Buffer, Launch, Plan, TorchPlan
-from tuner.registry.problem import Problem, destinations
-from tuner.registry.tensors import TensorSpec
+from tuner.core.device import Device
+from tuner.core.operation import as_tuple
+from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
+from tuner.core.problem import Problem, destinations
+from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import with_tensors
 from tuner.runtime.triton_api import Binary, interpret
 
 Tensors = Sequence[torch.Tensor]
+Run = Callable[[Tensors], Tensors]
 
 # What Inductor's generated code calls. The public forms cost a microsecond or two more each. CPU builds lack some.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)

@@ -22,9 +22,9 @@ from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface, create_function_from_signature
 
-from tuner.registry.device import Device
-from tuner.registry.plan import Launch
-from tuner.registry.tensors import TensorSpec
+from tuner.core.device import Device
+from tuner.core.plan import Launch
+from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import with_tensors
 
 __all__ = ["Autotuner", "Heuristics", "KernelInterface", "OutOfResources", "triton_autotune"]

@@ -47,7 +47,7 @@ class Connector(ABC):
             version = connection.info["schema"] = self._version(connection)
             yield connection if version >= since else None
 
-    def glance(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
+    def first_row(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
         """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
         if self._exists():
             with self._errors(), self._connect() as connection, suppress(SQLAlchemyError):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
 from tuner.storage import exchange
+from tuner.storage.backends import connector_for
 from tuner.storage.evidence import EvidenceStore
 from tuner.storage.schema import (
     FAULTS,
     KEY,
     NEWEST_FIRST,
     VERSION,
-    Subject,
+    CaseKey,
     Trial,
     Winner,
     predictors,
@@ -25,7 +26,6 @@ from tuner.storage.schema import (
     winners,
 )
 from tuner.storage.table import Table
-from tuner.storage.targets import connector_for
 
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
@@ -43,7 +43,7 @@ _FAILED = (
 _DIGEST = select(predictors.c.digest).where(
     *(predictors.c[name] == bindparam(name) for name in ("operation", "device"))
 )
-_GLANCE = select(
+_IS_KNOWN = select(
     schema_version.c.version,
     _DIGEST.label("digest"),
     select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"),
@@ -63,7 +63,7 @@ class History:
 class Found:
     """What dispatch needs of one problem and device, under any toolchain and code."""
 
-    winners: list[tuple[Subject, Winner]]  # newest first, without other toolchains' that have failed under this one
+    winners: list[tuple[CaseKey, Winner]]  # newest first, without other toolchains' that have failed under this one
     failed: set[str]  # the instances that have failed on it
     predictor: str | None  # the digest of the operation's predictor for the device
 
@@ -71,7 +71,7 @@ class Found:
 class Contents(NamedTuple):
     """What a report reads, each with its problem's id first."""
 
-    problems: list[tuple[int, Subject]]
+    problems: list[tuple[int, CaseKey]]
     winners: list[tuple[int, Winner]]  # newest first
     # In order, those of the current searches and the faults of earlier ones: whether it is current, then its fields.
     trials: Sequence[Sequence[Any]]
@@ -85,15 +85,15 @@ class Database:
         self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)
 
-    def winners(self, like: Subject | None = None, *, any_device: bool = False) -> list[tuple[Subject, Winner]]:
+    def winners(self, like: CaseKey | None = None, *, any_device: bool = False) -> list[tuple[CaseKey, Winner]]:
         """All winners, or those of one problem under any toolchain and code. Newest first."""
         query = _WINNERS if like is None else _WINNERS.where(*_matching(like, KEY[: 2 if any_device else 3]))
         with self._connector.reading() as connection:
             return _winners(connection.execute(query)) if connection else []
 
-    def find(self, subject: Subject) -> Found:
+    def find(self, subject: CaseKey) -> Found:
         key = {column: getattr(subject, column) for column in KEY[:3]}
-        row = self._connector.glance(_GLANCE, key)
+        row = self._connector.first_row(_IS_KNOWN, key)
         if row and row.version == VERSION and not row.known:
             return Found([], set(), row.digest)
         with self._connector.reading() as connection:
@@ -118,7 +118,7 @@ class Database:
         with self._connector.reading() as connection:
             return sorted(connection.scalars(query.where(trials.c.fingerprint.in_(fingerprints)))) if connection else []
 
-    def history(self, subject: Subject, fingerprints: Collection[str]) -> History:
+    def history(self, subject: CaseKey, fingerprints: Collection[str]) -> History:
         with self._connector.reading() as connection:
             problem = connection and connection.execute(select(problems).where(*_matching(subject))).first()
             if not connection or not problem:
@@ -128,7 +128,7 @@ class Database:
         current = [record(Trial, row) for row in rows if row.search == problem.search]
         return History(current, {row.instance for row in rows if row.status == "wrong"}, problem.settled)
 
-    def begin(self, subjects: Sequence[Subject], *, force: bool = False) -> None:
+    def begin(self, subjects: Sequence[CaseKey], *, force: bool = False) -> None:
         """Make the database ready for these subjects' trials.
 
         With `force` each gets a new search, unless this same forced run was interrupted: then it goes on.
@@ -142,7 +142,7 @@ class Database:
                 for each in ids:
                     connection.execute(restart.where(problems.c.id == each))
 
-    def add_trial(self, subject: Subject, trial: Trial) -> None:
+    def add_trial(self, subject: CaseKey, trial: Trial) -> None:
         with self._connector.writing() as connection:
             problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(subject))).one()
             # A crashed worker's last words can be any bytes, and PostgreSQL's text holds no NUL.
@@ -154,7 +154,7 @@ class Database:
                 connection.execute(delete(winners).where(winners.c.problem_id == problem.id, *same))
 
     def settle(
-        self, subject: Subject, winner: Winner | None, fingerprints: Collection[str], *, replacing: str | None
+        self, subject: CaseKey, winner: Winner | None, fingerprints: Collection[str], *, replacing: str | None
     ) -> bool:
         """Make `winner` the only winner among these fingerprints, provided that `replacing` still is.
 
@@ -181,7 +181,7 @@ class Database:
             if connection is None:
                 return Contents([], [], [])
             return Contents(
-                [(row.id, record(Subject, row)) for row in connection.execute(select(problems))],
+                [(row.id, record(CaseKey, row)) for row in connection.execute(select(problems))],
                 [(row.id, record(Winner, row)) for row in connection.execute(_WINNERS)],
                 connection.execute(tried.order_by(trials.c.id)).all(),
             )
@@ -197,16 +197,16 @@ class Database:
             return exchange.merge(connection, table, current)
 
 
-def _matching(subject: Subject, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
+def _matching(subject: CaseKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
     return [problems.c[column] == getattr(subject, column) for column in columns]
 
 
-def _problem_id(connection: Connection, subject: Subject) -> int:
+def _problem_id(connection: Connection, subject: CaseKey) -> int:
     query = select(problems.c.id).where(*_matching(subject))
     if connection.scalar(query) is None:
         connection.execute(insert(problems), asdict(subject))
     return connection.execute(query).scalar_one()
 
 
-def _winners(rows: Iterable[Row[Any]]) -> list[tuple[Subject, Winner]]:
-    return [(record(Subject, row), record(Winner, row)) for row in rows]
+def _winners(rows: Iterable[Row[Any]]) -> list[tuple[CaseKey, Winner]]:
+    return [(record(CaseKey, row), record(Winner, row)) for row in rows]

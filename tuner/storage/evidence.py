@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
 from tuner.storage.connection import Connector
-from tuner.storage.schema import KEY, StoredPredictor, Subject, evidence, predictors, problems, winners
+from tuner.storage.schema import KEY, CaseKey, StoredPredictor, evidence, predictors, problems, winners
 
 
 @dataclass(frozen=True)
-class Witness:
+class TunedCase:
     """A problem that has left evidence."""
 
     id: int
@@ -25,7 +25,7 @@ class EvidenceStore:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
 
-    def add(self, subject: Subject, format: int, features: str, trials: str) -> None:
+    def add(self, subject: CaseKey, format: int, features: str, trials: str) -> None:
         """Replace a subject's evidence, unless it is the same."""
         key = (problems.c[name] == getattr(subject, name) for name in KEY)
         values = {"format": format, "features": features, "trials": trials}
@@ -37,9 +37,9 @@ class EvidenceStore:
             connection.execute(delete(evidence).filter_by(problem_id=problem_id))
             connection.execute(insert(evidence), {"problem_id": problem_id, "revision": revision, **values})
 
-    def witnesses(
+    def tuned_cases(
         self, operation: str, format: int, device: str | None = None, most: int | None = None
-    ) -> list[Witness]:
+    ) -> list[TunedCase]:
         """Those of one device or of all, newest first."""
         columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.label)
         query = select(*columns, evidence.c.revision, evidence.c.features).join_from(problems, evidence)
@@ -48,25 +48,25 @@ class EvidenceStore:
             query = query.where(problems.c.device == device)
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(evidence.c.revision.desc()).limit(most)) if connection else ()
-            return [Witness(*row) for row in rows]
+            return [TunedCase(*row) for row in rows]
 
-    def trials(self, witnesses: Collection[Witness]) -> list[str]:
+    def trials(self, tuned_cases: Collection[TunedCase]) -> list[str]:
         query = select(evidence.c.problem_id, evidence.c.trials)
         with self._connector.reading(since=2) as connection:
-            chosen = query.where(evidence.c.problem_id.in_([each.id for each in witnesses]))
+            chosen = query.where(evidence.c.problem_id.in_([each.id for each in tuned_cases]))
             found = {row.problem_id: row.trials for row in connection.execute(chosen)} if connection else {}
-        return [found[each.id] for each in witnesses]
+        return [found[each.id] for each in tuned_cases]
 
-    def lacking(self, operation: str, device: str, format: int) -> list[Subject]:
+    def lacking(self, operation: str, device: str, format: int) -> list[CaseKey]:
         """The subjects that have a winner but no such evidence, since another release tuned them."""
-        query = select(*(problems.c[field.name] for field in fields(Subject))).filter_by(
+        query = select(*(problems.c[field.name] for field in fields(CaseKey))).filter_by(
             operation=operation, device=device
         )
         query = query.where(problems.c.id.in_(select(winners.c.problem_id)))
         query = query.where(problems.c.id.not_in(select(evidence.c.problem_id).filter_by(format=format)))
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(problems.c.id.desc())) if connection else ()
-            return [Subject(**row._asdict()) for row in rows]
+            return [CaseKey(**row._asdict()) for row in rows]
 
     def predictor(self, operation: str, device: str) -> StoredPredictor | None:
         columns = (predictors.c[field.name] for field in fields(StoredPredictor))

@@ -11,8 +11,8 @@ from tuner.storage.schema import (
     FAULTS,
     KEY,
     NEWEST_FIRST,
+    CaseKey,
     StoredPredictor,
-    Subject,
     Trial,
     Winner,
     evidence,
@@ -32,16 +32,18 @@ def extract(connection: Connection) -> Table:
     last: dict[int, dict[tuple[str, str], Trial]] = defaultdict(dict)
     for row in connection.execute(query):
         last[row.problem_id][row.instance, row.fingerprint] = record(Trial, row)
-    witnessed, fitted = {}, {}
+    evidence_by_id, fitted = {}, {}
     if connection.info["schema"] >= 2:
         for row in connection.execute(select(evidence)):
-            witnessed[row.problem_id] = StoredEvidence(row.format, row.features, row.trials)
+            evidence_by_id[row.problem_id] = StoredEvidence(row.format, row.features, row.trials)
         for row in connection.execute(select(predictors)):
             fitted[row.operation, row.device] = StoredPredictor(row.format, row.revision, row.digest, row.arrays)
     entries = []
     for row in connection.execute(select(problems, winners).join(winners).order_by(*NEWEST_FIRST)):
         kept = [each for each in last[row.id].values() if each.time_us or each.status in FAULTS]
-        entries.append(TableEntry(record(Subject, row), record(Winner, row), row.created, kept, witnessed.get(row.id)))
+        entries.append(
+            TableEntry(record(CaseKey, row), record(Winner, row), row.created, kept, evidence_by_id.get(row.id))
+        )
     return Table(entries, fitted)
 
 
@@ -78,7 +80,7 @@ def _compete(one: Winner, other: Winner, current: Collection[str] | None) -> boo
     return one.fingerprint in current and other.fingerprint in current
 
 
-def _problem_ids(connection: Connection, subjects: Sequence[Subject]) -> dict[tuple[str, ...], Row[Any]]:
+def _problem_ids(connection: Connection, subjects: Sequence[CaseKey]) -> dict[tuple[str, ...], Row[Any]]:
     """Each problem's id and search, by its key. Those that are missing are added."""
     query = select(*(problems.c[name] for name in KEY), problems.c.id, problems.c.search)
     known = {row[: len(KEY)] for row in connection.execute(query)}
@@ -93,13 +95,13 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
     tried = dict.fromkeys((problem.id, problem.search, trial) for problem, each in taken for trial in each.trials)
     _insert(connection, trials, [{"problem_id": id, "search": search, **vars(trial)} for id, search, trial in tried])
     newest = connection.scalar(select(func.max(evidence.c.revision))) or 0
-    witnessed = {
+    evidence_by_id = {
         problem.id: {"problem_id": problem.id, "revision": revision, **each.evidence._asdict()}
         for revision, (problem, each) in enumerate(taken, newest + 1)
         if each.evidence
     }
-    _delete(connection, evidence, list(witnessed.values()))
-    _insert(connection, evidence, list(witnessed.values()))
+    _delete(connection, evidence, list(evidence_by_id.values()))
+    _insert(connection, evidence, list(evidence_by_id.values()))
 
 
 def _store_predictors(connection: Connection, table: Table, changed: Collection[tuple[str, str]]) -> None:

@@ -116,7 +116,7 @@ def tables_of(version: int) -> set[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class CaseKey:
     """A problem on a device with a toolchain: its key, and what a table shows of it."""
 
     operation: str
@@ -169,7 +169,7 @@ class StoredPredictor:
         return isinstance(self.arrays, bytes) and self == self.of(format, self.revision, self.arrays)
 
 
-Record = TypeVar("Record", Subject, Trial, Winner)
+Record = TypeVar("Record", CaseKey, Trial, Winner)
 
 
 def record(kind: type[Record], row: Row[Any]) -> Record:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import DatabaseError
-from tuner.storage.schema import FAULTS, KEY, StoredPredictor, Subject, Trial, Winner
+from tuner.storage.schema import FAULTS, KEY, CaseKey, StoredPredictor, Trial, Winner
 
 FORMAT = "instance-tuner table"
 VERSION = 1
@@ -33,7 +33,7 @@ class StoredEvidence(NamedTuple):
 
 @dataclass(frozen=True)
 class TableEntry:
-    subject: Subject
+    subject: CaseKey
     winner: Winner
     created: datetime  # in UTC
     trials: Sequence[Trial]  # its finalists, and the instances that were faulty on its problem
@@ -54,7 +54,7 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def title(subject: Subject) -> str:
+def title(subject: CaseKey) -> str:
     return one_line(f"{subject.operation} of {subject.label} on {subject.device}")
 
 
@@ -193,7 +193,7 @@ def read_table(path: Path) -> Table:
 def _parse(data: bytes) -> Table:
     if len(data) > MOST_BYTES:
         raise ValueError(f"a table may have at most {MOST_BYTES >> 20} MiB")
-    with _blaming("it is not JSON"):
+    with _in_part("it is not JSON"):
         document = json.loads(data)
     if type(document) is not dict or document.get("format") != FORMAT:
         raise ValueError("it was not written by `tuner export`")
@@ -202,29 +202,29 @@ def _parse(data: bytes) -> Table:
     lists = _take(document, {"entries": _LIST, "predictors": _LIST})
     entries: dict[tuple[str, ...], TableEntry] = {}
     for number, fields in enumerate(lists["entries"], 1):
-        with _blaming(f"entry {number}"):
-            subject = Subject(**_take(fields, _SUBJECT))
-        with _blaming(f"entry {number}, {title(subject)}"):
+        with _in_part(f"entry {number}"):
+            subject = CaseKey(**_take(fields, _SUBJECT))
+        with _in_part(f"entry {number}, {title(subject)}"):
             entry = _entry(subject, fields)
             if entries.setdefault(entry.key, entry) != entry:
                 raise ValueError("an earlier entry has another result for the same problem, toolchain and source")
     predictors, room = {}, _MOST_UNPACKED
     for number, fields in enumerate(lists["predictors"], 1):
-        with _blaming(f"predictor {number}"):
+        with _in_part(f"predictor {number}"):
             operation, device, format, text = _take(fields, _PREDICTOR).values()
             arrays = _unpack(text, room)
         predictors[operation, device], room = StoredPredictor.of(format, 0, arrays), room - len(arrays)
     return Table(list(entries.values()), predictors)
 
 
-def _entry(subject: Subject, fields: Any) -> TableEntry:
+def _entry(subject: CaseKey, fields: Any) -> TableEntry:
     winner, (created, finalists, faults, evidence) = Winner(**_take(fields, _WINNER)), _take(fields, _ENTRY).values()
-    with _blaming("finalists"):
+    with _in_part("finalists"):
         trials = [Trial(stage="final", status="ok", **_take(each, _FINALIST)) for each in finalists]
-    with _blaming("faults"):
+    with _in_part("faults"):
         trials += [Trial(stage="final", **_take(each, _FAULT)) for each in faults]
     if evidence is not None:
-        with _blaming("evidence"):
+        with _in_part("evidence"):
             format, *parts = _take(evidence, _EVIDENCE).values()
             evidence = StoredEvidence(format, *map(json.dumps, parts))
     return TableEntry(subject, winner, datetime.fromisoformat(created).replace(tzinfo=None), trials, evidence)
@@ -250,7 +250,7 @@ def _take(fields: Any, kinds: Mapping[str, _Kind]) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming(part: str) -> Iterator[None]:
+def _in_part(part: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

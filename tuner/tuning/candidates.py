@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from tuner.core.family import Family, Instance
+from tuner.core.plan import Plan
+from tuner.core.space import Space
 from tuner.prediction.plans import binary_of, grid_of, main_launch, run_time_parameters, try_plan
-from tuner.registry.family import Family, Instance
-from tuner.registry.plan import Plan
-from tuner.registry.space import Space
 from tuner.search.pool import Pool
 from tuner.search.rounds import Pick
 from tuner.tuning.options import Options
@@ -21,11 +21,11 @@ class Candidates:
 
     def __init__(self, task: Task, options: Options, included: Sequence[Instance]) -> None:
         self._task = task
-        pools = (self._pool(family, options, included) for family in task.catalogue.operation.families)
+        pools = (self._pool(family, options, included) for family in task.target.operation.families)
         self.pools = {pool.family: pool for pool in pools if pool}
 
     def instance(self, pick: Pick) -> Instance:
-        return self._task.catalogue.families[pick.pool.family]._of(pick.config)
+        return self._task.target.families[pick.pool.family]._of(pick.config)
 
     def find(self, instance: Instance | None, *, any_run_time: bool = False) -> Pick | None:
         if instance is None or instance.family not in self.pools:
@@ -41,7 +41,7 @@ class Candidates:
         pool, task = self.pools[instance.family], self._task
 
         def misfit(pick: Pick) -> float:
-            plan = try_plan(task.catalogue, task.problem, self.instance(pick), task.device)
+            plan = try_plan(task.target, task.problem, self.instance(pick), task.device)
             return abs(np.log(grid_of(task.problem, plan).programs / programs)) if plan else np.inf
 
         rows = pool.nearest_binary(instance.config).tolist()
@@ -53,7 +53,7 @@ class Candidates:
         known = (each for each in earlier if each.family in self.pools)
         for instance in {binary_of(each, self.pools[each.family].run_time): each for each in known}.values():
             pick = self.find(instance, any_run_time=True)
-            plan = pick and try_plan(task.catalogue, task.problem, self.instance(pick), task.device)
+            plan = pick and try_plan(task.target, task.problem, self.instance(pick), task.device)
             launch = main_launch(task.problem, plan) if plan else None
             if (
                 pick
@@ -65,7 +65,7 @@ class Candidates:
 
     def _pool(self, family: Family, options: Options, included: Sequence[Instance]) -> Pool | None:
         task = self._task
-        space = Space(task.catalogue, family.name, task.problem, task.device)
+        space = Space(task.target, family.name, task.problem, task.device)
         space.narrow(options.trials or 1)
         if not space.size:
             return None
@@ -84,5 +84,5 @@ class Candidates:
                 points = np.vstack([points, point])
         base = own[0] if own else space.at(space.size // 2)
         return Pool(
-            family.name, family.parameters, points, run_time_parameters(task.catalogue, task.problem, base, task.device)
+            family.name, family.parameters, points, run_time_parameters(task.target, task.problem, base, task.device)
         )

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tuner.registry.device import Device
-from tuner.registry.family import Instance
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem, problem_from_key, problem_key
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.operation import Target
+from tuner.core.problem import Problem, problem_from_key, problem_key
 from tuner.runtime.devices import toolchain
-from tuner.storage.schema import Subject, Winner
+from tuner.storage.schema import CaseKey, Winner
 
 _FUNCTION = re.compile(r'@[0-9a-f]{16}"')  # in a key
 
@@ -24,9 +24,9 @@ class Entry:
     same_source: bool
 
 
-def describe(catalogue: Catalogue, problem: Problem, device: Device) -> Subject:
-    return Subject(
-        operation=catalogue.operation.name,
+def describe(target: Target, problem: Problem, device: Device) -> CaseKey:
+    return CaseKey(
+        operation=target.operation.name,
         problem=problem_key(problem),
         device=device.name,
         toolchain=toolchain(device),
@@ -36,26 +36,26 @@ def describe(catalogue: Catalogue, problem: Problem, device: Device) -> Subject:
     )
 
 
-def restored(catalogue: Catalogue, subject: Subject) -> Problem | None:
+def restored(target: Target, subject: CaseKey) -> Problem | None:
     """The problem, if its key gives it back. One with a function among its fields is known only to its caller."""
     with suppress(Exception):  # a problem's class may have changed in any way since, and a key may be anyone's
-        problem = problem_from_key(catalogue.operation.problem, subject.problem)
+        problem = problem_from_key(target.operation.problem, subject.problem)
         if problem_key(problem) == subject.problem and not _FUNCTION.search(subject.problem):
             return problem
     return None
 
 
 def as_entries(
-    winners: Sequence[tuple[Subject, Winner]], catalogue: Catalogue, problem: Problem, device: Device
+    winners: Sequence[tuple[CaseKey, Winner]], target: Target, problem: Problem, device: Device
 ) -> list[Entry]:
     """The winners of this problem on this device, the most trustworthy first."""
     entries = [
         Entry(
             winner,
-            catalogue.usable(winner.instance, problem, device),
+            target.usable(winner.instance, problem, device),
             subject.toolchain,
             same_toolchain=subject.toolchain == toolchain(device),
-            same_source=winner.fingerprint in catalogue.fingerprints.values(),
+            same_source=winner.fingerprint in target.fingerprints.values(),
         )
         for subject, winner in winners
     ]

@@ -4,11 +4,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from tuner.core.family import Instance
+from tuner.core.operation import TORCH
 from tuner.errors import TuningError
 from tuner.measure.bench import RACE_RUNS
 from tuner.measure.clock import spread
-from tuner.registry.family import Instance
-from tuner.registry.operation import TORCH
 from tuner.storage.schema import Winner
 from tuner.tuning.entries import Entry
 from tuner.tuning.task import Candidate, Task
@@ -59,7 +59,7 @@ def _winner(task: Task, holder: Instance | None) -> Winner | None:
         task.record("final", instance, time)
     chosen = choose(samples, holder)
     return Winner(
-        fingerprint=task.catalogue.fingerprints[chosen.family],
+        fingerprint=task.target.fingerprints[chosen.family],
         instance=chosen.name,
         time_us=times[chosen],
         spread_us=spread(samples[chosen]),

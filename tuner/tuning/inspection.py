@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import torch
 
+from tuner.core.device import Device
+from tuner.core.family import Config, Instance, Rule
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
+from tuner.core.space import Space
 from tuner.errors import ArgumentError
-from tuner.registry.device import Device
-from tuner.registry.family import Config, Instance, Rule
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
-from tuner.registry.space import Space
 from tuner.runtime.devices import toolchain, tuning_device
-from tuner.storage.schema import Subject, Winner
+from tuner.storage.schema import CaseKey, Winner
 from tuner.tuning.entries import restored
 
 
@@ -35,7 +35,7 @@ class _Elsewhere:
         raise _NeedsDevice
 
 
-class _WithoutDevice(Catalogue):
+class _WithoutDevice(Target):
     """Its rules pass whatever they cannot judge without the GPU, or without a rule that needs it."""
 
     def rules(self, family: str) -> tuple[Rule, ...]:
@@ -50,50 +50,50 @@ class _WithoutDevice(Catalogue):
 
 
 class Inspector:
-    def __init__(self, catalogues: Mapping[str, Catalogue]) -> None:
-        self.catalogues = catalogues
+    def __init__(self, targets: Mapping[str, Target]) -> None:
+        self.targets = targets
         # The first of each model, and the interpreter.
         self.locations = {tuning_device(each): each for each in (*reversed(gpus()), torch.device("cpu"))}
         self.devices = {device.name: device for device in self.locations}
 
-    def staleness(self, subject: Subject, winner: Winner) -> str | None:
+    def staleness(self, subject: CaseKey, winner: Winner) -> str | None:
         """What has changed since it was tuned: "source" or "toolchain"."""
-        catalogue, device = self.catalogues.get(subject.operation), self.devices.get(subject.device)
-        if catalogue and winner.fingerprint not in catalogue.fingerprints.values():
+        target, device = self.targets.get(subject.operation), self.devices.get(subject.device)
+        if target and winner.fingerprint not in target.fingerprints.values():
             return "source"
         return "toolchain" if device and toolchain(device) != subject.toolchain else None
 
-    def objection(self, subject: Subject, winner: Winner) -> str | None:
+    def objection(self, subject: CaseKey, winner: Winner) -> str | None:
         """Why the space or a rule refuses a winner of the present source. One of other source is never run as it is."""
-        catalogue = self.catalogues.get(subject.operation)
-        if catalogue is None or self.staleness(subject, winner) == "source":
+        target = self.targets.get(subject.operation)
+        if target is None or self.staleness(subject, winner) == "source":
             return None
         try:
-            instance = catalogue.resolve(winner.instance)
+            instance = target.resolve(winner.instance)
         except ArgumentError as error:
             return str(error)
-        problem = restored(catalogue, subject)
-        return None if problem is None else _refusal(catalogue, problem, instance, self._device(subject))
+        problem = restored(target, subject)
+        return None if problem is None else _refusal(target, problem, instance, self._device(subject))
 
-    def spaces(self, subject: Subject) -> list[Space]:
+    def spaces(self, subject: CaseKey) -> list[Space]:
         """Each Triton family's, or none if the problem cannot be made here."""
-        catalogue = self.catalogues.get(subject.operation)
-        if catalogue is None or (problem := restored(catalogue, subject)) is None:
+        target = self.targets.get(subject.operation)
+        if target is None or (problem := restored(target, subject)) is None:
             return []
-        judge = catalogue if subject.device in self.devices else _WithoutDevice(catalogue.operation)
+        judge = target if subject.device in self.devices else _WithoutDevice(target.operation)
         try:
             return [Space(judge, family.name, problem, self._device(subject)) for family in judge.operation.families]
         except Exception:  # a table's key may describe a problem that no call can give
             return []
 
-    def _device(self, subject: Subject) -> Device:
+    def _device(self, subject: CaseKey) -> Device:
         return self.devices.get(subject.device) or cast(Device, _Elsewhere(subject.device))
 
 
-def _refusal(catalogue: Catalogue, problem: Problem, instance: Instance, device: Device) -> str | None:
+def _refusal(target: Target, problem: Problem, instance: Instance, device: Device) -> str | None:
     """A rule that asks about an absent GPU is left to dispatch."""
     skipped = False
-    for rule in catalogue.rules(instance.family):
+    for rule in target.rules(instance.family):
         try:
             if refusal := rule.check(problem, instance.config, device):
                 return refusal

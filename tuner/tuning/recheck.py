@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tuner.core.device import Device
 from tuner.prediction.evidence import Evidence, is_evidence, leave_evidence
-from tuner.registry.device import Device
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.schema import FAULTS, Trial
@@ -46,14 +46,14 @@ def recheck(
     for device, pairs in waiting.items():
         rematches = [rematch for _, rematch in pairs]
         if update:
-            database.begin([describe(each.catalogue, each.problem, device) for each in rematches])
+            database.begin([describe(each.target, each.problem, device) for each in rematches])
         results = hold_rematches(rematches, device, inspector.locations[device], timeout)
         for result, (finding, rematch) in zip(results, pairs, strict=True):
             if update:
                 _store(database, finding, rematch, result, device)
             yield _judge(finding, rematch, result, most_slowdown)
-        for catalogue in dict.fromkeys(each.catalogue for each in rematches if update):
-            learn(database, catalogue, device)
+        for target in dict.fromkeys(each.target for each in rematches if update):
+            learn(database, target, device)
 
 
 def _in_use(database: Database, inspector: Inspector) -> list[TableEntry]:
@@ -71,25 +71,25 @@ def _in_use(database: Database, inspector: Inspector) -> list[TableEntry]:
 def _examine(entry: TableEntry, database: Database, inspector: Inspector) -> tuple[Finding, Rematch | None]:
     """What is known before anything runs, and the rematch that would tell more."""
     subject, stale = entry.subject, inspector.staleness(entry.subject, entry.winner)
-    catalogue, device = inspector.catalogues.get(subject.operation), inspector.devices.get(subject.device)
+    target, device = inspector.targets.get(subject.operation), inspector.devices.get(subject.device)
     objection = inspector.objection(subject, entry.winner)
 
     def unchecked(why: str) -> tuple[Finding, None]:
         return Finding(entry, stale, "invalid" if objection else "unchecked", objection or why), None
 
-    if catalogue is None:
+    if target is None:
         return unchecked("its operation is not known here")
     if device is None:
         return unchecked("its GPU model is not here")
     if not stale and not objection:
         return Finding(entry, None, "current", "its source and toolchain are those of this process"), None
-    problem = restored(catalogue, subject)
+    problem = restored(target, subject)
     if problem is None:
         return unchecked("its problem cannot be made from its key alone, so tune it again")
     try:
-        catalogue.default(problem, device)
+        target.default(problem, device)
         check_size(problem, device, inspector.locations[device])
-        wrong = database.history(describe(catalogue, problem, device), list(catalogue.fingerprints.values())).wrong
+        wrong = database.history(describe(target, problem, device), list(target.fingerprints.values())).wrong
     except Exception as error:  # the problem's class may have changed in any way since
         return unchecked(f"its problem cannot be run here: {error}")
     changes = ["the source of its family has changed"] if stale == "source" else []
@@ -97,11 +97,11 @@ def _examine(entry: TableEntry, database: Database, inspector: Inspector) -> tup
         changes.append(f"it was tuned under {subject.toolchain}, and this is {toolchain(device)}")
     finding = Finding(entry, stale, "invalid" if objection else "ok", objection or ", and ".join(changes))
     rivals = {trial.instance: trial.time_us for trial in entry.trials if trial.time_us}
-    return finding, Rematch(catalogue, problem, entry.winner, rivals, wrong)
+    return finding, Rematch(target, problem, entry.winner, rivals, wrong)
 
 
 def _judge(finding: Finding, rematch: Rematch, result: Result, most_slowdown: float) -> Finding:
-    old, best, instance = rematch.holder, result.winner, rematch.catalogue.existing(rematch.holder.instance)
+    old, best, instance = rematch.holder, result.winner, rematch.target.existing(rematch.holder.instance)
     name = instance.name if instance else old.instance
     failures = {trial.instance: trial for trial in result.trials if trial.reason}
     if best:
@@ -128,11 +128,11 @@ def _judge(finding: Finding, rematch: Rematch, result: Result, most_slowdown: fl
 
 def _store(database: Database, finding: Finding, rematch: Rematch, result: Result, device: Device) -> None:
     """A winner that another run has stored in the meantime stays."""
-    catalogue, subject, old = rematch.catalogue, result.subject, finding.entry.evidence
+    target, subject, old = rematch.target, result.subject, finding.entry.evidence
     for trial in result.trials:
         database.add_trial(subject, trial)
     replacing = None if finding.stale else rematch.holder.instance
-    fingerprints = list(catalogue.fingerprints.values())
+    fingerprints = list(target.fingerprints.values())
     if result.winner and database.settle(subject, result.winner, fingerprints, replacing=replacing):
         # The old search knows far more instances than this final, whose times put it on the new scale.
         outcomes = Evidence.parse(old.trials).outcomes if old and is_evidence(old) else ()
@@ -141,4 +141,4 @@ def _store(database: Database, finding: Finding, rematch: Rematch, result: Resul
             for each in outcomes
         ]
         trials = [*earlier, *result.trials]
-        leave_evidence(database, subject, catalogue, rematch.problem, device, trials, result.winner.instance)
+        leave_evidence(database, subject, target, rematch.problem, device, trials, result.winner.instance)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from tuner import settings
+from tuner.core.device import Device
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
 from tuner.errors import TuningError
-from tuner.registry.device import Device
-from tuner.registry.operation import Catalogue
-from tuner.registry.problem import Problem
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.schema import CaseKey, Trial, Winner
 from tuner.tuning.final import hold_final, incumbent
 from tuner.tuning.task import Task
 from tuner.workers.compilers import Compilers
@@ -24,7 +24,7 @@ from tuner.workers.worker import Failure
 
 @dataclass(frozen=True)
 class Rematch:
-    catalogue: Catalogue
+    target: Target
     problem: Problem
     holder: Winner  # it stays the winner, unless another leads by more than the noise
     rivals: Mapping[str, float]  # with their earlier times. The fastest take part, beside the default and torch
@@ -33,7 +33,7 @@ class Rematch:
 
 @dataclass(frozen=True)
 class Result:
-    subject: Subject
+    subject: CaseKey
     trials: Sequence[Trial]
     winner: Winner | None
     error: TuningError | None  # why there is no winner
@@ -50,7 +50,7 @@ def hold_rematches(
     with tempfile.TemporaryDirectory() as folder, closing(Roster()) as roster:
         database = Database(f"{folder}/rematch.db")
         crew = Crew(device, location, roster, Compilers(roster, settings.workers()))
-        tasks = [_seeded(each, Task(each.catalogue, each.problem, database, crew, timeout)) for each in rematches]
+        tasks = [_seeded(each, Task(each.target, each.problem, database, crew, timeout)) for each in rematches]
         for task in tasks:
             error = None
             try:
@@ -66,7 +66,7 @@ def _seeded(rematch: Rematch, task: Task) -> Task:
     """As if a search had just found these instances."""
     task.database.begin([task.subject])
     task.history.wrong.update(rematch.barred)
-    holder, fingerprints = rematch.holder, task.catalogue.fingerprints
+    holder, fingerprints = rematch.holder, task.target.fingerprints
     if instance := task.usable(holder.instance):
         holder = replace(holder, instance=instance.name, fingerprint=fingerprints[instance.family])
         task.database.settle(task.subject, holder, task.fingerprints, replacing=None)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tuner.core.device import INTERPRETER
+from tuner.core.family import Instance
 from tuner.errors import TuningError
-from tuner.registry.device import INTERPRETER
-from tuner.registry.family import Instance
-from tuner.storage.schema import Subject, Trial, Winner
+from tuner.storage.schema import CaseKey, Trial, Winner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Tuned:
     trials: Sequence[Trial]  # those of the search and its finals, including what earlier runs stored
     new_trials: int  # how many instances this run's search tried
     seconds: float
-    _subject: Subject
+    _subject: CaseKey
     _winner: Winner
 
     @property
@@ -46,7 +46,7 @@ def summary_of(outcome: Tuned | TuningError) -> Summary:
     return outcome if isinstance(outcome, TuningError) else outcome.summary()
 
 
-def summarise(subject: Subject, winner: Winner) -> dict[str, Any]:
+def summarise(subject: CaseKey, winner: Winner) -> dict[str, Any]:
     rate = subject.min_bytes / winner.time_us * 1e6
     return {
         "operation": subject.operation,

@@ -13,12 +13,12 @@ from functools import partial
 import torch
 
 from tuner import settings
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.operation import TORCH, Target
+from tuner.core.problem import Problem
 from tuner.errors import ArgumentError, TuningError
 from tuner.prediction.evidence import leave_evidence
-from tuner.registry.device import Device
-from tuner.registry.family import Instance
-from tuner.registry.operation import TORCH, Catalogue
-from tuner.registry.problem import Problem
 from tuner.runtime.devices import tuning_device
 from tuner.storage.database import Database
 from tuner.tuning.budget import Budget, stake
@@ -41,7 +41,7 @@ _COPIES = 4  # of a problem's tensors: three sets to verify on, and one at least
 
 @dataclass(frozen=True)
 class Request:
-    catalogue: Catalogue
+    target: Target
     problem: Problem
     calls: int = 1
 
@@ -56,7 +56,7 @@ def tune(
     for location, device in devices.items():
         for request in requests:
             check_size(request.problem, device, location)
-    subjects = [describe(each.catalogue, each.problem, device) for device in models for each in requests]
+    subjects = [describe(each.target, each.problem, device) for device in models for each in requests]
     database.begin(subjects, force=options.force)
     with closing(Roster()) as roster, closing(SearchProgress(len(requests), quiet)) as progress:
         compilers = Compilers(roster, cores)
@@ -66,8 +66,8 @@ def tune(
         ]
         _together([run.tune_all for run in runs])
     for device in models:
-        for catalogue in dict.fromkeys(request.catalogue for request in requests):
-            learn(database, catalogue, device)
+        for target in dict.fromkeys(request.target for request in requests):
+            learn(database, target, device)
     return [job.outcome for run in runs for job in run.jobs if job.outcome]
 
 
@@ -98,7 +98,7 @@ class _Run:
         self.jobs = [_Job(number, request) for number, request in enumerate(requests, 1)]
         self._crews, self._database, self._options, self._progress = crews, database, options, progress
         self._deadline = time.monotonic() + (options.seconds or math.inf)
-        self._tried: dict[Catalogue, list[Instance]] = defaultdict(list)
+        self._tried: dict[Target, list[Instance]] = defaultdict(list)
 
     def tune_all(self) -> None:
         """With a time budget: find what is at stake, share the time by that, and give the rest to the unfinished."""
@@ -120,9 +120,7 @@ class _Run:
         return time.monotonic() < self._deadline
 
     def _task(self, job: _Job, crew: Crew) -> Task:
-        return Task(
-            job.request.catalogue, job.request.problem, self._database, crew, self._options.timeout, job.seconds
-        )
+        return Task(job.request.target, job.request.problem, self._database, crew, self._options.timeout, job.seconds)
 
     def _share_out(self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None]) -> None:
         waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -148,11 +146,11 @@ class _Run:
     def _visit(self, job: _Job, task: Task, budget: Budget | None = None) -> None:
         claim, before = job.stake, len(task.searched)
         until = time.monotonic() + budget.grant(claim) if budget else self._deadline
-        search = TaskSearch(task, self._options, list(self._tried[task.catalogue]))
+        search = TaskSearch(task, self._options, list(self._tried[task.target]))
         with self._progress.showing(job.number, task.problem.label, task.searched, before + search.remaining) as update:
             task.on_trial = lambda: update(task.searched)
             job.finished = search.run(until, self._deadline)
-            self._tried[task.catalogue] += search.tried
+            self._tried[task.target] += search.tried
             job.new_trials += len(task.searched) - before
             searched = task.elapsed
             job.outcome = conclude(task, job.new_trials, changed=len(task.searched) > before)
@@ -169,7 +167,7 @@ def conclude(task: Task, new_trials: int, *, changed: bool) -> Tuned:
     if stored is None or stored.instance is None:
         raise TuningError(f"{task.problem.label}: another run has just found the winner to be wrong")
     trials = task.history.trials
-    leave_evidence(task.database, task.subject, task.catalogue, task.problem, task.device, trials, stored.instance.name)
+    leave_evidence(task.database, task.subject, task.target, task.problem, task.device, trials, stored.instance.name)
     return Tuned(
         instance=stored.instance,
         trials=trials,

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 
+from tuner.core.family import Instance
 from tuner.prediction.forest import regressor
-from tuner.registry.family import Instance
 from tuner.search.rounds import Pick, Search
 from tuner.search.stopping import COLD_PATIENCE, WARM_PATIENCE
 from tuner.tuning.candidates import Candidates

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.storage.database import Database
-from tuner.storage.schema import Subject
+from tuner.storage.schema import CaseKey
 
 FOLDER = Path(__file__).parents[1] / "instances" / "shipped"
 SWITCH = "_TUNER_SHIPPED"  # not public: another folder, or empty for none
@@ -18,12 +18,12 @@ class Shipped:
     database: Database
     device: str  # the product that it was measured on
 
-    def own(self, subject: Subject) -> Subject:
+    def own(self, subject: CaseKey) -> CaseKey:
         """The same problem, as this table would know it."""
         return replace(subject, device=self.device)
 
 
-def shipped_for(subject: Subject) -> Shipped | None:
+def shipped_for(subject: CaseKey) -> Shipped | None:
     folder = os.environ.get(SWITCH, FOLDER)
     return _shipped(folder, subject.operation, subject.device) if folder else None
 

@@ -17,9 +17,9 @@ def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[
     """What was written, and a sentence for each entry that was left out."""
     everything = database.as_table()
     fitted = {
-        (operation, witness.problem, device)
+        (operation, tuned_case.problem, device)
         for operation, device in _groups(everything)
-        for witness in spread_out(database, database.evidence.witnesses(operation, FORMAT, device))[0]
+        for tuned_case in spread_out(database, database.evidence.tuned_cases(operation, FORMAT, device))[0]
     }
     entries, left_out = [], []
     for entry in everything.entries:
@@ -41,11 +41,11 @@ def import_table(path: Path, database: Database, inspector: Inspector) -> tuple[
     if faults := list(_faults(table, inspector)):
         more = f" (and {len(faults) - 1:,} more)" if faults[1:] else ""
         raise DatabaseError(f"table {path} is not imported: {faults[0]}{more}")
-    current = {name: list(catalogue.fingerprints.values()) for name, catalogue in inspector.catalogues.items()}
+    current = {name: list(target.fingerprints.values()) for name, target in inspector.targets.items()}
     taken = database.merge(table, current)
     for operation, device in _groups(table):
-        if operation in inspector.catalogues and device in inspector.devices:
-            learn(database, inspector.catalogues[operation], inspector.devices[device])
+        if operation in inspector.targets and device in inspector.devices:
+            learn(database, inspector.targets[operation], inspector.devices[device])
     return table, taken
 
 

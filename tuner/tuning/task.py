@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from tuner.core.family import Instance
+from tuner.core.operation import Target
+from tuner.core.plan import Plan, TorchPlan
+from tuner.core.problem import Problem
 from tuner.errors import TuningError
-from tuner.registry.family import Instance
-from tuner.registry.operation import Catalogue
-from tuner.registry.plan import Plan, TorchPlan
-from tuner.registry.problem import Problem
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
 from tuner.tuning.entries import Entry, as_entries, describe
@@ -40,15 +40,15 @@ class Task:
     """`spent` is the seconds that this run has already given to the problem."""
 
     def __init__(
-        self, catalogue: Catalogue, problem: Problem, database: Database, crew: Crew, timeout: float, spent: float = 0
+        self, target: Target, problem: Problem, database: Database, crew: Crew, timeout: float, spent: float = 0
     ) -> None:
-        self.catalogue, self.problem, self.device = catalogue, problem, crew.device
+        self.target, self.problem, self.device = target, problem, crew.device
         self.database, self.crew, self.timeout = database, crew, timeout
         self._started = time.monotonic() - spent
-        self.subject = describe(catalogue, problem, self.device)
-        self.fingerprints = list(catalogue.fingerprints.values())
+        self.subject = describe(target, problem, self.device)
+        self.fingerprints = list(target.fingerprints.values())
         self.history = database.history(self.subject, self.fingerprints)
-        self.default = catalogue.default(problem, self.device)
+        self.default = target.default(problem, self.device)
         self.on_trial: Callable[[], None] = lambda: None
         self._prepared: Future[None] | None = None
 
@@ -61,7 +61,7 @@ class Task:
         return [trial for trial in self.history.trials if trial.stage == "search"]
 
     def usable(self, name: str) -> Instance | None:
-        return self.catalogue.usable(name, self.problem, self.device)
+        return self.target.usable(name, self.problem, self.device)
 
     @property
     def best_us(self) -> float | None:
@@ -76,17 +76,17 @@ class Task:
         return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
 
     def entries(self) -> list[Entry]:
-        return as_entries(self.database.winners(self.subject), self.catalogue, self.problem, self.device)
+        return as_entries(self.database.winners(self.subject), self.target, self.problem, self.device)
 
     def prepare(self, *, afresh: bool = False) -> Future[None]:
         if afresh or self._prepared is None:
-            self._prepared = self.crew.prepare(self.catalogue.operation, self.problem)
+            self._prepared = self.crew.prepare(self.target.operation, self.problem)
         return self._prepared
 
     def compile(self, instance: Instance) -> Candidate:
         """Start compiling an instance, or raise the `Failure` of its plan."""
         try:
-            plan = self.catalogue.plan(self.problem, instance, self.device)
+            plan = self.target.plan(self.problem, instance, self.device)
             return Candidate(instance, plan, self.crew.compilers.compile(self.problem, plan, self.device))
         except Exception as error:
             raise Failure("error", f"its plan raised {type(error).__name__}: {error}") from error
@@ -99,7 +99,7 @@ class Task:
         trial = Trial(
             stage=stage,
             instance=instance.name,
-            fingerprint=self.catalogue.fingerprints[instance.family],
+            fingerprint=self.target.fingerprints[instance.family],
             status=outcome.status if isinstance(outcome, Failure) else "slow" if slow else "ok",
             time_us=None if isinstance(outcome, Failure) else outcome,
             reason=str(outcome) if failed else None,

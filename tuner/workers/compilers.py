@@ -4,9 +4,9 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from tuner.registry.device import Device
-from tuner.registry.plan import Launch, Plan, TorchPlan
-from tuner.registry.problem import Problem
+from tuner.core.device import Device
+from tuner.core.plan import Launch, Plan, TorchPlan
+from tuner.core.problem import Problem
 from tuner.runtime.executable import nonempty_launches, plan_specs
 from tuner.runtime.triton_api import Binary
 from tuner.workers import jobs

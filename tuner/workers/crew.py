@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from tuner.core.device import Device
+from tuner.core.operation import Operation
+from tuner.core.plan import Plan, TorchPlan
+from tuner.core.problem import Problem
 from tuner.errors import TuningError
 from tuner.measure.bench import BaseBench, Bench
-from tuner.registry.device import Device
-from tuner.registry.operation import Operation
-from tuner.registry.plan import Plan, TorchPlan
-from tuner.registry.problem import Problem
 from tuner.workers import jobs
 from tuner.workers.compilers import Compilers
 from tuner.workers.roster import TIMING_THREAD, Roster

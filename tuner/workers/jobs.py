@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from tuner.core.device import Device
+from tuner.core.plan import Launch
+from tuner.core.tensors import TensorSpec
 from tuner.measure.bench import BaseBench
 from tuner.measure.host_lock import host_lock
-from tuner.measure.verifier import Dissent, WrongResult
-from tuner.registry.device import Device
-from tuner.registry.plan import Launch
-from tuner.registry.tensors import TensorSpec
+from tuner.measure.verifier import Mismatch, WrongResult
 from tuner.runtime.devices import gpu_id
 from tuner.runtime.triton_api import Binary, OutOfResources
 
@@ -70,7 +70,7 @@ def on_bench(state: WorkerState, method: str, *arguments: Any) -> Any:
 def classify(error: Exception) -> tuple[str, str, bool]:
     """A trial's status and reason, and whether the worker can be trusted after it."""
     if isinstance(error, WrongResult):
-        return "wrong", str(error), isinstance(error, Dissent)
+        return "wrong", str(error), isinstance(error, Mismatch)
     if isinstance(error, OutOfResources | torch.OutOfMemoryError):
         return "resources", summary(error), True
     if any(words in str(error) for words in ("illegal memory access", "misaligned address", "illegal instruction")):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tuner import settings
-from tuner.registry.device import Device
+from tuner.core.device import Device
 from tuner.workers.compilers import Compilers
 from tuner.workers.crew import Crew
 from tuner.workers.helper import import_path

@@ -61,7 +61,7 @@ class Worker:
         try:
             status, *details = self._exchange(self._connection, message, timeout)
         except (EOFError, OSError):
-            raise Failure("crash", self._obituary(self.stop())) from None
+            raise Failure("crash", self._exit_reason(self.stop())) from None
         if status != "ok":
             raise Failure(status, *details)
         return details[0]
@@ -84,7 +84,7 @@ class Worker:
                     self._exit_code = self._helper.kill(self._pid)
             return self._exit_code
 
-    def _obituary(self, code: int) -> str:
+    def _exit_reason(self, code: int) -> str:
         cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - 300, 0))
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]

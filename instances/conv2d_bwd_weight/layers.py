@@ -1,0 +1,67 @@
+"""`Conv2d`, with its parameters' gradients from `conv2d_bwd_weight` and `reduce`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tuner.instances.conv2d_bwd_weight.torch_operator import layer_conv2d_bwd_weight
+from tuner.instances.layers import INPUT_ALONE, autocast_inputs, memory_format_of, takes_over
+from tuner.instances.reduce.torch_operator import reduce
+
+_convolution_backward = torch.ops.aten.convolution_backward.default
+
+
+class Conv2d(torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, with its weight's gradient from `ops.conv2d_bwd_weight` and its bias's from `ops.reduce`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not takes_over(input, weight) or input.dim() not in (3, 4):
+            return super().forward(input)
+        x, padding = self._padded(input if input.dim() == 4 else input.unsqueeze(0))
+        device_type = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type):
+            x, weight, bias = autocast_inputs(torch.get_autocast_dtype(device_type), x, weight, bias)
+        y = Convolution.apply(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return y if input.dim() == 4 else y.squeeze(0)
+
+    def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """x with the padding that a convolution cannot add itself, and the rest of it."""
+        if self.padding_mode != "zeros":
+            return functional.pad(x, self._reversed_padding_repeated_twice, mode=self.padding_mode), (0, 0)
+        if not isinstance(self.padding, str):
+            return x, self.padding
+        left, right, top, bottom = self._reversed_padding_repeated_twice
+        if (left, top) != (right, bottom):
+            x = functional.pad(x, (0, right - left, 0, bottom - top))
+        return x, (top, left)
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    ) -> Tensor:
+        y = torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        ctx.save_for_backward(x, weight)
+        ctx.window, ctx.groups = (stride, padding, dilation), groups
+        # The output shows which format torch chose, unless it has one channel or one pixel.
+        ctx.channels_last = y.is_contiguous(memory_format=torch.channels_last) and not (
+            y.is_contiguous() and memory_format_of(x) == torch.contiguous_format
+        )
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (x, weight), wanted, window, groups = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.window, ctx.groups
+        rest = weight.shape[:1], *window, False, (0, 0), groups
+        if torch.is_grad_enabled():
+            return *_convolution_backward(dy, x, weight, *rest, wanted), None, None, None, None
+        # torch would make these same copies, and made here they serve all three gradients.
+        layout = torch.channels_last if ctx.channels_last else torch.contiguous_format
+        dy, x = dy.contiguous(memory_format=layout), x.contiguous(memory_format=layout)
+        dx = _convolution_backward(dy, x, weight, *rest, INPUT_ALONE)[0] if wanted[0] else None
+        dw = layer_conv2d_bwd_weight(x, weight.shape, dy, *window, groups)
+        return dx, dw, reduce(dy, "sum", (0, 2, 3)) if wanted[2] else None, None, None, None, None

@@ -1,0 +1,49 @@
+"""What the layers share.
+
+Each runs torch's forward kernel, and torch's backward kernel for the input alone. The operations have no
+derivatives, so a backward pass that must itself be differentiated is all torch's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tuner.instances.common import FLOATS
+
+INPUT_ALONE = (True, False, False)  # the mask of the gradients that torch's backward kernel computes
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def takes_over(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether a weight's gradient is wanted, and the operations take these tensors."""
+    return (
+        torch.is_grad_enabled()
+        and type(x) in _PLAIN
+        and weight is not None
+        and type(weight) in _PLAIN
+        and weight.requires_grad
+        and x.dtype in FLOATS
+        and weight.dtype in FLOATS
+        and (x.is_cuda or x.is_cpu)
+        and not x.is_nested
+        and x.numel() > 0
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def autocast_inputs(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any, Any]:
+    """What autocast does before torch's own function, which the backward pass has to see too."""
+    return x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """Channels last if the tensor is that and not contiguous too."""
+    if tensor.dim() in (4, 5) and not tensor.is_contiguous():
+        last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        if tensor.is_contiguous(memory_format=last):
+            return last
+    return torch.contiguous_format

@@ -1,0 +1,1 @@
+"""`reduce`: the operation and its torch operator."""

@@ -1,0 +1,1 @@
+"""`transfer`: the operation and its torch operators."""

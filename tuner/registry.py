@@ -1,0 +1,77 @@
+"""The operations that a command or a workload can name: built in, installed, or imported on request."""
+
+import functools
+import os
+import sys
+import warnings
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from tuner import ops
+from tuner.core.operation import Target
+from tuner.errors import ArgumentError
+from tuner.runtime.triton_api import is_kernel
+from tuner.targets.operation.dispatcher import Dispatcher, made
+
+ENTRY_POINTS = "instance_tuner.operations"
+
+_target = functools.cache(Target)
+
+
+@functools.cache
+def dispatchers() -> dict[str, Dispatcher]:
+    known = {name: getattr(ops, name) for name in ops.__all__}
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            _add(known, entry.load(), entry.value)
+        except Exception as error:  # one broken package must not stop every command
+            warnings.warn(f"the operations of {entry.value} are left out: {error}", stacklevel=2)
+    return known
+
+
+def include(name: str) -> None:
+    """Add the dispatchers of a module, given by its name or its file. A workload can then name its kernels too."""
+    path = Path(name)
+    is_file = path.suffix == ".py"
+    if is_file and not path.is_file():
+        raise ArgumentError(f"--import: {name} does not exist")
+    # The workers import it by name, from this process's path.
+    sys.path.append(str(path.parent.absolute()) if is_file else os.getcwd())
+    try:
+        module = import_module(path.stem if is_file else name)
+    except Exception as error:
+        raise ArgumentError(f"--import: {name} raised {type(error).__name__}: {error}") from None
+    if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
+        raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
+    _add(dispatchers(), module, f"--import: {name}")
+
+
+def targets() -> dict[str, Target]:
+    return {name: _target(each.operation) for name, each in dispatchers().items()}
+
+
+def target_named(name: str) -> Target:
+    """Failing those, the last dispatcher of that name that this process has made."""
+    for each in (*dispatchers().values(), *reversed(made)):
+        if _folded(each.operation.name) == _folded(name):
+            return _target(each.operation)
+    known = ", ".join(dispatchers())
+    raise ArgumentError(f"operation: expected one of {known}, or one that --import adds, got {name!r}")
+
+
+def _add(known: dict[str, Dispatcher], source: Any, origin: str) -> None:
+    found = [each for each in (source, *vars(source).values()) if isinstance(each, Dispatcher)]
+    if not found and not any(map(is_kernel, vars(source).values())):
+        raise ArgumentError(f"{origin} defines no tuner.Dispatcher, and no @triton.jit function")
+    for each in found:
+        name = each.operation.name
+        same = next((other for taken, other in known.items() if _folded(taken) == _folded(name)), None)
+        if same is None:
+            known[name] = each
+        elif same.operation is not each.operation:
+            raise ArgumentError(f"{origin} defines an operation {name!r}, and that name is taken")
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("-", "_")

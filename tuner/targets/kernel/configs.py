@@ -1,0 +1,82 @@
+"""Making a long list of Triton's configs, and describing each by plain values."""
+
+import itertools
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import triton
+
+from tuner.core.fingerprint import shallow_fingerprint
+from tuner.errors import ArgumentError
+
+MOST_CONFIGS = 100_000
+_MOST_COMBINATIONS = 2_000_000
+_TAKEN = ("none", "None", "True", "False")  # texts that stand for other values
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+def configs(
+    *,
+    where: Callable[[dict[str, Any]], bool] | None = None,
+    pre_hook: Callable[[dict[str, Any]], None] | None = None,
+    **values: Iterable[Any],
+) -> list[triton.Config]:
+    """A `triton.Config` for each combination of the values, if `where`, given them by name, accepts it.
+
+    `num_warps`, `num_stages`, `num_ctas` and `maxnreg` are Triton's options, and the rest are the kernel's arguments.
+    """
+    choices = {}
+    for name, given in values.items():
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise ArgumentError(f"{name}: expected its values in a list or a range, got {given!r}")
+        choices[name] = list(itertools.islice(given, _MOST_COMBINATIONS + 1))
+        if not choices[name]:
+            raise ArgumentError(f"{name}: expected at least one value")
+    if math.prod(map(len, choices.values())) > _MOST_COMBINATIONS:
+        raise ArgumentError(f"configs: the values have over {_MOST_COMBINATIONS:,} combinations")
+    combinations = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
+    accepted = list(itertools.islice(filter(where, combinations) if where else combinations, MOST_CONFIGS + 1))
+    if not accepted:
+        raise ArgumentError("where: it accepts no combination of the values")
+    refuse_too_many(accepted)
+    options = [{name: each.pop(name) for name in OPTIONS if name in each} for each in accepted]
+    return [triton.Config(each, pre_hook=pre_hook, **own) for each, own in zip(accepted, options, strict=True)]
+
+
+def refuse_too_many(listed: list[Any]) -> None:
+    if len(listed) > MOST_CONFIGS:
+        raise ArgumentError(f"configs: expected at most {MOST_CONFIGS:,}")
+
+
+class Namer:
+    """Gives the values that stand for a config in the database. They are the same in every process."""
+
+    def __init__(self) -> None:
+        # A hook's fingerprint covers its state, which may change once it has run.
+        self._known: dict[int, tuple[Any, str]] = {}
+
+    def settings(self, config: triton.Config) -> dict[str, Any]:
+        given = config.all_kwargs()
+        if config.pre_hook is not None:
+            given["pre_hook"] = config.pre_hook
+        return {name: self.plain(value) for name, value in given.items() if name != "num_ctas" or value != 1}
+
+    def plain(self, value: Any) -> Any:
+        """A number as it is, and anything else as text that fits into an instance's name."""
+        if isinstance(value, triton.language.constexpr):
+            value = value.value
+        if type(value) in (int, bool) or (type(value) is float and math.isfinite(value)):
+            return value
+        if callable(value) and hasattr(value, "__name__"):
+            if id(value) not in self._known:
+                self._known[id(value)] = value, f"{value.__name__}@{shallow_fingerprint(value)[:8]}"
+            return self._known[id(value)][1]
+        text = "none" if value is None else str(value)
+        if " at 0x" in text:
+            return f"{type(value).__name__}@{shallow_fingerprint(value, getattr(value, '__dict__', None))[:8]}"
+        if re.fullmatch(r"[A-Za-z_][\w.]*", text) and not (type(value) is str and text in _TAKEN):
+            return text
+        return f"{'_'.join(re.findall(r'[A-Za-z0-9.-]+', text))[:40]}@{zlib.crc32(repr(value).encode()):08x}"

@@ -1,0 +1,175 @@
+"""Launching a compiled kernel directly, for calls that Triton would specialise alike."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import triton
+
+from tuner.runtime.arguments import is_holder, leaves
+from tuner.runtime.executable import current_device, current_stream
+from tuner.runtime.triton_api import (
+    constant_names,
+    direct_launch,
+    is_interpreted,
+    launch_watchers,
+    parameters_of,
+    through_triton,
+)
+from tuner.settings import CACHED_CALLS
+from tuner.targets.kernel.call import Heuristics, layout
+
+# Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
+Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
+Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
+Value = TypeVar("Value")
+
+_UNSET = object()
+
+# A loop over the arguments would cost more than the launch, so each kernel gets a function with this for each of them.
+_STEP = """
+    if (_t_type := _t_type_of({name})) is _t_int and -0x40000000 < {name} < 0x40000000:
+        _t_value{at}, _t_kind{at} = {name}, 2 if {name} == 1 else not {name} & 15
+    elif _t_type is _t_tensor or _t_type is _t_parameter:
+        _t_value{at} = {name}.data_ptr()
+        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.is_cuda, _t_layouts[{name}.stride()]
+    else:
+        _t_value{at}, _t_kind{at} = {name}, _t_kind({name})"""
+_EXACT_STEP = """
+    _t_value{at} = {name}
+    _t_kind{at} = {name} if _t_type_of({name}) is _t_int else _t_exact({name})"""
+_CONSTANT_STEP = """
+    _t_value{at} = _t_kind{at} = {name}"""
+_DESCRIBER = """
+def describe({parameters}**_t_options):{steps}
+    return (_t_device(), {kinds}*_t_options.items()), [{values}], {{{named}}}"""
+
+
+class _Layouts(dict[tuple[int, ...], str]):
+    def __missing__(self, strides: tuple[int, ...]) -> str:
+        return remember(self, strides, layout(strides))
+
+
+def describer(jit: Any, keys: Collection[str]) -> Describer:
+    """A function of a call's arguments. It gives a cache key, the values to launch with, and the arguments by name.
+
+    The key holds all that decides the binary, the tensors' layouts, and the values of `keys`.
+    """
+    parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
+    steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
+    source = _DESCRIBER.format(
+        parameters="".join(f"{name}=_t_unset, " for name in parameters),
+        steps="".join(
+            step.format(name=name, at=at) for at, (name, step) in enumerate(zip(parameters, steps, strict=True))
+        ),
+        kinds="".join(f"_t_kind{at}, " for at in range(len(parameters))),
+        values=", ".join(f"_t_value{at}" for at in range(len(parameters))),
+        named=", ".join(f"{name!r}: {name}" for name in parameters),
+    )
+    helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": _UNSET}
+    device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
+    helpers |= {"layouts": _Layouts(), "kind": _kind, "exact": _exact, "device": device}
+    scope = {f"_t_{name}": each for name, each in helpers.items()}
+    exec(source, scope)
+    describe: Any = scope["describe"]
+    describe.__qualname__ = jit.fn.__name__  # for the error of a call with wrong arguments
+    return describe
+
+
+def _kind(value: Any) -> Any:
+    if value is None or value is _UNSET:
+        return value
+    if type(value) in (float, bool):
+        return type(value)
+    if type(value) is int:
+        return value == 1, not value & 15, value < 0, (~value if value < 0 else value).bit_length() // 32
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    if isinstance(value, torch.Tensor):
+        return value.dtype, not value.data_ptr() & 15, value.is_cuda, layout(value.stride())
+    if is_holder(value):
+        fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
+        return _kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
+    if hasattr(value, "data_ptr"):
+        return type(value), getattr(value, "dtype", None), not value.data_ptr() & 15
+    return type(value), value
+
+
+def _exact(value: Any) -> Hashable:
+    return _kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
+
+
+def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any]) -> Entry:
+    """For calls like the one that has just launched `compiled`, with `added` among its keyword arguments."""
+
+    def slow(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *_: Any) -> Any:
+        return through_triton(jit, grid, args, {**kwargs, **added})
+
+    # AMD's binaries also depend on the sizes of the storages. A tensor on the CPU is Triton's to refuse.
+    on_gpu = all(each.is_cuda for each in leaves(named).values() if isinstance(each, torch.Tensor))
+    if not hasattr(compiled, "function") or torch.version.hip or not on_gpu:
+        return slow
+    parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
+    unset = [name for name in parameters if named[name] is _UNSET or name in added]
+    supplied = {name: added.get(name, parameters[name].default) for name in unset}
+    # The launcher reads no constant, so any value may hold its place.
+    filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied and name not in constants]
+    (run, fixed), index, watched = direct_launch(compiled), current_device(), launch_watchers(jit)
+
+    def direct(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
+        if watched():
+            return slow(grid, args, kwargs)
+        for at, value in filled:
+            values[at] = value
+        if type(grid) is not tuple and callable(grid):
+            named.update(supplied)
+            grid = grid(named)
+        rank = len(grid)
+        run(grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1, current_stream(index), *fixed, *values)
+        return compiled
+
+    return direct
+
+
+def hooked_entry(
+    jit: Any, config: triton.Config, heuristics: Heuristics, given: Mapping[str, Any], named: Mapping[str, Any]
+) -> Entry:
+    """For a config with a hook, or heuristics below the decorator. They run on each call, and may change the binary."""
+    added, hook = config.all_kwargs(), config.pre_hook
+    known = {name: each for name, each in given.items() if name not in named} | added
+    absent = {name: _UNSET for name, each in named.items() if each is _UNSET and name not in added}
+    holders = [name for name, each in named.items() if hook and (is_holder(each) or isinstance(each, tuple))]
+    variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
+    moving = [(name, variables[name]) for name, _ in heuristics if name in variables]
+    entries: dict[Hashable, Entry] = {}
+
+    def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
+        for name in absent:
+            del named[name]
+        named.update(known)
+        if hook:
+            hook({**named, "grid": grid, "warmup": False})
+        found = {}
+        for name, heuristic in heuristics:
+            named[name] = found[name] = heuristic(named)
+        kinds = found
+        if moving or holders:
+            kinds = found | {name: _kind(named[name]) for name in holders}
+            for name, at in moving:
+                values[at], kinds[name] = found[name], _kind(found[name])
+            kwargs = kwargs | found
+        if direct := entries.get(key := (*kinds.values(),)):
+            return direct(grid, args, kwargs, values, named)
+        compiled = through_triton(jit, grid, args, {**kwargs, **added, **found})
+        constant = {name: each for name, each in found.items() if name not in variables}
+        remember(entries, key, entry_for(jit, compiled, added | constant, absent | named))
+        return compiled
+
+    return entry
+
+
+def remember(entries: dict[Any, Value], key: Hashable, value: Value) -> Value:
+    if len(entries) >= CACHED_CALLS:
+        entries.clear()
+    entries[key] = value
+    return value

@@ -1,0 +1,1 @@
+"""An operation as a target, and as the function that users call."""

@@ -1,0 +1,1 @@
+"""Files of problems: reading them, and preparing a process for their calls."""

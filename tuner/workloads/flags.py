@@ -1,0 +1,106 @@
+"""From the text of flags or workload cells to a problem, by the signature of its `from_flags`."""
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Any
+
+import torch
+
+from tuner.core.operation import Target
+from tuner.core.problem import Problem
+from tuner.core.tensors import dtype_name, dtype_named
+from tuner.csv_files import THOUSANDS
+from tuner.errors import ArgumentError
+
+
+def _integer(text: str) -> int:
+    return int(text.removesuffix(".0"))  # as pandas writes a column that has gaps
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    return tuple(map(_integer, re.split(r"\s*[x,;\u00d7]\s*|\s+", text.strip("()[] ,").lower())))
+
+
+def _number(text: str) -> float:
+    """With a decimal comma too, unless that could separate thousands."""
+    return float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
+
+
+def _dtype(text: str) -> torch.dtype:
+    if (dtype := dtype_named(text.lower())) is None:
+        raise ValueError(text)
+    return dtype
+
+
+def _truth(text: str) -> bool:
+    return bool(("false", "true", "no", "yes", "0", "1").index(text.lower()) % 2)
+
+
+_PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
+    tuple[int, ...]: (_integers, "whole numbers joined by x or commas"),
+    torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
+    bool: (_truth, "true or false"),
+    int: (_integer, "a whole number"),
+    float: (_number, "a number"),
+    str: (str.lower, "a name"),
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Any
+    help: str
+    required: bool
+
+    @property
+    def option(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def parse(self, text: str) -> Any:
+        parser, expected = _PARSERS[self.kind]
+        try:
+            return parser(text.strip())
+        except ValueError:
+            raise ArgumentError(f"{self.name}: expected {expected}, got {text[:60]!r}") from None
+
+
+@functools.cache
+def flags_of(target: Target) -> list[Flag]:
+    """One for each parameter, which is annotated with its type or as `Annotated[type, "help"]`."""
+    from_flags = getattr(target.operation.problem, "from_flags", None)
+    if from_flags is None:
+        return []
+    hints = typing.get_type_hints(from_flags, include_extras=True)
+    flags = []
+    for name, parameter in inspect.signature(from_flags).parameters.items():
+        hint = hints.get(name)
+        kind, text, *_ = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, None)
+        if typing.get_origin(kind) in (UnionType, typing.Union):
+            kind, *others = (each for each in typing.get_args(kind) if each is not NoneType)
+            kind = None if others else kind
+        if kind not in _PARSERS:
+            kinds = "tuple[int, ...], torch.dtype, bool, int, float or str"
+            raise ArgumentError(f"{name}: {target.operation.name}'s from_flags must annotate it as {kinds}")
+        text = text or _PARSERS[kind][1]
+        default = parameter.default
+        if kind is not bool and default not in (None, parameter.empty):
+            text += f" (default: {dtype_name(default) if isinstance(default, torch.dtype) else default})"
+        flags.append(Flag(name, kind, text, required=default is parameter.empty))
+    return flags
+
+
+def problem_from_texts(target: Target, texts: Mapping[str, str]) -> Problem:
+    if not hasattr(target.operation.problem, "from_flags"):
+        raise ArgumentError(f"operation: {target.operation.name} has no from_flags, and so takes no flags")
+    flags = {flag.name: flag for flag in flags_of(target)}
+    if unknown := [name for name in texts if name not in flags]:
+        raise ArgumentError(f"{unknown[0]}: {target.operation.name} has no such field, only {', '.join(flags)}")
+    if missing := [name for name, flag in flags.items() if flag.required and name not in texts]:
+        raise ArgumentError(f"{missing[0]}: {target.operation.name} needs it ({flags[missing[0]].help})")
+    return target.operation.problem.from_flags(**{name: flags[name].parse(text) for name, text in texts.items()})
