@@ -33,17 +33,18 @@ from tuner.core.space import Space
 from tuner.csv_files import csv_rows
 from tuner.dispatch.selection import Selector
 from tuner.errors import TuningError
-from tuner.prediction.evidence import FORMAT
-from tuner.prediction.fitting import refit
-from tuner.prediction.similarity import describe_problem
+from tuner.history.evidence import FORMAT
+from tuner.history.fitting import refit
+from tuner.history.similarity import describe_problem
 from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.search.pool import Pool
 from tuner.search.rounds import Search
 from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
-from tuner.tuning.run import Request, tune
-from tuner.tuning.shipped import SWITCH
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.history.shipped import SWITCH
 from tuner.workers.compilers import Compilers
 from tuner.workers.crew import Crew
 from tuner.workers.helper import helper

@@ -27,13 +27,14 @@ from tuner.runtime.devices import default_location, toolchain, tuning_device
 from tuner.storage.database import Database
 from tuner.storage.table import Table, read_table
 from tuner.tuning.entries import describe
-from tuner.tuning.inspection import Inspector
+from tuner.history.inspection import Inspector
 from tuner.tuning.learning import learn
 from tuner.tuning.options import TIMEOUT_SECONDS, Options
 from tuner.tuning.rematch import Rematch, hold_rematches
-from tuner.tuning.run import Request, tune
-from tuner.tuning.shipped import SWITCH, serves
-from tuner.tuning.shipping import export_table
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.history.shipped import SWITCH, serves
+from tuner.history.tables import export_table
 from tuner.workers.helper import helper
 from tuner.workloads.reading import read_workload
 

@@ -1,15 +1,11 @@
-"""Running commands in this process, and on a made-up GPU."""
+"""Running commands in this process."""
 
 import json
 import sqlite3
 
-import simulated
-from simulated import GPU
 from support import REDUCE, problem
 
-from tuner.cli import commands
 from tuner.cli.main import main
-from tuner.tuning import inspection, recheck, rematch, run
 
 
 class Terminal:
@@ -27,16 +23,6 @@ class Terminal:
         out, err = self(line, code=2)
         assert out == "" and err.count("\n") == 1
         return err
-
-
-def lab_for_commands(monkeypatch, db):
-    lab = simulated.Lab(monkeypatch, db)
-    monkeypatch.setattr(inspection, "gpus", lambda: [])
-    for module in (inspection, commands):
-        monkeypatch.setattr(module, "tuning_device", lambda location: GPU)
-    for module, name in ((rematch, "Crew"), (rematch, "Compilers"), (recheck, "check_size")):
-        monkeypatch.setattr(module, name, getattr(run, name))
-    return lab
 
 
 def column_sum(shape):

@@ -40,25 +40,19 @@ def preloaded_workers():
     from tuner.workers import helper
 
     if not torch.cuda.is_available():
-        modules = "triton.experimental.gluon, tuner.measure.call_bench, tuner.instances.norm_bwd_gamma_beta.operation"
+        modules = "triton.experimental.gluon, tuner.instances.norm_bwd_gamma_beta.operation"
         helper._START = helper._START.replace("from tuner", f"import {modules}; from tuner")
 
 
-@pytest.fixture(autouse=True)
-def brief_finals(monkeypatch):
-    """The interpreter has no races, so a finalist's kernels run once more there, and not for a whole second."""
-    from tuner.core.plan import Plan
-    from tuner.measure.bench import Bench
-    from tuner.workers.crew import Crew
+@pytest.fixture
+def simulator(db):
+    """A made-up GPU, on which commands and calls tune."""
+    from simulated import Simulator
 
-    in_full = Crew.look_for_races
+    from tuner.workers.executor import using_executor
 
-    def look_for_races(crew, plan, timeout):
-        if crew.device.is_gpu or type(plan) is not Plan:
-            return in_full(crew, plan, timeout)
-        return crew.ask(timeout, Bench._verify, plan, 1)
-
-    monkeypatch.setattr(Crew, "look_for_races", look_for_races)
+    with using_executor(executor := Simulator(db)):
+        yield executor
 
 
 @pytest.fixture(autouse=True)

@@ -15,22 +15,22 @@ def store(db, operation="kernel", label="n=8", trials=(), *, time_us=None, winne
     The fastest wins, unless `time_us` gives a winner with no trials. `winner` changes its other fields.
     """
     usual = {"problem": label, "device": "GPU", "toolchain": "triton 1", "flops": 4e6, "min_bytes": 2_000_000}
-    subject, database = CaseKey(operation=operation, label=label, **usual | about), Database(str(db))
-    database.begin([subject])
+    key, database = CaseKey(operation=operation, label=label, **usual | about), Database(str(db))
+    database.begin([key])
     times = {"config:BLOCK=1": time_us} if time_us else {}
     for at, (instance, *outcome) in enumerate(trials, 1):
         trial = Trial(stage="search", instance=instance, fingerprint="f", status="ok", elapsed_s=at / 2)
         if len(outcome) == 1:
             times[instance] = outcome[0]
-            database.add_trial(subject, replace(trial, time_us=outcome[0]))
+            database.add_trial(key, replace(trial, time_us=outcome[0]))
         else:
-            database.add_trial(subject, replace(trial, status=outcome[0], reason=outcome[1]))
+            database.add_trial(key, replace(trial, status=outcome[0], reason=outcome[1]))
     if times:
         best = min(times, key=times.get)
         usual = {"spread_us": 0.01, "default_us": None, "torch_us": None, "ceiling_bytes_per_s": CEILING}
         won = Winner(**{"fingerprint": "f", "instance": best, "time_us": times[best]} | usual | (winner or {}))
-        database.settle(subject, won, [won.fingerprint], replacing=None)
-    return subject
+        database.store_winner(key, won)
+    return key
 
 
 def grid(names=("BLOCK", "warps", "idle"), modes=("a", "b")):

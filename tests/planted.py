@@ -53,6 +53,8 @@ class Host:
         self.calls += 1
         if self.fault == "abort":
             os.abort()
+        if self.fault == "killed":
+            os.kill(os.getpid(), 9)
         if self.fault == "out_of_memory":
             raise torch.OutOfMemoryError("planted shortage")
         dgamma, dbeta = eager(problem, **inputs)
@@ -63,7 +65,7 @@ def plan(problem, config, device):
     fault = config["fault"]
     if fault == "bad_plan":
         raise KeyError("planted")
-    if fault in ("abort", "out_of_memory", "race"):
+    if fault in ("abort", "killed", "out_of_memory", "race"):
         return TorchPlan(Host(fault))
     # A hang is a long spin that ends by itself: about a minute, on a GPU and on the interpreter alike.
     spins = {"hang": 200_000_000 if device.is_gpu else 300_000, "none": 1000 if device.is_gpu else 120}.get(fault, 0)

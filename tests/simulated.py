@@ -2,19 +2,25 @@
 
 import math
 import zlib
+from collections import defaultdict
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from tuner import Device
+from tuner.core.case import Case
+from tuner.core.device import INTERPRETER
 from tuner.core.plan import TorchPlan
 from tuner.core.tensors import stored_bytes
-from tuner.dispatch.selection import Selector
-from tuner.prediction.plans import compiled_form
+from tuner.dispatch.selection import select
+from tuner.history.plans import compiled_form
+from tuner.measure.consensus import Consensus
 from tuner.storage.database import Database
-from tuner.tuning import run
 from tuner.tuning.options import Options
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
 
 # On this backend the toolchain is known without a driver.
 GPU = Device(name="simulated", backend="hip", arch="gfx942", processors=132)
@@ -56,48 +62,82 @@ def done(work, *arguments):
     return future
 
 
-class Lab:
-    """Puts itself in the workers' place. `timed` and `binaries` record what they were asked to do."""
+class Simulator:
+    """An executor. `time` gives a plan's time or raises its failure, and `timed` and `binaries` record what was asked."""
 
-    def __init__(self, monkeypatch, db, time=cost, cores=16):
-        self.database, self.time, self.count = Database(str(db)), time, cores
-        self.timed, self.binaries, self._devices = [], set(), [GPU]
-        monkeypatch.setattr(run, "Compilers", lambda roster, cores: self)
-        monkeypatch.setattr(run, "Crew", lambda *arguments: _Crew(self, *arguments))
-        monkeypatch.setattr(run, "tuning_device", lambda location: self._devices[location.index or 0])
-        monkeypatch.setattr(run, "check_size", lambda *_: None)
+    isolated, closed = True, False
+
+    def __init__(self, db, time=cost, devices=(GPU,), cores=16):
+        self.database, self.time, self.devices, self.cores = Database(str(db)), time, devices, cores
+        self.timed, self.binaries, self.runs, self.free, self.set_up = [], set(), 0, 2**40, lambda case: None
 
     def tune(self, target, *problems, calls=None, devices=(GPU,), **options):
-        self.timed, self.binaries, self._devices = [], set(), devices
-        requests = [run.Request(target, *each) for each in zip(problems, calls or [1] * len(problems), strict=True)]
-        locations = [torch.device("cuda", at) for at in range(len(devices))]
-        return run.tune(requests, locations, self.database, Options(**{"seed": 0} | options), quiet=True)
+        self.timed, self.binaries, self.devices = [], set(), devices
+        pairs = zip(problems, calls or [1] * len(problems), strict=True)
+        requests = [Request(target, Case(problem), count) for problem, count in pairs]
+        return tune(requests, self, self.gpus(), self.database, Options(**{"seed": 0} | options), quiet=True)
 
     def select(self, target, problem, device=GPU):
-        return Selector(target).select(problem, device, self.database)
+        return select(target, problem, device, self.database)
+
+    # The executor
+
+    def gpus(self):
+        return [torch.device("cuda", at) for at, each in enumerate(self.devices) if each.is_gpu]
+
+    def device(self, location):
+        return self.devices[location.index] if location.type == "cuda" else INTERPRETER
+
+    def memory(self, location):
+        return self.free, 2**40
+
+    def start(self, location):
+        pass
+
+    @contextmanager
+    def pool(self, locations, targets):
+        self.runs, self.closed, self.tried = self.runs + 1, False, defaultdict(dict)
+        try:
+            yield self
+        finally:
+            self.closed = True
+
+    # Its pool
+
+    def timer(self, device, location):
+        return _Timer(self, device, location.index or 0)
 
     def compile(self, problem, plan, device):
         self.binaries.update(map(compiled_form, getattr(plan, "launches", ())))
         return []
 
-    def has(self, problem, plan, launch, device):
+    def has_binary(self, problem, plan, launch, device):
         return compiled_form(launch) in self.binaries
 
 
-class _Crew:
-    def __init__(self, lab, device, location, roster, compilers):
-        self.device, self.roster, self.compilers, self.ceiling = device, roster, compilers, CEILING
-        self._lab, self._index = lab, location.index or 0
+class _Timer:
+    def __init__(self, simulator, device, index):
+        self._simulator, self._device, self._index = simulator, device, index
+        self.ceiling = CEILING if device.is_gpu else None
 
-    def prepare(self, operation, problem):
-        return done(setattr, self, "_problem", problem)
+    def _time(self, plan):
+        return self._simulator.time(self._problem, plan, self._device)
 
-    def trial(self, plan, timeout):
-        self._lab.timed.append((self._index, self._problem))
-        return done(lambda: (self._lab.time(self._problem, plan, self.device), False))
+    def set_up(self, case, checks):
+        self._problem = case.problem
+        return done(self._simulator.set_up, case)
 
-    def look_for_races(self, plan, timeout):
+    def load(self, plan, timeout=None):
         return done(lambda: None)
 
+    verify = look_for_races = load
+
+    def find_consensus(self, sample, probed, timeout):
+        return done(lambda: Consensus(baseline=0, outputs=(), inputs=()))
+
+    def trial(self, plan, timeout):
+        self._simulator.timed.append((self._index, self._problem))
+        return done(lambda: (self._time(plan), False))
+
     def final(self, plans, timeout):
-        return done(lambda: [[self._lab.time(self._problem, plan, self.device)] * 2 for plan in plans])
+        return done(lambda: [[self._time(plan)] * 2 for plan in plans])

@@ -13,10 +13,11 @@ import torch
 
 from tuner import Device
 from tuner.core.space import ValidInstances
-from tuner.measure.verifier import Verifier
+from tuner.measure.drawn import DrawnInputs
+from tuner.measure.verifier import verify
 from tuner.registry import target_named
 from tuner.runtime.devices import default_location, running_device
-from tuner.runtime.executable import bind, nonempty_launches, plan_specs
+from tuner.runtime.executable import nonempty_launches, plan_specs
 from tuner.runtime.triton_api import Binary
 from tuner.workers.helper import helper
 from tuner.workers.worker import Worker
@@ -86,14 +87,14 @@ def _programs(target, problem, instance):
 
 def verify_sample(target, problem, count=None):
     """Put the default and a sample of the valid instances through the tuner's own verification."""
-    verifier = Verifier(target.operation, problem, LOCATION)
+    inputs = DrawnInputs(problem, target.checks, DEVICE, LOCATION)
     valid = interpretable(ValidInstances(target, problem, DEVICE))
     if not ON_GPU:  # the interpreter runs the programs one by one
         valid = [each for each in valid[:: len(valid) // 200 + 1] if _programs(target, problem, each) <= 6]
     sample = covering_sample(valid, count)
     for instance in (target.default(problem, DEVICE), *sample):
         try:
-            verifier.verify(bind(problem, target.plan(problem, instance, DEVICE), DEVICE, LOCATION))
+            verify(inputs, target.plan(problem, instance, DEVICE))
         except Exception as error:
             error.add_note(instance.name)
             raise

@@ -85,7 +85,7 @@ def kernel(x, y, n, BLOCK: tl.constexpr):
         names["kernel"][(2,)](vector(), y, 100)
         assert torch.equal(y, vector() + amount)
     assert [trial.reason for trial in trials(db)] == [None] * 4
-    assert len({trial.fingerprint for trial in trials(db)}) == 2
+    assert len({trial.fingerprint.split(":")[0] for trial in trials(db)}) == 2
 
 
 def test_patch_leaves_to_triton_what_it_cannot_tune(monkeypatch):
@@ -110,7 +110,7 @@ def test_run_names_what_is_missing(words, cause, capsys, monkeypatch):
 
 def test_the_matmul_example_runs(db, capsys, monkeypatch):
     if not ON_GPU:  # the interpreter would take minutes over the full search
-        monkeypatch.setattr("tuner.targets.kernel.tuning._PANEL", 5)
+        monkeypatch.setattr("tuner.tuning.consensus._SAMPLE", 5)
         monkeypatch.setattr("tuner.tuning.options.INTERPRETER_TRIALS", 6)
     names = runpy.run_path(str(ROOT / "examples/matmul.py"), run_name="__main__")
     assert len(names["CONFIGS"]) > 1000 and "BLOCK_M" in capsys.readouterr().out

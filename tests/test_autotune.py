@@ -1,15 +1,18 @@
 """The decorator takes Triton's arguments, keeps its winners, and launches them."""
 
 import gc
+import sqlite3
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from commanding import alter
 from support import LOCATION, ON_GPU
 from triton.tools.tensor_descriptor import TensorDescriptor
 from user_kernels import (
@@ -30,10 +33,14 @@ from user_kernels import (
 )
 
 import tuner
+from tuner import settings
 from tuner.cli.main import main
-from tuner.targets.kernel import autotuned, launcher, tuning
+from tuner.targets.kernel import autotuned, launcher
+from tuner.workers.executor import LocalExecutor, local_executor, using_executor
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+LAST_TUNED = "select label from problems join trials on problem_id = problems.id order by trials.id desc"
 
 
 def favouring(size):
@@ -48,10 +55,19 @@ def favouring(size):
 
 
 @pytest.fixture
-def tunings(monkeypatch):
-    labels, tune_call = [], tuning.tune_call
-    monkeypatch.setattr(tuning, "tune_call", lambda *args: labels.append(args[1].label) or tune_call(*args))
-    return labels
+def tunings():
+    """The label of each case that is tuned."""
+    labels = []
+
+    class Counting(LocalExecutor):
+        @contextmanager
+        def pool(self, locations, targets):
+            with local_executor.pool(locations, targets) as pool:
+                yield pool
+            labels.append(sqlite3.connect(settings.database()).execute(LAST_TUNED).fetchone()[0])
+
+    with using_executor(Counting()):
+        yield labels
 
 
 @pytest.mark.parametrize("cache_results", [False, True])
@@ -119,6 +135,9 @@ def test_configs_builds_the_list_from_ranges_and_a_predicate():
         (lambda: tuner.configs(A=[1], where=lambda config: False), "where: it accepts no"),
         (lambda: tuned(blocks(32), trials=0), "trials"),
         (lambda: tuned(blocks(32), timeout=-1), "timeout"),
+        (lambda: tuned(blocks(32), name=""), "name"),
+        (lambda: tuned(blocks(32), name="two\nlines"), "name"),
+        (lambda: tuned(blocks(32, 64)).tune(vector(), vector(), 0, grid=(0,)), "grid"),
         (lambda: tuned(blocks(32), tolerance="loose"), "tolerance"),
         (lambda: tuned(blocks(32), reference={}), "reference"),
         (lambda: tuned(blocks(32), reference=plus_one, verify=False), "verify"),
@@ -310,9 +329,9 @@ def test_the_other_miss_policies_never_tune(db, tunings):
     for policy, block in (("predict", 128), ("default", 32)):
         tuner.configure(on_miss=policy)
         kernel = tuned(blocks(32, 64, 128), **options)
-        for n in (90, 3000):  # near and far
+        for n, expected in ((90, block), (3000, 32)):  # near and far
             launch(kernel, vector(n))
-            assert kernel.best_config.kwargs["BLOCK"] == block
+            assert kernel.best_config.kwargs["BLOCK"] == expected
     tuner.configure(on_miss="error")
     with pytest.raises(tuner.NotTunedError, match="add_one is not tuned for n=90 fp32"):
         launch(kernel, vector(90))
@@ -371,7 +390,8 @@ def test_a_hook_may_refer_to_values_that_contain_themselves():
 
     loop, hooks = [], {hook}
     loop.append(loop)
-    assert tuned(blocks(32), pre_hook=hook)._kernel.fingerprint != tuned(blocks(32))._kernel.fingerprint
+    launch(tuned(blocks(32, 64), pre_hook=hook))
+    assert tuned(blocks(32, 64)).select(vector(), vector(), 100, grid=over(100)).stale
 
 
 @pytest.mark.parametrize(
@@ -404,3 +424,57 @@ def test_winners_are_exported_and_served_from_a_table(db, tmp_path, tunings, cap
     with pytest.warns(UserWarning, match="predicted and not tuned.*is a table"):
         launch(kernel, vector(90))
     assert [config.kwargs["BLOCK"] for config in kernel.cache.values()] == [128, 128] and len(tunings) == 1
+
+
+def test_a_name_keeps_the_winner_when_the_kernel_moves_and_is_renamed(db):
+    @triton.jit
+    def before(x, y, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + at, tl.load(x + at, at < n) + 1, at < n)
+
+    @triton.jit
+    def after(x, y, n, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + offsets, tl.load(x + offsets, offsets < n) + 1, offsets < n)
+
+    launch(tuned(blocks(32, 64), before, name="mine.add"))
+    tuner.configure(on_miss="error")
+    launch(tuned(blocks(32, 64), after, name="mine.add"))
+    with pytest.raises(tuner.NotTunedError):
+        launch(tuned(blocks(32, 64), after))
+
+
+def test_after_an_upgrade_the_configs_that_were_added_are_tried_with_the_finalists(db):
+    launch(tuned(blocks(32, 128), **favouring(64)))
+    alter(db, "update problems set toolchain = 'triton 2'")
+    kernel = tuned(blocks(32, 128, 64), **favouring(64))
+    launch(kernel)
+    assert kernel.best_config.kwargs["BLOCK"] == 64 and len(trials(db)) == 3
+
+
+def test_a_stale_winner_that_cannot_be_rechecked_runs_with_one_warning(db):
+    launch(tuned(blocks(32, 128)))
+    alter(db, "update problems set toolchain = 'triton 2'")
+    tuner.configure(on_miss="error")
+    kernel = tuned(blocks(32, 128))
+    with pytest.warns(UserWarning, match="add_one: a stale winner runs.*under triton 2"):
+        launch(kernel)
+    tuner.configure()
+    launch(kernel)
+
+
+def test_another_clock_times_the_configs_again(db):
+    for size in (32, 128):
+        kernel = tuned(blocks(32, 128), **favouring(size))
+        launch(kernel)
+        assert kernel.best_config.kwargs["BLOCK"] == size
+
+
+@pytest.mark.skipif(ON_GPU, reason="the file is not real IR, and the interpreter reads none")
+def test_a_file_that_a_config_names_counts_by_its_contents(db, tmp_path):
+    counts = []
+    for name, text in (("a.ptx", "one"), ("b.ptx", "one"), ("b.ptx", "two")):
+        (tmp_path / name).write_text(text)
+        launch(tuned([*blocks(32), *blocks(64, ir_override=str(tmp_path / name))]))
+        counts.append(len({trial.instance for trial in trials(db)}))
+    assert counts == [2, 2, 3]

@@ -13,8 +13,7 @@ from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, t
 import tuner
 from tuner.core.device import INTERPRETER
 from tuner.targets.kernel import patching
-from tuner.targets.kernel.choosing import choose
-from tuner.targets.kernel.kernel import Kernel
+from tuner.targets.kernel.target import KernelTarget
 
 
 @pytest.fixture(autouse=True)
@@ -58,11 +57,11 @@ def wrapped(kernel):
 
 def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_winner(db, monkeypatch):
     if not ON_GPU:  # nothing is launched here, and the workers can interpret
-        monkeypatch.setattr(Kernel, "place", lambda self: (INTERPRETER, LOCATION))
+        monkeypatch.setattr(KernelTarget, "place", lambda self: (INTERPRETER, LOCATION))
         monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     kernel, graphs = tuned(blocks(16, 32, 64), reveal, **nearest_block()), []
     for n in (30, 60):
-        choose(kernel._kernel, kernel._kernel.call(over(n), (vector(n), vector(n), n), {}))
+        kernel.tune(vector(n), vector(n), n, grid=over(n))
 
     def backend(graph, inputs):
         [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]

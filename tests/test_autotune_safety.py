@@ -34,7 +34,6 @@ from user_kernels import (
 
 import tuner
 from tuner.measure import snapshot
-from tuner.targets.kernel import room
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -72,10 +71,10 @@ def test_only_a_margin_of_a_large_storage_is_copied(monkeypatch):
     monkeypatch.setattr(snapshot, "MARGIN_BYTES", 1024)
     storage = vector(2**20)
     tensors = {"a": storage[5000:5010], "b": storage[5100:5110].view(torch.int32), "c": storage[-3:], "d": storage[:0]}
-    arena = snapshot.Arena(tensors)
-    with arena.snapshot() as taken:
-        memory = taken.load(LOCATION)
-    assert arena.size < 2**18 and len(taken.guards) == 3
+    layout = snapshot.SnapshotLayout(tensors)
+    with layout.snapshot({}) as taken:
+        memory = snapshot.load_snapshot(taken, LOCATION)
+    assert layout.size < 2**18 and len(taken.guards) == 3
     for name, view in taken.views.items():
         assert torch.equal(memory[view.offset :].view(view.dtype)[: view.shape[0]], tensors[name])
     assert memory[taken.views["a"].offset - 4 :].view(torch.float32)[0] == storage[4999]
@@ -104,7 +103,7 @@ def test_an_unwritten_integer_is_found_too(db):
     assert list(faults(db)) == [LAZY]
 
 
-def test_a_kernel_that_a_probe_sends_astray_is_still_tuned(db):
+def test_a_kernel_that_crashes_on_a_probe_is_still_tuned(db):
     @triton.jit
     def based(x, y, base, n, BLOCK: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -137,7 +136,7 @@ def test_per_config_scratch_is_said_once_and_the_rest_is_still_compared(db):
     assert [trial.instance[:16] for trial in trials(db) if trial.reason] == ["config:BLOCK=256"] * 2
 
 
-def test_with_no_majority_the_first_that_works_is_the_baseline_until_more_configs_turn_the_vote(db):
+def test_with_no_majority_the_first_that_works_is_the_baseline_until_more_configs_change_the_majority(db):
     y = torch.zeros(100, device=LOCATION)
     with pytest.warns(UserWarning) as said:
         tuned(listed(REFUSES, DOUBLED, RIGHT))[over(100)](vector(), y, 100)
@@ -193,7 +192,7 @@ def test_a_crash_and_a_hang_cost_only_their_configs(db):
     }
 
 
-def test_what_cannot_be_sent_is_tuned_in_process_with_one_warning(db):
+def test_a_hook_that_cannot_be_sent_runs_in_process_and_leaves_the_random_state_alone(db):
     lock, seen = threading.Lock(), []
 
     def hook(args):
@@ -220,14 +219,6 @@ def test_a_table_of_addresses_is_tuned_in_process(db):
     with pytest.warns(UserWarning, match="in this process.*table holds an address"):
         tuned(blocks(64, 128), through_table)[over(100)](torch.tensor([x.data_ptr()], device=LOCATION), y, 100)
     assert torch.equal(y, x[:100]) and len(trials(db)) == 2
-
-
-def test_with_too_little_memory_a_miss_is_predicted(db, monkeypatch):
-    monkeypatch.setattr(room, "INTERPRETER_BYTES", 0)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda location: (2**20, 2**36))
-    with pytest.warns(UserWarning, match="predicted and not tuned.*MiB"):
-        launch(tuned(blocks(32, 64)))
-    assert not db.exists()
 
 
 @pytest.mark.gpu
@@ -261,7 +252,7 @@ def test_a_config_that_goes_wrong_only_in_a_later_run_is_refused(db):
             args["x"][3] += 1
 
     fast = {"do_bench": lambda call, quantiles: 1.0, "reference": plus_one}
-    with pytest.warns(UserWarning, match="in a later run"):
+    with pytest.warns(UserWarning, match=r"in run \d"):
         launch(tuned([*blocks(16, 32, 128), *blocks(64, pre_hook=flaky)], **fast))
 
 

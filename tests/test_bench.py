@@ -86,7 +86,7 @@ def test_the_recorded_figures_are_of_the_benchmarks_own_shapes():
     requests = read_workload(SHAPES)
     assert {each.target for each in requests} == {NORM, REDUCE, TRANSFER, DISTANCE, CONV}
     recorded = overview(read_figures(ROOT / "results/h100.csv"))
-    assert [row["problem"] for row in recorded] == [each.problem.label for each in requests]
+    assert [row["problem"] for row in recorded] == [each.case.problem.label for each in requests]
 
 
 @pytest.mark.parametrize(

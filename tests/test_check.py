@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import simulated
-from commanding import Terminal, alter, column_sum, lab_for_commands
+from commanding import Terminal, alter, column_sum
 from simulated import GPU
 from support import REDUCE, TRANSFER, problem
 
-from tuner.prediction.evidence import FORMAT, evidence_of
+from tuner.history.evidence import FORMAT, Evidence
+from tuner.history.history import case_key
 from tuner.storage.schema import Winner
-from tuner.tuning.entries import describe
 from tuner.workers.worker import Failure
 
 FIRST, SECOND = column_sum("4096x512"), column_sum("32768x1024")
@@ -22,19 +22,18 @@ EDIT = "update winners set fingerprint = 'old' where problem_id = 2"
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     path = tmp_path_factory.mktemp("tuned") / "tuner.db"
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        simulated.Lab(monkeypatch, path).tune(REDUCE, FIRST, SECOND, trials=24, sampler="random")
+    simulated.Simulator(path).tune(REDUCE, FIRST, SECOND, trials=24, sampler="random")
     return path
 
 
 @pytest.fixture
-def lab(tuned, monkeypatch, db):
+def simulator(tuned, simulator, db):
     shutil.copy(tuned, db)
-    return lab_for_commands(monkeypatch, db)
+    return simulator
 
 
 @pytest.fixture
-def run(lab, capsys):
+def run(simulator, capsys):
     return Terminal(capsys)
 
 
@@ -42,15 +41,15 @@ def verdicts(findings):
     return sorted((each["verdict"], each["stale"]) for each in findings)
 
 
-def afflict(lab, instance, effect):
+def change_time(simulator, instance, effect):
     """Change what one instance of the first problem does."""
     chosen = REDUCE.plan(FIRST, instance, GPU)
-    lab.time = lambda problem, plan, device: (effect if plan == chosen else float)(simulated.cost(problem, plan))
+    simulator.time = lambda problem, plan, device: (effect if plan == chosen else float)(simulated.cost(problem, plan))
 
 
-def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, lab, db, tmp_path):
-    assert verdicts(run.json("check")) == [("current", None)] * 2 and not lab.binaries
-    winners = [lab.select(REDUCE, each).instance for each in (FIRST, SECOND)]
+def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, simulator, db, tmp_path):
+    assert verdicts(run.json("check")) == [("current", None)] * 2 and not simulator.binaries
+    winners = [simulator.select(REDUCE, each).instance for each in (FIRST, SECOND)]
     alter(db, f"{UPGRADE}; {EDIT}")
     before = db.read_bytes()
     text = run("check").out
@@ -63,64 +62,68 @@ def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, lab, db
 
     run("check --update")
     assert verdicts(run.json("check")) == [("current", None)] * 2
-    selections = [lab.select(REDUCE, each) for each in (FIRST, SECOND)]
+    selections = [simulator.select(REDUCE, each) for each in (FIRST, SECOND)]
     assert [(each.instance, each.source, each.stale) for each in selections] == [(w, "tuned", False) for w in winners]
-    evidence = evidence_of(lab.database, lab.database.evidence.tuned_cases("reduce", FORMAT))
-    assert [len(each.outcomes) >= 24 for each in evidence] == [True] * 3
+    store = simulator.database.evidence
+    assert [len(Evidence.parse(each).outcomes) >= 24 for each in store.trials(store.tuned_cases("reduce", FORMAT))] == [
+        True
+    ] * 2
 
 
-def test_a_slowdown_past_the_threshold_fails_and_an_old_finalist_takes_over(run, lab, db):
-    winner = lab.select(REDUCE, FIRST).instance
+def test_a_slowdown_past_the_threshold_fails_and_an_old_finalist_takes_over(run, simulator, db):
+    winner = simulator.select(REDUCE, FIRST).instance
     alter(db, UPGRADE)
-    afflict(lab, winner, lambda time: 1.5 * time)
+    change_time(simulator, winner, lambda time: 1.5 * time)
     run("check --max-slowdown 60")
     out, err = run("check --update", code=1)
     assert "slower: reduce of sum 4096x512" in out and "50.0% longer" in out and "1 of 2 entries" in err
-    now = lab.select(REDUCE, FIRST)
+    now = simulator.select(REDUCE, FIRST)
     assert now.instance not in (winner, REDUCE.default(FIRST, GPU)) and not now.stale
     run("check")
 
 
 @pytest.mark.parametrize(("status", "verdict"), [("wrong", "wrong"), ("resources", "failed")])
-def test_a_winner_that_no_longer_works_fails_and_is_replaced(run, lab, db, status, verdict):
+def test_a_winner_that_no_longer_works_fails_and_is_replaced(run, simulator, db, status, verdict):
     def fail(time):
         raise Failure(status, "planted")
 
-    winner = lab.select(REDUCE, FIRST).instance
+    winner = simulator.select(REDUCE, FIRST).instance
     alter(db, UPGRADE)
-    afflict(lab, winner, fail)
+    change_time(simulator, winner, fail)
     [_, finding] = run.json("check --update", code=1)
     assert (finding["verdict"], finding["time_us"]) == (verdict, None) and "planted" in finding["reason"]
-    assert lab.select(REDUCE, FIRST).instance.name == finding["best"] != winner.name
+    assert simulator.select(REDUCE, FIRST).instance.name == finding["best"] != winner.name
 
 
-def test_a_stale_winner_that_is_wrong_is_not_dispatched_even_if_nothing_replaces_it(run, lab, db):
+def test_a_stale_winner_that_is_wrong_is_not_dispatched_even_if_nothing_replaces_it(run, simulator, db):
     def all_wrong(problem, plan, device):
         raise Failure("wrong", "planted")
 
     alter(db, UPGRADE)
-    lab.time = all_wrong
+    simulator.time = all_wrong
     for _ in range(2):
         assert ("wrong", "toolchain") in verdicts(run.json("check --update", code=1))
-        assert lab.select(REDUCE, FIRST).source != "tuned"
+        assert simulator.select(REDUCE, FIRST).source != "tuned"
 
 
-def test_a_winner_that_the_new_source_lacks_is_judged_by_its_successor(run, lab, db):
+def test_a_winner_that_the_new_source_lacks_is_judged_by_its_successor(run, simulator, db):
     alter(db, f"{EDIT}; update winners set instance = 'retired:a=1' where problem_id = 2")
     [_, finding] = run.json("check --update")
     assert (finding["verdict"], finding["time_us"]) == ("ok", finding["stored_us"])
-    assert lab.select(REDUCE, SECOND).source == "tuned"
+    assert simulator.select(REDUCE, SECOND).source == "tuned"
 
 
-def test_what_cannot_be_checked_here_is_reported_and_does_not_fail(run, lab, db):
+def test_what_cannot_be_checked_here_is_reported_and_does_not_fail(run, simulator, db):
     copy = problem(TRANSFER, shape="64x64", fn="relu")
-    subject, default = describe(TRANSFER, copy, GPU), TRANSFER.default(copy, GPU)
-    subject = replace(subject, toolchain="old", problem=subject.problem.replace("relu", "mine@0123456789abcdef"))
-    _, model = lab.database.winners()[0]
-    winner = Winner(**vars(model) | {"instance": default.name, "fingerprint": TRANSFER.fingerprints[default.family]})
-    lab.database.settle(subject, winner, [], replacing=None)
+    key, default = case_key(TRANSFER, copy, GPU), TRANSFER.default(copy, GPU)
+    key = replace(key, toolchain="old", problem=key.problem.replace("relu", "mine@0123456789abcdef"))
+    _, model = simulator.database.winners()[0]
+    winner = Winner(
+        **vars(model) | {"instance": default.name, "fingerprint": str(TRANSFER.fingerprint(copy, default, GPU))}
+    )
+    simulator.database.store_winner(key, winner)
     alter(db, "update problems set device = 'A100' where id = 1; update problems set operation = 'mine' where id = 2")
     text = run("check --update").out
-    assert text.count("not checkable here") == 3 and not lab.binaries
+    assert text.count("not checkable here") == 3 and not simulator.binaries
     assert all(words in text for words in ("operation is not known", "GPU model is not here", "from its key"))
     assert "--max-slowdown" in run.refuses("check --max-slowdown nan")

@@ -39,12 +39,12 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
     workload.write_text(workload.read_text() + "own_reduce,4x8,1\n")
     add_trial, stored, said = Database.add_trial, [], []
 
-    def store_and_kill(database, subject, trial):
-        add_trial(database, subject, trial)
-        stored.append((subject, trial))
-        if sum(each == subject for each, _ in stored) == 2 and not said:
+    def store_and_kill(database, key, trial):
+        add_trial(database, key, trial)
+        stored.append((key, trial))
+        if sum(each == key for each, _ in stored) == 2 and not said:
             said.append(capsys.readouterr().err)
-            os.kill(int(re.search(rf"{subject.label}: process (\d+)", said[0])[1]), signal.SIGKILL)
+            os.kill(int(re.search(rf"{key.label}: process (\d+)", said[0])[1]), signal.SIGKILL)
 
     monkeypatch.setattr(Database, "add_trial", store_and_kill)
     flags = f"--workload {workload} --import {tmp_path}/own_operations.py --trials 3 --seed 0 --ray {ADDRESS} --json"
@@ -55,9 +55,9 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
     assert summaries == [("reduce", 3, 3), ("own_reduce", 3, 3)]
     database = Database(str(db))
     assert len(database.winners()) == 2
-    for subject, _ in database.winners():
-        trials = database.history(subject, list(registry.targets()["reduce"].fingerprints.values())).trials
-        assert trials == [trial for each, trial in stored if each == subject]
+    for key, _ in database.winners():
+        trials = database.find(key)[0].trials
+        assert trials == [trial for each, trial in stored if each == key]
         assert len({trial.instance for trial in trials if trial.stage == "search"}) == 3
 
 

@@ -1,201 +1,294 @@
-"""What every built-in family promises."""
+"""What the pipeline promises for every kind of target. Each test runs on an operation and on a decorated kernel."""
 
-import functools
-import math
-import random
+import os
+import signal
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import CONV, DISTANCE, H100, MI300, NORM, ON_GPU, REDUCE, TRANSFER, problem, verify_sample
+import torch
+import triton
+import triton.language as tl
+from both_targets import AsKernel, AsOperation
+from commanding import alter
+from support import DEVICE, ON_GPU
+from user_kernels import DOUBLED, ILLEGAL, LAZY, REFUSES, vector
 
-from tuner.core.device import INTERPRETER
-from tuner.core.space import Space
-from tuner.registry import targets
+import tuner
+from tuner.cli.main import main
+from tuner.workers.worker import Failure
 
-# Small and ragged problems, which are run, and larger ones, which only the rules and plans see.
-SMALL = {
-    "conv2d_bwd_weight": [
-        {"shape": "2x8x5x7", "weight_shape": "24x8x3x2", "padding": "1,0", "layout": "nhwc", "dtype": "bf16"},
-        {"shape": "2x3x9x8", "weight_shape": "8x3x3x3", "stride": "2", "padding": "1", "dtype": "fp16"},
-        {
-            "shape": "1x6x5x6",
-            "weight_shape": "6x1x2x3",
-            "groups": "6",
-            "padding": "1",
-            "layout": "nhwc",
-            "dtype": "bf16",
-        },
-        {"shape": "2x4x6x5", "weight_shape": "4x2x2x2", "groups": "2", "dilation": "2,1", "precision": "ieee"},
-    ],
-    "pairwise_distance": [
-        {"shape": "13x12x16", "dtype": "bf16"},
-        {"shape": "16x9x13", "metric": "chebyshev", "layout": "column_major"},
-        {"shape": "5x18x10", "metric": "minkowski", "p": "1.5", "dtype": "fp16"},
-    ],
-    "pairwise_distance_bwd": [
-        {"shape": "13x20x8", "dtype": "bf16"},
-        {"shape": "19x8x5", "metric": "euclidean", "wrt": "b", "layout": "column_major"},
-    ],
-    "norm_bwd_gamma_beta": [
-        {"shape": "37x24", "dtype": "bf16"},
-        {"shape": "9x13", "dtype": "fp16", "out_dtype": "fp32"},
-        {"shape": "2x3x2x3x4", "dims": "0,1,2", "stats_shape": "2x1x1x3x1"},
-        {"shape": "2x3x2x4x6", "dims": "0,3,4", "stats_shape": "2x3x1x1x1", "dtype": "bf16"},
-    ],
-    "reduce": [
-        {"shape": "5x37", "dims": "1", "dtype": "bf16"},
-        {"shape": "37x12", "dims": "0", "kind": "min", "return_index": "true"},
-        {"shape": "3x5x8", "dims": "0,2", "kind": "norm2", "dtype": "fp16"},
-    ],
-    "transfer": [
-        {"shape": "2x24x20", "permute": "0,2,1", "dtype": "bf16"},
-        {"shape": "2x16x3", "permute": "0,2,1", "out_dtype": "fp16", "fn": "silu"},
-        {"shape": "3x5x7x4", "permute": "2,1,0,3", "dtype": "int16"},
-    ],
-}
-LARGE = {
-    "conv2d_bwd_weight": [
-        {"shape": "1x8x4x1024", "weight_shape": "8x8x3x3", "padding": "1", "layout": "nhwc", "dtype": "bf16"},
-        {"shape": "64x96x56x56", "weight_shape": "96x1x7x7", "groups": "96", "layout": "nhwc", "dtype": "bf16"},
-        {"shape": "64x128x56x56", "weight_shape": "128x4x5x3", "groups": "32", "layout": "nhwc", "dtype": "bf16"},
-    ],
-    "pairwise_distance": [
-        {"shape": "1024x1024x1024"},
-        {"shape": "64x64x4096", "layout": "column_major", "dtype": "bf16"},
-        {"shape": f"{2**20}x{2**20}x2"},
-    ],
-    "pairwise_distance_bwd": [
-        {"shape": "1024x1024x1024"},
-        {"shape": "4096x64x64", "metric": "sqeuclidean", "wrt": "b", "dtype": "bf16"},
-        {"shape": f"{2**20}x2x{2**20}"},
-    ],
-    "norm_bwd_gamma_beta": [
-        {"shape": "4096x768", "dtype": "bf16"},
-        {"shape": "12345x1001"},
-        {"shape": "4x256x32x8", "dims": "0,1", "stats_shape": "4x1x32x1"},
-        {"shape": f"2x{2**32}"},
-        {"shape": f"{2**32}x1"},
-    ],
-    "reduce": [
-        {"shape": "8192x8192", "dims": "0", "dtype": "bf16"},
-        {"shape": "64x256x56x56", "dims": "0,2,3"},
-        {"shape": "100x8x100x8", "dims": "0,2"},
-        {"shape": f"2x{2**32}", "dims": "0"},
-        {"shape": f"{2**32}"},
-    ],
-    "transfer": [
-        {"shape": "8192x8192", "permute": "1,0"},
-        {"shape": "64x8x56x56", "permute": "0,2,3,1", "dtype": "int8"},
-        {"shape": f"{2**38}x3", "permute": "1,0"},
-        {"shape": "7"},
-    ],
-}
-FAMILIES = [(each, family) for each in targets().values() for family in each.operation.families]
-every_family = pytest.mark.parametrize(
-    ("target", "family"), FAMILIES, ids=[f"{each.operation.name}-{family.name}" for each, family in FAMILIES]
-)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add. (configs were refused|a stale winner)")
+
+UPGRADE = "update problems set toolchain = 'triton 2'"
 
 
-def problems(target):
-    name = target.operation.name
-    return [problem(target, **flags) for flags in SMALL[name] + LARGE[name]]
+@pytest.fixture(params=[AsOperation, AsKernel], ids=["operation", "kernel"])
+def target(request):
+    tuner.configure(on_miss="tune")
+    return request.param
 
 
-@functools.cache
-def space_of(target, family, each):
-    """Four tests ask for each, and none narrows it."""
-    return Space(target, family, each, H100)
+@pytest.fixture
+def simulator(simulator):
+    """The largest block is the fastest. `failures` makes a block fail."""
+
+    def time(problem, plan, device):
+        if failure := simulator.failures.get(block := plan.launches[0].args["BLOCK"]):
+            raise Failure(failure, "planted")
+        return 1000 / block
+
+    simulator.devices, simulator.time, simulator.failures = [DEVICE], time, {}
+    return simulator
 
 
-@pytest.mark.parametrize("target", targets().values(), ids=targets())
-def test_the_default_is_a_valid_triton_instance(target):
-    for each in problems(target):
-        default = target.default(each, H100)
-        assert default.family != "torch" and space_of(target, default.family, each).holds(default)
+def stored(db, stage="search"):
+    return sqlite3.connect(db).execute("select status from trials where stage = ? order by id", [stage]).fetchall()
 
 
-@settings(max_examples=300)
-@given(st.data())
-def test_every_shape_has_a_triton_default(data):
-    lengths = st.sampled_from([0, 1, 2, 3, 4, 5, 8, 16, 31, 32, 64, 100, 128, 1000, 4096, 50257])
-    shape = data.draw(st.lists(lengths, min_size=2, max_size=4).filter(lambda shape: math.prod(shape) < 2**36))
-    order = data.draw(st.permutations(range(len(shape))))
-    dims = order[: data.draw(st.integers(1, len(shape)))]
-    dtypes = st.sampled_from(["int8", "bf16", "fp32", "fp64"])
-    for target, flags in (
-        (NORM, {"dims": dims, "dtype": data.draw(st.sampled_from(["bf16", "fp32"]))}),
-        (REDUCE, {"dims": dims, "dtype": data.draw(dtypes)}),
-        (TRANSFER, {"permute": order, "dtype": data.draw(dtypes), "out_dtype": data.draw(dtypes)}),
-    ):
-        each = problem(target, shape=str(shape), **{name: str(value) for name, value in flags.items()})
-        for device in (H100, MI300):
-            assert target.plan(each, target.default(each, device), device).launches
+# The miss policy
 
 
-@settings(max_examples=150)
-@given(st.data())
-def test_every_distance_and_convolution_has_a_triton_default(data):
-    def draw(*values):
-        return data.draw(st.sampled_from(values))
-
-    def shape(*lengths):
-        return "x".join(map(str, lengths))
-
-    dtype, groups, inputs, taps = draw("bf16", "fp32"), draw(1, 2, 96), draw(0, 1, 3, 4, 64), draw(1, 3, 7, 31)
-    convolution = {
-        "shape": shape(draw(0, 1, 64), groups * inputs, draw(31, 224), draw(31, 56)),
-        "weight_shape": shape(groups * draw(0, 1, 2, 4, 200), inputs, taps, draw(1, taps)),
-        "stride": str(draw(1, 2, 16)),
-        "padding": str(draw(0, 3)),
-        "groups": str(groups),
-        "layout": draw("nchw", "nhwc"),
-    }
-    distance = {
-        "shape": shape(*(draw(0, 1, 3, 32, 1021, 48000) for _ in "mnk")),
-        "layout": draw("row_major", "column_major"),
-    }
-    gradient = targets()["pairwise_distance_bwd"], distance | {"wrt": draw("a", "b")}
-    for target, flags in ((CONV, convolution), (DISTANCE, distance), gradient):
-        each = problem(target, dtype=dtype, **flags)
-        for device in (H100, MI300):
-            assert target.plan(each, target.default(each, device), device).launches
+def test_a_miss_is_tuned_once_and_every_later_process_has_a_hit(target, simulator):
+    first = target([32, 128, 64])
+    assert first.select() == (32, "default", False)
+    first.call()
+    first.call()
+    for policy in ("tune", "predict", "default", "error"):
+        tuner.configure(on_miss=policy)
+        (later := target([32, 128, 64])).call()
+        assert later.select() == (128, "tuned", False)
+    assert simulator.runs == 1
 
 
-@every_family
-def test_a_familys_default_is_valid_wherever_any_of_its_instances_is(target, family):
-    for each in problems(target):
-        space = space_of(target, family.name, each)
-        assert not space.size or space.holds(family.instance(family.default(each, H100))), each.label
+def test_the_other_policies_predict_only_near_a_tuned_key_and_write_nothing(target, simulator, db):
+    (own := target([32, 128])).call()
+    before = db.read_bytes()
+    for policy, near in (("predict", (128, "predicted", False)), ("default", (32, "default", False))):
+        tuner.configure(on_miss=policy)
+        own.call(90)
+        assert (own.select(90), own.select(100_000)) == (near, (32, "default", False))
+    tuner.configure(on_miss="error")
+    with pytest.raises(tuner.NotTunedError, match=r"add is not tuned for .*90"):
+        own.call(90)
+    assert db.read_bytes() == before
 
 
-@pytest.mark.parametrize(("name", "flags"), [(name, flags) for name in targets() for flags in SMALL[name]], ids=str)
-def test_sampled_instances_match_the_reference(name, flags):
-    assert verify_sample(targets()[name], problem(targets()[name], **flags), None if ON_GPU else 2)
+def test_threads_tune_once(target, simulator):
+    targets, barrier = [target([32, 128]) for _ in range(2)], threading.Barrier(8)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda number: (barrier.wait(), targets[number % 2].call()), range(8)))
+    assert simulator.runs == 1
 
 
-@every_family
-def test_each_rule_refuses_something_and_says_what(target, family):
-    spaces = [space_of(target, family.name, each) for each in problems(target)]
-    spaces.append(Space(target, family.name, problems(target)[0], INTERPRETER))
-    refused = [item for space in spaces for item in space.refused]
-    assert {item.rule for item in refused if item.count} == {rule.name for rule in family.rules}
-    assert all(": " in item.example for item in refused if item.count)
+def test_an_exported_table_serves_hits_and_predicts_its_misses(target, simulator, tmp_path):
+    target([32, 128]).call()
+    assert main(["export", str(tmp_path / "table.json")]) == 0
+    tuner.configure(db=tmp_path / "table.json")
+    (own := target([32, 128])).call()
+    with pytest.warns(UserWarning, match="predicted and not tuned.*is a table"):
+        own.call(90)
+    assert [own.select(n) for n in (100, 90)] == [(128, "tuned", False), (128, "predicted", False)]
 
 
-@every_family
-def test_each_parameter_changes_the_plan(target, family):
-    changing = set()
-    for each in problems(target):
-        space = space_of(target, family.name, each)
-        for at in random.Random(0).sample(range(space.size), min(space.size, 10)):
-            config = space.at(at).config
-            plan = family.plan(each, config, H100)
-            for name, values in family.parameters.items():
-                for value in set(values) - {config[name]}:
-                    other = {**config, name: value}
-                    if family.plan(each, other, H100) != plan:
-                        changing.add(name)
-                    else:
-                        assert not space.holds(family.instance(other)), (name, value, config)
-    assert changing == set(family.parameters)
+def test_a_case_that_does_not_fit_is_refused_by_tune_and_predicted_on_a_miss(target, simulator, db):
+    own, simulator.memory = target([2**15, 2**14] if not ON_GPU else [512, 1024]), lambda location: (2**20, 2**20)
+    n = 2**18 if ON_GPU else 2**23 + 2**20
+    with pytest.raises(tuner.ArgumentError, match="MiB"):
+        own.tune(n)
+    with pytest.warns(UserWarning, match="predicted and not tuned.*MiB"):
+        own.call(n)
+    assert not db.exists()
+
+
+@pytest.mark.gpu
+def test_a_first_call_during_graph_capture_is_tuned_by_a_later_call(target, simulator, db):
+    own, x, graph = target([32, 128]), vector(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = own.run(own.run(x))
+    graph.replay()
+    assert torch.equal(y, x + 2) and not db.exists()
+    own.call()
+    assert simulator.runs == 1
+
+
+def test_a_first_call_inside_another_tuning_is_tuned_by_a_later_call(target, simulator, db):
+    own = target([32, 128])
+    with ThreadPoolExecutor(1, "tuner-time") as timing_thread:
+        timing_thread.submit(own.call).result()
+    assert not db.exists()
+    own.call()
+    assert simulator.runs == 1
+
+
+# Winners follow from trials
+
+
+@pytest.mark.parametrize("policy", ["tune", "error"])
+def test_each_list_gets_its_own_best_and_none_erases_anothers(target, simulator, policy):
+    target([8, 16, 32, 512]).call()
+    target([8, 16]).call()
+    tuner.configure(on_miss=policy)
+    for blocks in ([8, 16, 32, 512], [8, 32, 16], [8, 16], [8, 512], [8, 16, 32, 512]) * 2:
+        (own := target(blocks)).call()
+        assert own.select() == (max(blocks), "tuned", False)
+    assert len(stored(simulator.database.name)) == 4 and simulator.runs <= 4
+
+
+def test_a_better_winner_from_a_shorter_list_serves_the_longer_one(target, simulator):
+    target([8, 16]).tune()
+    target([4, 64]).tune()
+    assert target([4, 8, 16, 64]).select() == (64, "tuned", False)
+
+
+@pytest.mark.parametrize("status", ["timeout", "resources", "killed", "error"])
+@pytest.mark.parametrize("failing", [[128], [32, 128]], ids=["the winner", "all"])
+def test_a_failure_that_may_pass_costs_no_winner(target, simulator, status, failing):
+    (own := target([32, 128])).tune()
+    simulator.failures = dict.fromkeys(failing, status)
+    assert own.tune(force=True).instance.config["BLOCK"] == 128
+    assert own.select() == (128, "tuned", False)
+
+
+@pytest.mark.parametrize("status", ["wrong", "crash", "illegal_access"])
+def test_a_fault_does(target, simulator, status):
+    (own := target([32, 128])).tune()
+    simulator.failures = {128: status}
+    own.tune(force=True)
+    assert own.select() == (32, "tuned", False) and own.select(90)[0] == 32
+
+
+def test_after_every_candidate_has_failed_the_next_tuning_starts_again(target, simulator):
+    own, simulator.failures = target([32, 128]), {32: "timeout", 128: "timeout"}
+    with pytest.raises(tuner.TuningError, match="2 x timeout"):
+        own.call()
+    simulator.failures = {}
+    own.call()
+    assert own.select() == (128, "tuned", False)
+
+
+def test_a_candidate_that_was_wrong_here_never_runs(target, simulator):
+    own, simulator.failures = target([32, 128]), {32: "wrong", 128: "wrong"}
+    with pytest.raises(tuner.TuningError):
+        own.call()
+    tuner.configure(on_miss="predict")
+    with pytest.raises(tuner.TuningError, match="every config has failed"):
+        own.call()
+
+
+@pytest.mark.parametrize("policy", ["tune", "predict", "error"])
+def test_a_winner_that_no_longer_compiles_gives_way_to_the_next_with_one_warning(target, simulator, policy):
+    (own := target([32, 64, 128], {128: REFUSES})).tune()  # the simulator compiles nothing
+    tuner.configure(on_miss=policy)
+    with pytest.warns(UserWarning, match="BLOCK=128.* was the tuned winner but cannot run.*refuses to compile"):
+        own.call()
+    tuner.configure()
+    own.call()
+
+
+def test_so_does_a_prediction(target, simulator):
+    (own := target([32, 128], {128: REFUSES})).tune()
+    tuner.configure(on_miss="predict")
+    with pytest.warns(UserWarning, match="BLOCK=128.* was predicted but cannot run"):
+        own.call(90)
+
+
+def test_after_an_upgrade_a_winner_is_stale_and_its_finalists_are_timed_again_once(target, simulator, db):
+    blocks = [4, 8, 16, 32, 64, 128]
+    target(blocks).call()
+    alter(db, UPGRADE)
+    assert target(blocks).select() == (128, "tuned", True)
+    simulator.failures = {128: "compile_error"}
+    for _ in range(2):
+        (own := target(blocks)).call()
+    assert own.select() == (64, "tuned", False) and simulator.runs == 2 and len(stored(db)) == len(blocks)
+
+
+def test_if_no_finalist_survives_an_upgrade_the_search_starts_again(target, simulator, db):
+    target([128, 64, 32, 16, 8, 4]).call()
+    alter(db, UPGRADE)
+    simulator.failures = dict.fromkeys([128, 64, 32, 16], "compile_error")
+    (own := target([128, 64, 32, 16, 8, 4])).call()
+    assert own.select() == (8, "tuned", False)
+
+
+def test_a_setting_of_the_compiler_is_part_of_the_toolchain(target, simulator, monkeypatch):
+    (own := target([32, 128])).tune()
+    monkeypatch.setenv("MLIR_ENABLE_TIMING", "1")
+    assert own.select() == (128, "tuned", False)
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    assert own.select() == (128, "tuned", True)
+
+
+# Fingerprints
+
+
+@triton.jit
+def edited(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = 0):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 1 + tl.load(x + at, at < n), at < n)
+
+
+def test_an_edited_kernel_is_a_miss_and_the_earlier_one_stays_a_hit(target, simulator):
+    target([32, 128]).call()
+    tuner.configure(on_miss="error")
+    with pytest.raises(tuner.NotTunedError, match=r"source .* has changed"):
+        target([32, 128], kernel=edited).call()
+    target([32, 128], kernel=edited).tune()
+    assert target([32, 128]).select() == (128, "tuned", False)
+
+
+def test_a_renamed_reference_changes_nothing_and_another_makes_the_winner_stale(target, simulator):
+    def moved(x):
+        return x + 1
+
+    target([32, 128]).call()
+    assert target([32, 128], expected=moved).select() == (128, "tuned", False)
+    for changes in ({"expected": lambda x: 1 + x}, {"tolerance": 0.01}):
+        assert target([32, 128], **changes).select() == (128, "tuned", True)
+
+
+def test_a_corrected_reference_clears_its_verdicts(target, db):
+    faults = {128: DOUBLED}
+    assert target([32, 128], faults, expected=lambda x: 2 * (x + 1)).tune().instance.config["BLOCK"] == 128
+    (own := target([32, 128], faults)).call()
+    assert own.select() == (32, "tuned", False)
+    assert target([32, 128], faults, tolerance=1e-3).select() == (32, "tuned", True)
+
+
+# Real workers
+
+
+def test_wrong_and_crashing_candidates_never_win(target, db):
+    tuned = target([256, 512, 1024, 16], {256: DOUBLED, 512: LAZY, 1024: ILLEGAL}).tune()
+    assert tuned.instance.config["BLOCK"] == 16 and tuned.new_trials == 4
+    statuses = sorted(each["status"] for each in tuned.summary()["failures"])
+    assert statuses == ["illegal_access" if ON_GPU else "crash", "wrong", "wrong"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "terminate"])
+def test_a_worker_that_is_killed_from_outside_costs_nothing(target, db, tmp_path, number):
+    marker = str(tmp_path / "killed")
+
+    def killed_once(x):
+        if not os.path.exists(marker):
+            open(marker, "w").close()
+            os.kill(os.getpid(), number)
+        return x + 1
+
+    assert target([64, 128], expected=killed_once).tune().summary()["failures"] == [] and os.path.exists(marker)
+
+
+def test_what_cannot_be_sent_is_tuned_in_process_with_one_warning(target, db):
+    lock = threading.Lock()
+
+    def locked(x):
+        with lock:
+            return x + 1
+
+    own = target([64, 128], {128: DOUBLED}, expected=locked)
+    with pytest.warns(UserWarning, match="in this process.*cannot pickle '_thread.lock'"):
+        own.call()
+    own.call(50)
+    assert sorted(stored(db)) == [("ok",)] * 2 + [("wrong",)] * 2

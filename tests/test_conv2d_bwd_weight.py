@@ -7,7 +7,7 @@ from torch.nn.grad import conv2d_weight
 from views import FLOATS, views
 
 from tuner import ArgumentError, NotTunedError, configure, ops
-from tuner.core.problem import problem_key
+from tuner.core.problem import key_text
 from tuner.core.space import Space
 from tuner.instances.conv2d_bwd_weight.problem import ConvProblem, eager, reference
 
@@ -134,7 +134,7 @@ def test_an_empty_dim_gives_zeros(images, outputs, inputs):
 def test_the_tf32_setting_is_part_of_an_fp32_problem_and_a_cached_call_follows_it(monkeypatch):
     call = randn(1, 2, 3, 3), (2, 2, 1, 1), randn(1, 2, 3, 3)
     flags = {"shape": "1x2x3x3", "weight_shape": "2x2x1x1"}
-    assert problem_key(ConvProblem.from_call(*call)) == problem_key(problem(CONV, **flags, precision="tf32"))
+    assert key_text(ConvProblem.from_call(*call)) == key_text(problem(CONV, **flags, precision="tf32"))
     ops.conv2d_bwd_weight.tune(*call, trials=1, quiet=True)
     configure(on_miss="error")
     ops.conv2d_bwd_weight(*call)

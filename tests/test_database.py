@@ -1,6 +1,6 @@
 """The database keeps what it is given, and leaves alone what is not its own.
 
-The tests that take `target` are its contract. They run on SQLite, and on the server that TUNER_TEST_POSTGRES names.
+The tests that take `source` are its contract. They run on SQLite, and on the server that TUNER_TEST_POSTGRES names.
 """
 
 import multiprocessing
@@ -18,11 +18,11 @@ from sqlalchemy import NullPool, create_engine, make_url
 from support import ROOT, output_of, python
 
 from tuner import DatabaseError
-from tuner.storage.database import Database
+from tuner.storage.database import Database, StoredCase
 from tuner.storage.schema import CaseKey, Trial, Winner
 from tuner.storage.table import read_table
 
-SUBJECT = CaseKey(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
+KEY = CaseKey(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
 TRIAL = Trial(stage="search", instance="f:a=1", fingerprint="code", status="ok", time_us=2.0)
 WINNER = Winner(
     fingerprint="code",
@@ -33,6 +33,7 @@ WINNER = Winner(
     torch_us=None,
     ceiling_bytes_per_s=None,
 )
+BEATS = {"seen": ["code"], "beaten": ["code"]}
 
 
 def on_server(url, statement):
@@ -60,75 +61,72 @@ def server():
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def new_target(request, tmp_path):
+def new_source(request, tmp_path):
     if request.param == "postgresql":
         return request.getfixturevalue("server")
     return lambda: f"{tmp_path}/{secrets.token_hex(8)}/tuner.db"
 
 
 @pytest.fixture
-def target(new_target):
-    return new_target()
+def source(new_source):
+    return new_source()
 
 
-def filled(target):
-    database = Database(str(target))
-    database.begin([SUBJECT])
-    database.add_trial(SUBJECT, TRIAL)
-    assert database.settle(SUBJECT, WINNER, ["code"], replacing=None)
+def filled(source):
+    database = Database(str(source))
+    database.begin([KEY])
+    database.add_trial(KEY, TRIAL)
+    assert database.store_winner(KEY, WINNER)
     return database
 
 
 @pytest.mark.parametrize("form", ["{}/new folder/a?b#c@d@e.db", "sqlite:///{}/url.db"])
 def test_a_file_may_have_any_name_or_be_a_url(tmp_path, form):
     filled(form.format(tmp_path))
-    assert Database(form.format(tmp_path)).winners() == [(SUBJECT, WINNER)]
+    assert Database(form.format(tmp_path)).winners() == [(KEY, WINNER)]
 
 
-def test_records_come_back_as_they_went_in(target):
-    assert Database(target).winners() == Database(target).find(SUBJECT).winners == []
-    filled(target)
-    database = Database(target)
-    assert database.find(SUBJECT).winners == database.winners()
-    assert database.winners() == [(SUBJECT, WINNER)]
-    assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
-    assert database.history(SUBJECT, ["other code"]).trials == []
-    assert database.winners(replace(SUBJECT, device="another")) == []
+def test_records_come_back_as_they_went_in(source):
+    assert Database(source).winners() == Database(source).find(KEY) == []
+    filled(source)
+    database = Database(source)
+    assert database.find(KEY) == [StoredCase(KEY, True, [TRIAL], [], [WINNER])]
+    assert database.winners() == [(KEY, WINNER)]
+    assert database.winners(replace(KEY, device="another")) == []
 
 
-def test_a_long_key_and_a_reason_of_any_bytes_are_stored(target):
-    database, subject = filled(target), replace(SUBJECT, problem=secrets.token_hex(10_000), min_bytes=2**40)
-    database.begin([subject, subject])
-    database.add_trial(subject, replace(TRIAL, status="crash", time_us=None, reason="100%\0\u2603"))
-    assert database.history(subject, ["code"]).trials[0].reason == "100% \u2603"
-    assert database.find(subject).failed == {*database.faulty_instances("op", "gpu", ["code"])} == {TRIAL.instance}
+def test_a_long_key_and_a_reason_of_any_bytes_are_stored(source):
+    database, key = filled(source), replace(KEY, problem=secrets.token_hex(10_000), min_bytes=2**40)
+    database.begin([key, key])
+    database.add_trial(key, replace(TRIAL, status="crash", time_us=None, reason="100%\0\u2603"))
+    assert database.find(key)[0].trials[0].reason == "100% \u2603"
+    assert database.faults("op", "gpu") == [(TRIAL.instance, "code")]
 
 
-def test_a_table_goes_in_and_out_unchanged_and_times_are_in_utc(target):
-    database, table = filled(target), read_table(ROOT / "tests/data/table_1.json")
-    [own] = database.as_table().entries
+def test_a_table_goes_in_and_out_unchanged_and_times_are_in_utc(source):
+    database, table = filled(source), read_table(ROOT / "tests/data/table_1.json")
+    [own] = database.entries()
     assert abs(own.created.replace(tzinfo=UTC) - datetime.now(UTC)) < timedelta(hours=1)
-    assert [database.merge(table, {}) for _ in range(2)] == [2, 0]
-    stored = database.as_table()
-    assert all(entry in stored.entries for entry in table.entries) and stored.predictors == table.predictors
+    assert [database.merge(table) for _ in range(2)] == [2, 0]
+    assert all(entry in database.entries() for entry in table)
 
 
-def test_a_merge_that_fails_changes_nothing(target):
-    database, table = filled(target), read_table(ROOT / "tests/data/table_1.json")
-    before = database.as_table()
+def test_a_merge_that_fails_changes_nothing(source):
+    database, table = filled(source), read_table(ROOT / "tests/data/table_1.json")
+    before = database.entries()
     with pytest.raises(DatabaseError):
-        database.merge(replace(table, entries=[*table.entries, table.entries[0]]), {})
-    assert database.as_table() == before
+        database.merge([*table, table[0]])
+    assert database.entries() == before
 
 
-def test_of_threads_that_settle_at_once_one_wins(target):
-    database = filled(target)
+def test_of_threads_that_store_a_winner_at_once_one_wins(source):
+    database = filled(source)
 
-    def settle(number):
-        return database.settle(SUBJECT, replace(WINNER, instance=str(number)), ["code"], replacing=WINNER.instance)
+    def store(number):
+        return database.store_winner(KEY, replace(WINNER, instance=str(number), fingerprint=str(number)), **BEATS)
 
     with ThreadPoolExecutor(8) as threads:
-        outcomes = list(threads.map(settle, range(8)))
+        outcomes = list(threads.map(store, range(8)))
     assert sum(outcomes) == 1 and [winner.instance for _, winner in database.winners()] == [str(outcomes.index(True))]
 
 
@@ -142,60 +140,59 @@ def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writ
     sqlite3.connect(db).executescript((ROOT / f"tests/data/schema_{version}.sql").read_text())
     database, before = Database(str(db)), db.read_bytes()
     for migrated in (False, True):
-        assert database.winners() == database.find(SUBJECT).winners == [(SUBJECT, WINNER)]
-        assert database.find(replace(SUBJECT, problem="[]")).winners == []
-        assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
+        assert database.winners() == [(KEY, WINNER)] and database.find(KEY)[0].winners == [WINNER]
+        assert database.find(replace(KEY, problem="[]")) == []
+        assert database.find(KEY)[0].trials == [TRIAL]
         assert [each.features for each in database.evidence.tuned_cases("op", 1)] == ["{}"] * (version - 1)
-        assert (database.evidence.predictor("op", "gpu") is None) == (version == 1)
         assert migrated or db.read_bytes() == before
-        database.begin([SUBJECT])
+        database.begin([KEY])
     filled(tmp_path / "new.db")
     assert tables(db) == tables(tmp_path / "new.db")
     assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(2,)]
 
 
-def test_a_predictor_gives_way_only_to_one_that_has_seen_as_much(target):
-    store = filled(target).evidence
-    for features, revision in (("{}", 1), ("{}", 1), ('{"a": 1}', 2)):
-        store.add(SUBJECT, 1, features, "[]")
-        assert [each.revision for each in store.tuned_cases("op", 1)] == [revision]
-    for revision, arrays, kept in ((2, b"new", b"new"), (1, b"old", b"new"), (2, b"again", b"again")):
-        store.set_predictor("op", "gpu", 1, revision, arrays)
-        assert store.predictor("op", "gpu").arrays == kept
+def test_the_revisions_change_with_the_evidence_and_with_the_trials(source):
+    database, seen = filled(source), []
+    for features in ("{}", "{}", '{"a": 1}'):
+        database.evidence.add(KEY, 1, features, "[]")
+        seen.append(database.revisions())
+    database.add_trial(KEY, TRIAL)
+    assert seen[0] == seen[1] and seen[1][0] != seen[2][0] == database.revisions()[0]
+    assert seen[1][1] == seen[2][1] != database.revisions()[1]
 
 
 def test_reading_creates_nothing(tmp_path):
     assert Database(str(tmp_path / "absent/tuner.db")).winners() == []
-    assert Database(str(tmp_path / "tuner.db")).find(SUBJECT).winners == []
+    assert Database(str(tmp_path / "tuner.db")).find(KEY) == []
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_winner_is_replaced_only_by_a_run_that_saw_it(target):
-    database, rival = filled(target), replace(WINNER, instance="f:a=2")
-    assert not database.settle(SUBJECT, rival, ["code"], replacing=None)
-    assert database.settle(SUBJECT, rival, ["code"], replacing=WINNER.instance)
+def test_a_winner_is_replaced_only_by_a_run_that_saw_and_beat_it(source):
+    database, faster = filled(source), replace(WINNER, instance="f:a=2", fingerprint="second")
+    assert not database.store_winner(KEY, faster)
+    assert database.store_winner(KEY, faster, **BEATS)
     edited = replace(WINNER, fingerprint="edited")
-    assert database.settle(SUBJECT, edited, ["edited"], replacing=None)
-    assert {winner for _, winner in database.winners()} == {rival, edited}
+    assert database.store_winner(KEY, edited, seen=["second"])
+    assert {winner for _, winner in database.winners()} == {faster, edited}
 
 
-def test_a_winner_found_wrong_is_withdrawn_at_once(target):
-    database = filled(target)
-    database.add_trial(SUBJECT, replace(TRIAL, status="wrong", time_us=None, reason="a race"))
+def test_a_winner_found_wrong_is_withdrawn_at_once(source):
+    database = filled(source)
+    database.add_trial(KEY, replace(TRIAL, status="wrong", time_us=None, reason="a race"))
     assert database.winners() == []
 
 
-def test_an_interrupted_forced_workload_does_not_start_again(target):
-    database, second = filled(target), replace(SUBJECT, problem="[]")
-    database.begin([SUBJECT, second], force=True)
-    assert database.history(SUBJECT, ["code"]).trials == []
-    database.add_trial(SUBJECT, TRIAL)
-    database.settle(SUBJECT, WINNER, ["code"], replacing=WINNER.instance)
-    database.begin([SUBJECT, second], force=True)
-    assert database.history(SUBJECT, ["code"]).trials == [TRIAL]
-    database.settle(second, WINNER, ["code"], replacing=None)
-    database.begin([SUBJECT, second], force=True)
-    assert database.history(SUBJECT, ["code"]).trials == []
+def test_an_interrupted_forced_workload_does_not_start_again(source):
+    database, second = filled(source), replace(KEY, problem="[]")
+    database.begin([KEY, second], force=True)
+    assert database.find(KEY)[0].trials == []
+    database.add_trial(KEY, TRIAL)
+    database.store_winner(KEY, WINNER, **BEATS)
+    database.begin([KEY, second], force=True)
+    assert database.find(KEY)[0].trials == [TRIAL]
+    database.store_winner(second, WINNER)
+    database.begin([KEY, second], force=True)
+    assert database.find(KEY)[0].trials == []
 
 
 def altered(statement):
@@ -227,7 +224,7 @@ def overwritten(path):
 def test_a_file_that_is_not_ours_to_use_is_named_and_left_untouched(db, spoil, words):
     spoil(db)
     before = db.read_bytes()
-    for use in (Database.winners, lambda database: database.find(SUBJECT), lambda database: database.begin([SUBJECT])):
+    for use in (Database.winners, lambda database: database.find(KEY), lambda database: database.begin([KEY])):
         with pytest.raises(DatabaseError, match=words) as error:
             use(Database(str(db)))
         assert str(db) in str(error.value)
@@ -239,12 +236,12 @@ def test_a_server_may_hold_other_tables_but_none_with_our_names_and_no_newer_sch
     shared, taken = server(), server()
     on_server(shared, "create table photos (id int)")
     on_server(taken, "create table trials (id int)")
-    assert filled(shared).winners() == [(SUBJECT, WINNER)]
+    assert filled(shared).winners() == [(KEY, WINNER)]
     on_server(shared, "update tuner_schema set version = 3")
     wrong = make_url(shared).set(password="secret").render_as_string(hide_password=False)
     for url, words in ((shared, "version 3, newer"), (taken, "another program"), (wrong, "authentication failed")):
         with pytest.raises(DatabaseError, match=words) as error:
-            Database(url).begin([SUBJECT])
+            Database(url).begin([KEY])
         assert make_url(url).password not in str(error.value)
 
 
@@ -268,7 +265,7 @@ def test_a_folder_or_a_bad_url_is_an_error_without_its_password(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     with socket.socket() as closed, pytest.raises(DatabaseError) as error:
         closed.bind(("127.0.0.1", 0))
-        Database(form.format(f"127.0.0.1:{closed.getsockname()[1]}")).begin([SUBJECT])
+        Database(form.format(f"127.0.0.1:{closed.getsockname()[1]}")).begin([KEY])
     assert "secret" not in "".join(traceback.format_exception(error.value)) and not list(tmp_path.iterdir())
 
 
@@ -284,34 +281,34 @@ os._exit(0)
 """
     output_of(python("-c", script))
     assert db.with_name("tuner.db-journal").exists()
-    assert Database(str(db)).winners() == [(SUBJECT, WINNER)]
+    assert Database(str(db)).winners() == [(KEY, WINNER)]
 
 
-def stampede(number, databases, barrier):
-    own = replace(SUBJECT, problem=str(number))
+def work_at_once(number, databases, barrier):
+    own = replace(KEY, problem=str(number))
     for database in databases:
         barrier.wait(200)
         database.winners(own)
-        database.begin([SUBJECT, own])
-        database.add_trial(SUBJECT, replace(TRIAL, instance=str(number)))
+        database.begin([KEY, own])
+        database.add_trial(KEY, replace(TRIAL, instance=str(number)))
         database.evidence.add(own, 1, "{}", "{}")
-        assert database.settle(own, WINNER, ["code"], replacing=None)
+        assert database.store_winner(own, WINNER)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_target):
-    first = new_target()
-    databases = [Database(first), *(Database(new_target()) for _ in range(1 if "://" in first else 7))]
+def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_source):
+    first = new_source()
+    databases = [Database(first), *(Database(new_source()) for _ in range(1 if "://" in first else 7))]
     assert databases[0].winners() == []  # the children get one that has been used
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(16)
-    processes = [context.Process(target=stampede, args=(number, databases, barrier)) for number in range(16)]
+    processes = [context.Process(target=work_at_once, args=(number, databases, barrier)) for number in range(16)]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
     assert not any(process.exitcode for process in processes)
     for database in databases:
-        assert sorted(int(trial.instance) for trial in database.history(SUBJECT, ["code"]).trials) == list(range(16))
-        assert sorted(int(subject.problem) for subject, _ in database.winners()) == list(range(16))
+        assert sorted(int(trial.instance) for trial in database.find(KEY)[0].trials) == list(range(16))
+        assert sorted(int(key.problem) for key, _ in database.winners()) == list(range(16))
         assert [each.revision for each in database.evidence.tuned_cases("op", 1)] == list(range(16, 0, -1))

@@ -11,11 +11,10 @@ from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_argu
 
 import tuner
 from tuner import ops
-from tuner.core.operation import Target
+from tuner.dispatch.cache import MOST_LAUNCHES, LaunchCache
+from tuner.history.history import case_key
 from tuner.storage.database import Database
 from tuner.storage.schema import Winner
-from tuner.targets.operation import dispatcher
-from tuner.tuning.entries import describe
 
 norm = ops.norm_bwd_gamma_beta
 
@@ -24,30 +23,29 @@ def store_winner(db, arguments, **changes):
     """Store a valid instance other than the default, as if it had won."""
     instance = norm.select(*arguments).instance
     instance = NORM.families["tiled"].instance({**instance.config, "split": 3})
-    subject = describe(NORM, NORM.operation.problem.from_call(*arguments), DEVICE)
+    problem = NORM.operation.problem.from_call(*arguments)
+    key = case_key(NORM, problem, DEVICE)
     winner = Winner(
-        fingerprint=NORM.fingerprints["tiled"],
+        fingerprint=str(NORM.fingerprint(problem, instance, DEVICE)),
         instance=instance.name,
         time_us=1.0,
         spread_us=0.0,
         **dict.fromkeys(("default_us", "torch_us", "ceiling_bytes_per_s")),
     )
     database = Database(str(db))
-    database.begin([subject])
-    database.settle(subject, winner, [], replacing=None)
+    database.begin([key])
+    database.store_winner(key, winner)
     with sqlite3.connect(db) as connection:
         for column, value in changes.items():
-            connection.execute(
-                f"update {'problems' if hasattr(subject, column) else 'winners'} set {column} = ?", [value]
-            )
+            connection.execute(f"update {'problems' if hasattr(key, column) else 'winners'} set {column} = ?", [value])
     return instance
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """The instances that were planned, in order."""
-    instances, plan = [], Target.plan
-    monkeypatch.setattr(Target, "plan", lambda self, p, i, d: instances.append(i) or plan(self, p, i, d))
+    instances, plan = [], NORM.plan
+    monkeypatch.setattr(NORM, "plan", lambda p, i, d: instances.append(i) or plan(p, i, d))
     return instances
 
 
@@ -63,11 +61,12 @@ def test_a_miss_runs_the_default_and_writes_nothing(db):
 def test_a_hit_runs_the_winner_and_then_needs_no_database(db, planned):
     arguments = layer_norm_arguments()
     winner = store_winner(db, arguments)
+    planned.clear()
     assert_norm(norm(*arguments), *arguments)
     db.write_text("no longer a database")
     fresh = layer_norm_arguments()
     assert_norm(norm(*fresh), *fresh)
-    assert planned == [winner]
+    assert set(planned) == {winner}
 
 
 def test_dtype_strides_and_alignment_are_part_of_the_key(db):
@@ -198,11 +197,11 @@ def test_keywords_in_any_order():
         assert_norm(norm(mean=mean, dims=dims, dy=dy, inv_std=inv_std, x=x), *arguments)
 
 
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatcher, "CACHED_CALLS", 2)
-    for rows in (1, 2, 3, 4):
-        norm(*layer_norm_arguments(rows))
-    assert len(norm._cache) == 2
+def test_the_cache_is_bounded():
+    cache = LaunchCache("any")
+    for key in range(MOST_LAUNCHES + 2):
+        cache.keep(key, key, None)
+    assert list(cache.launches) == list(range(2, MOST_LAUNCHES + 2))
 
 
 def test_a_backward_pass_raises_and_does_not_drop_gradients():

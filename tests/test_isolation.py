@@ -16,7 +16,7 @@ from support import ON_GPU, assert_norm, eventually, layer_norm_arguments, proce
 import tuner
 from tuner.cli.main import main
 from tuner.measure.host_lock import host_lock
-from tuner.workers import standing
+from tuner.workers.executor import local_executor
 from tuner.workers.helper import helper
 
 TIMEOUT = 8 if ON_GPU else 4
@@ -30,6 +30,7 @@ FAULTS = {
     "race": ("wrong", "in run 12"),
     "illegal_access": ("illegal_access", "illegal memory access") if ON_GPU else ("crash", "Segmentation fault"),
     "abort": ("crash", "Aborted"),
+    "killed": ("killed", "signal 9"),
     "hang": ("timeout", f"no answer within {TIMEOUT} s"),
     "no_compile": ("compile_error" if ON_GPU else "error", "planted compile error"),
     "out_of_memory": ("resources", "planted shortage"),
@@ -38,8 +39,7 @@ FAULTS = {
 
 
 def workers_alive():
-    for each in standing._standing.values():  # the workers that other tests have left
-        each.dismiss()
+    local_executor.close()
     stop_compiling_worker()
     pid = helper(interpret=not ON_GPU)._process.pid
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()

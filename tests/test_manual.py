@@ -6,7 +6,6 @@ import shlex
 
 import pytest
 import simulated
-from commanding import lab_for_commands
 from support import ON_GPU, ROOT
 
 from tuner import registry
@@ -47,11 +46,9 @@ def test_the_python_examples_run(page, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
-def test_the_commands_run(page, folder, db, monkeypatch):
+def test_the_commands_run(page, folder, simulator, monkeypatch):
     """On a made-up GPU. Those that need a real one, a cluster or a script are only parsed."""
-    lab_for_commands(monkeypatch, db).time = lambda problem, plan, device: 10 + simulated.jitter(repr(plan))
-    monkeypatch.setattr("tuner.cli.tune.gpus", list)
-    monkeypatch.setattr("tuner.cli.main.helper", lambda interpret: None)
+    simulator.time = lambda problem, plan, device: 10 + simulated.jitter(repr(plan))
     known = registry.dispatchers().copy()  # --import adds to it
     monkeypatch.setattr(registry, "dispatchers", lambda: known)
     for words in commands(page):

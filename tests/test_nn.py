@@ -12,7 +12,6 @@ from torch import nn
 
 import tuner
 from tuner import ops
-from tuner.core.device import Device
 from tuner.instances.conv2d_bwd_weight import torch_operator
 from tuner.workloads.reading import read_workload
 
@@ -97,7 +96,7 @@ def test_the_kernels_give_torchs_gradients(dtype, autocast, layout, tmp_path):
         assert_like_torch(converted(model), model, x, autocast, bound=3e-2)
     finally:
         tuner.configure(record="")
-    called = [each.target.operation.name for each in read_workload(tmp_path / "calls.jsonl") for _ in range(each.calls)]
+    called = [each.target.name for each in read_workload(tmp_path / "calls.jsonl") for _ in range(each.calls)]
     assert sorted(called) == sorted(["conv2d_bwd_weight", "norm_bwd_gamma_beta", "reduce"] * 2)
 
 
@@ -177,13 +176,12 @@ def test_convert_keeps_parameters_hooks_and_subclasses():
         tuner.nn.convert(before)
 
 
-def test_on_a_gpu_a_layer_leaves_only_untuned_matrix_products_to_torch(monkeypatch):
-    monkeypatch.setattr(torch_operator, "running_device", lambda location: Device(name="any", backend="cuda"))
-    tuner.configure(on_miss="default")
-    x = randn(2, 8, 4, 4)
+def test_on_a_gpu_a_layer_leaves_only_untuned_matrix_products_to_torch(simulator):
+    layer, plain, x = torch_operator.layer_conv2d_bwd_weight._target, ops.conv2d_bwd_weight._target, randn(2, 8, 4, 4)
     for weights, groups, family in (((8, 8, 1, 1), 1, "torch"), ((8, 1, 1, 1), 8, "depthwise")):
-        assert torch_operator.layer_conv2d_bwd_weight.select(x, weights, x, groups=groups).instance.family == family
-        assert ops.conv2d_bwd_weight.select(x, weights, x, groups=groups).instance.family != "torch"
+        problem = plain.operation.problem.from_call(x, weights, x, groups=groups)
+        assert simulator.select(layer, problem).instance.family == family
+        assert simulator.select(plain, problem).instance.family != "torch"
 
 
 @pytest.mark.gpu

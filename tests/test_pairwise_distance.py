@@ -25,7 +25,7 @@ from support import (
 from views import FLOATS, views
 
 from tuner import ArgumentError, ops
-from tuner.core.problem import problem_key
+from tuner.core.problem import key_text
 from tuner.core.space import ValidInstances
 from tuner.instances.pairwise_distance.problem import METRICS, DistanceProblem, eager, reference
 from tuner.registry import target_named
@@ -89,7 +89,7 @@ def test_the_tuners_own_inputs_suit_each_metric(flags):
 def test_minkowskis_special_orders_share_the_entries_of_their_own_names():
     a = randn(2, 3)
     for p, name in ((1, "l1"), (None, "euclidean"), (2.0, "euclidean"), (math.inf, "chebyshev")):
-        assert problem_key(DistanceProblem.from_call(a, a, "minkowski", p=p)) == problem_key(
+        assert key_text(DistanceProblem.from_call(a, a, "minkowski", p=p)) == key_text(
             problem(DISTANCE, shape="2x2x3", metric=name)
         )
 
@@ -107,7 +107,7 @@ sys.modules["triton.experimental.gluon.language"] = None
 from support import DISTANCE, H100, problem
 each = problem(DISTANCE, shape="64x64x64")
 gluon = DISTANCE.families["gluon"]
-print(DISTANCE.default(each, H100).family, len(DISTANCE.fingerprints))
+print(DISTANCE.default(each, H100).family, len(DISTANCE.families))
 print(DISTANCE.refusal(each, gluon.instance(gluon.default(each, H100)), H100))
 """
     default, refusal = output_of(python("-c", script)).splitlines()

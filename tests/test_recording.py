@@ -16,10 +16,9 @@ from support import H100, LOCATION, NORM, ROOT, layer_norm_arguments, output_of,
 
 import tuner
 from tuner import ArgumentError, ops
-from tuner.core.problem import problem_key
-from tuner.dispatch import functions
-from tuner.dispatch.selection import Selector
+from tuner.core.problem import key_text
 from tuner.runtime import triton_api
+from tuner.targets.operation import functions
 from tuner.workloads import warmup
 from tuner.workloads.reading import read_workload
 
@@ -40,7 +39,7 @@ def path(tmp_path):
 
 
 def counts(path):
-    return {each.problem: each.calls for each in read_workload(path)}
+    return {each.case.problem: each.calls for each in read_workload(path)}
 
 
 def sample_calls():
@@ -57,7 +56,7 @@ def sample_calls():
 
 
 def sample_keys():
-    return [problem_key(op.operation.problem.from_call(*args, **kwargs)) for op, args, kwargs in sample_calls()]
+    return [key_text(op.operation.problem.from_call(*args, **kwargs)) for op, args, kwargs in sample_calls()]
 
 
 @in_torch
@@ -66,11 +65,11 @@ def test_a_recording_gives_back_the_keys_that_were_called_and_adds_up(path):
         for op, args, kwargs in sample_calls() * 2:
             op(*args, **kwargs)
         tuner.configure()
-        assert [(problem_key(each), n) for each, n in counts(path).items()] == [(k, 2 * turn) for k in sample_keys()]
+        assert [(key_text(each), n) for each, n in counts(path).items()] == [(k, 2 * turn) for k in sample_keys()]
 
 
 def test_a_recording_of_version_1_is_still_read(tmp_path):
-    assert [problem_key(each) for each in counts(SAMPLE)] == sample_keys()
+    assert [key_text(each) for each in counts(SAMPLE)] == sample_keys()
     (tmp_path / "joined").write_bytes(b"\xef\xbb\xbf" + SAMPLE.read_bytes().replace(b"\n", b"\r\n\r\n") * 2)
     assert counts(tmp_path / "joined") == {each: 2 * calls for each, calls in counts(SAMPLE).items()}
 
@@ -92,7 +91,7 @@ def test_a_call_counts_once_under_autograd_and_a_query_not_at_all(path):
     ops.reduce.select(x, "max")
     ops.pairwise_distance(x, x.detach()).sum().backward()
     tuner.configure()
-    called = [(each.target.operation.name, each.calls) for each in read_workload(path)]
+    called = [(each.target.name, each.calls) for each in read_workload(path)]
     assert called == [("pairwise_distance", 1), ("pairwise_distance_bwd", 1)]
 
 
@@ -230,7 +229,8 @@ def test_a_users_function_is_found_again_among_the_imported_modules(path, monkey
     assert [each.fn for each in counts(path)] == [tripled]
 
 
-def test_after_a_warm_up_no_call_selects_or_compiles(path, monkeypatch):
+@pytest.mark.parametrize("alone", [0, 60])
+def test_after_a_warm_up_no_call_selects_or_compiles(path, db, monkeypatch, alone):
     own = tuner.Dispatcher(replace(planted.dispatcher("none").operation, name="made_here"))
     layer, x = tuner.nn.Conv2d(8, 8, 1, groups=8, bias=False, device=LOCATION), randn(2, 8, 2, 2)
 
@@ -243,9 +243,9 @@ def test_after_a_warm_up_no_call_selects_or_compiles(path, monkeypatch):
     step()
     tuner.configure(record="")
     monkeypatch.setattr(triton_api, "_loaded", {})
-    monkeypatch.setattr(warmup, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(warmup, "_ALONE_SECONDS", alone)
     tuner.warmup(path)
-    monkeypatch.setattr(Selector, "select", lambda *_: pytest.fail("it selected"))
+    db.write_text("no longer a database")
     monkeypatch.setattr(triton_api.Binary, "compile", lambda *_: pytest.fail("it compiled"))
     step()
 
@@ -260,10 +260,10 @@ def test_a_warm_up_meets_a_miss_as_a_call_would():
 def test_the_workers_leave_a_warm_ups_binaries_in_tritons_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     each = problem(NORM, shape="8x16")
-    warmup.compile_all([(NORM, each, NORM.default(each, H100))], H100)
+    warmup.compile_all([(NORM, each, NORM.default(each, H100))], H100, LOCATION)
     assert [each.name for each in tmp_path.glob("*/*.cubin")] == ["sum_tiles.cubin"]
 
 
 def test_the_training_workload_is_read():
-    called = {each.target.operation.name for each in read_workload(ROOT / "results/workloads/training.jsonl")}
+    called = {each.target.name for each in read_workload(ROOT / "results/workloads/training.jsonl")}
     assert called == {"conv2d_bwd_weight", "norm_bwd_gamma_beta", "reduce"}

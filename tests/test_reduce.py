@@ -23,11 +23,11 @@ from views import DTYPES, shapes, views
 
 from tuner import ArgumentError, ops
 from tuner.core.plan import TorchPlan
-from tuner.core.problem import problem_key
+from tuner.core.problem import key_text
 from tuner.core.space import Space
 from tuner.instances.reduce.operation import KINDS, ReduceProblem
-from tuner.measure.verifier import Verifier
-from tuner.runtime.executable import bind
+from tuner.measure.drawn import DrawnInputs
+from tuner.measure.verifier import verify
 
 NAN, INF = math.nan, math.inf
 
@@ -90,7 +90,7 @@ def test_random_ranks_dims_strides_offsets_dtypes_and_empty_dims(kind, data):
 def test_torchs_instance_and_the_reference_agree_on_the_tuners_inputs(kind, dtype):
     x = torch.ones(3, 5, 41, device=LOCATION).to(dtype)
     each = ReduceProblem.from_call(x, kind, (0, 2), return_index=kind in ("min", "absmax"))
-    Verifier(REDUCE.operation, each, LOCATION).verify(bind(each, TorchPlan(REDUCE.operation.eager), DEVICE, LOCATION))
+    verify(DrawnInputs(each, REDUCE.checks, DEVICE, LOCATION), TorchPlan(REDUCE.operation.eager))
     x = each.make_inputs(LOCATION)["x"]
     expected = in_torch(x, kind, (0, 2))[0]
     torch.testing.assert_close(REDUCE.operation.reference(each, x)[0].double(), expected.double())
@@ -165,7 +165,7 @@ def test_keepdim_changes_the_shape_and_not_the_key():
     y, index = ops.reduce(x, "max", (0, -1), keepdim=True, return_index=True)
     assert y.shape == index.shape == (1, 3, 1)
     assert ops.reduce(x, "sum").shape == ()
-    assert problem_key(ReduceProblem.from_call(x, "sum", keepdim=True)) == problem_key(problem(REDUCE, shape="2x3x4"))
+    assert key_text(ReduceProblem.from_call(x, "sum", keepdim=True)) == key_text(problem(REDUCE, shape="2x3x4"))
 
 
 @pytest.mark.parametrize(

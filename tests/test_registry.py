@@ -8,16 +8,16 @@ import torch
 from support import DEVICE, LOCATION, NORM, problem
 
 import tuner
-from tuner.core.operation import Target
-from tuner.core.problem import problem_key
+from tuner.core.problem import key_text
 from tuner.core.space import Space, ValidInstances
+from tuner.targets.operation.target import OperationTarget
 
 SMALL = problem(NORM, shape="8x8")
 
 
 def target(**fields):
     family = tuner.Family(name="f", default=lambda *_: {"a": 1, "b": 1, "c": "x"}, plan=print, **fields)
-    return Target(tuner.Operation(name="op", problem=type(SMALL), reference=print, families=[family]))
+    return OperationTarget(tuner.Operation(name="op", problem=type(SMALL), reference=print, families=[family]))
 
 
 def rule(name, passes):
@@ -74,7 +74,7 @@ def test_flags_give_the_key_of_the_call_and_that_key_is_stable():
     called = type(SMALL).from_call(x, x, stats, stats, -2)
     assert called == problem(NORM, shape="8x4", dtype="bf16")
     # Stored entries depend on this text.
-    assert problem_key(called) == (
+    assert key_text(called) == (
         '{"dims":[0],"dy":{"dtype":"bf16","shape":[8,4],"strides":[4,1]},'
         '"inv_std":{"dtype":"fp32","shape":[8,4],"strides":[1,0]},'
         '"mean":{"dtype":"fp32","shape":[8,4],"strides":[1,0]},"out_dtype":"bf16",'

@@ -107,7 +107,7 @@ def test_an_exhaustive_tune_writes_a_space_whose_optimum_is_its_winner(db, tmp_p
             raise Failure("resources", "planted")
         return simulated.cost(problem, plan)
 
-    simulated.Lab(monkeypatch, db, time)
+    simulated.Simulator(db, time)
     command = f"tune reduce --shape 2048x64 --dims 0 --sampler exhaustive --json --save-space {tmp_path}/saved.csv"
     assert main(command.split()) == 0
     [tuned] = json.loads(capsys.readouterr().out)

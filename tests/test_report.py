@@ -6,7 +6,7 @@ import math
 
 import optuna
 import pytest
-from commanding import Terminal, alter, column_sum, lab_for_commands
+from commanding import Terminal, alter, column_sum
 from made_up import CEILING, grid, store
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from support import REDUCE, ROOT
@@ -24,10 +24,8 @@ def pick(rows, *names):
     return [tuple(row[name] for name in names) for row in rows]
 
 
-def test_the_report_of_a_real_run_agrees_with_the_run(tuner, monkeypatch, db):
-    small, large = lab_for_commands(monkeypatch, db).tune(
-        REDUCE, column_sum("512x256"), column_sum("8192x4096"), trials=20
-    )
+def test_the_report_of_a_real_run_agrees_with_the_run(tuner, simulator, db):
+    small, large = simulator.tune(REDUCE, column_sum("512x256"), column_sum("8192x4096"), trials=20)
     report, explained = tuner.json("report"), tuner.json("explain reduce --shape 512x256 --dims 0 --dtype bf16")
     for tuned, gain, search in zip((small, large), report["gains"], report["searches"], strict=True):
         summary = tuned.summary()

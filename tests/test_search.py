@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from support import H100
+from support import H100, NORM
 
 import tuner
-from tuner.core.operation import Target
 from tuner.core.space import Space
 from tuner.search.pool import Pool
 from tuner.search.replay import replay
 from tuner.search.rounds import Pick, Search
 from tuner.search.samplers import GaussianSampler
 from tuner.search.stopping import at_ceiling, stalled
+from tuner.targets.operation.target import OperationTarget
 
 
 def recorded(values, time, valid=lambda **config: True, family="f", run_time=()):
@@ -155,7 +155,12 @@ def test_a_million_combinations_are_searched():
     parameters = dict.fromkeys("abcdef", range(1, 11))
     rules = [tuner.Rule(name="even", check=check)]
     family = tuner.Family(name="f", parameters=parameters, rules=rules, default=print, plan=print)
-    space = Space(Target(tuner.Operation(name="op", problem=None, reference=print, families=[family])), "f", None, H100)
+    space = Space(
+        OperationTarget(tuner.Operation(name="op", problem=NORM.operation.problem, reference=print, families=[family])),
+        "f",
+        None,
+        H100,
+    )
     pool = Pool("f", parameters, space.points(np.arange(space.size)))
     assert len(pool) == 500_000 and pool.config(123_456) == space.at(123_456).config
     tried = search({pool: 10.0 + np.square(pool.points - 3).sum(1)}, trials=64)

@@ -1,32 +1,25 @@
 """Exported tables: writing, serving from and merging them, whoever made them."""
 
-import base64
 import json
-import random
 import shutil
-import zlib
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import simulated
-from commanding import Terminal, column_sum, lab_for_commands
+from commanding import Terminal, alter, column_sum
 from simulated import GPU, OTHER_GPU
 from support import REDUCE, ROOT
 
 import tuner
-from tuner.dispatch.selection import Selector
-from tuner.prediction.evidence import predictor_of
-from tuner.prediction.predictor import Predictor
-from tuner.registry import targets
+from tuner import registry
+from tuner.dispatch import selection
+from tuner.history import shipped
+from tuner.history.history import case_key
+from tuner.history.tables import export_table, import_table
 from tuner.storage import table as table_file
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
 from tuner.storage.table import read_table, write_table
-from tuner.tuning import shipped
-from tuner.tuning.entries import describe
-from tuner.tuning.inspection import Inspector
-from tuner.tuning.shipping import export_table, import_table
 from tuner.workloads.reading import read_workload
 
 TUNED = [column_sum(shape) for shape in ("4096x512", "32768x1024", "8192x4096")]
@@ -38,20 +31,14 @@ KERNEL = "models.attention.softmax_kernel"
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        lab = lab_for_commands(monkeypatch, folder / "tuner.db")
-        lab.tune(REDUCE, *TUNED, trials=24, sampler="random")
-        export_table(lab.database, folder / "table.json", Inspector(targets()))
+    simulator = simulated.Simulator(folder / "tuner.db")
+    simulator.tune(REDUCE, *TUNED, trials=24, sampler="random")
+    export_table(simulator.database, folder / "table.json", registry.inspector(simulator))
     return folder
 
 
 @pytest.fixture
-def lab(monkeypatch, db):
-    return lab_for_commands(monkeypatch, db)
-
-
-@pytest.fixture
-def run(lab, capsys):
+def run(simulator, capsys):
     return Terminal(capsys)
 
 
@@ -71,8 +58,8 @@ def edit_entry(path, **fields):
     edit(path, lambda document: document["entries"][0].update(fields))
 
 
-def select(target, problem, device=GPU):
-    return Selector(REDUCE).select(problem, device, Database(str(target)))
+def select(source, problem, device=GPU):
+    return selection.select(REDUCE, problem, device, Database(str(source)))
 
 
 def test_a_table_serves_what_its_database_does_and_is_never_written(made, table, run):
@@ -126,22 +113,22 @@ def test_the_same_results_give_the_same_bytes_in_whatever_order_and_form_they_ca
 def test_an_import_keeps_a_better_or_newer_local_result(made, table, run, db, factor, year, taken):
     shutil.copy(made / "tuner.db", db)
     local, time = select(db, TUNED[1]).instance.name, json.loads(table.read_text())["entries"][0]["time_us"]
-    rival = {"instance": "torch", "fingerprint": REDUCE.fingerprints["torch"]}
-    edit_entry(table, **rival, time_us=factor * time, created=f"{year}-01-01T00:00:00Z")
+    other = {"instance": "torch", "fingerprint": str(REDUCE.fingerprint(TUNED[1], REDUCE.resolve("torch"), GPU))}
+    edit_entry(table, **other, time_us=factor * time, created=f"{year}-01-01T00:00:00Z")
     assert [run.json(f"import {table}")["taken"] for _ in range(2)] == [taken, 0]
     assert select(db, TUNED[1]).instance.name == ("torch" if taken else local)
     assert len(run.json("show")) == 3
 
 
-def test_an_import_does_not_bring_back_what_was_wrong_here_and_its_evidence_joins_the_local(table, run, lab, db):
-    lab.tune(REDUCE, column_sum("2048x2048"), trials=4)
-    entry = read_table(table).entries[0]
-    lab.database.begin([entry.subject])
+def test_an_import_does_not_bring_back_what_was_wrong_here_and_its_evidence_joins_the_local(table, run, simulator, db):
+    simulator.tune(REDUCE, column_sum("2048x2048"), trials=4)
+    entry = read_table(table)[0]
+    simulator.database.begin([entry.key])
     fault = {"instance": entry.winner.instance, "fingerprint": entry.winner.fingerprint, "reason": "a race"}
-    lab.database.add_trial(entry.subject, Trial(stage="final", status="wrong", **fault))
+    simulator.database.add_trial(entry.key, Trial(stage="final", status="wrong", **fault))
     assert run.json(f"import {table}")["taken"] == 2
-    assert len(Selector(REDUCE).ranking(UNSEEN, GPU, lab.database).neighbours(9)) == 3
-    assert lab.tune(REDUCE, TUNED[0], trials=2)[0].instance == select(table, TUNED[0]).instance
+    assert len(selection.Lookup(REDUCE, UNSEEN, GPU, simulator.database).ranking.neighbours) == 3
+    assert simulator.tune(REDUCE, TUNED[0], trials=2)[0].instance == select(table, TUNED[0]).instance
 
 
 @pytest.mark.parametrize("device", [GPU.name, "a GPU that is not here"])
@@ -159,13 +146,9 @@ def test_an_entry_outside_the_space_or_the_rules_is_named_and_never_run(
     assert not db.exists()
     assert words in run(f"show --db {table}").out and words in run(f"check --db {table}", code=1).out
     assert words in run(f"export {tmp_path}/clean.json --db {table}").err
-    assert len(read_table(tmp_path / "clean.json").entries) == 2
+    assert len(read_table(tmp_path / "clean.json")) == 2
     with pytest.warns(UserWarning, match="32768x1024.*no longer a valid instance"):
         assert select(table, TUNED[1], replace(GPU, name=device)).instance.name != bad
-
-
-def packed(data):
-    return base64.b64encode(zlib.compress(data)).decode()
 
 
 @pytest.mark.parametrize(
@@ -183,14 +166,11 @@ def packed(data):
         (lambda path: edit_entry(path, label="\ud800"), "label: expected text"),
         (lambda path: edit_entry(path, created="yesterday"), "created: expected a time"),
         (lambda path: edit_entry(path, finalists=[{}]), "finalists: instance: expected text"),
-        (lambda path: edit(path, lambda d: d["predictors"][0].update(arrays="eJw=")), "predictor 1: its arrays"),
-        (lambda path: edit(path, lambda d: d["predictors"][0].update(arrays=packed(bytes(2**21)))), "past 1 MiB"),
         (lambda path: path.write_bytes(path.read_bytes() + b" " * 2**20), "at most 1 MiB"),
     ],
 )
 def test_a_malformed_table_is_refused_with_its_cause(table, run, db, monkeypatch, spoil, words):
     monkeypatch.setattr(table_file, "MOST_BYTES", 2**20)
-    monkeypatch.setattr(table_file, "_MOST_UNPACKED", 2**20)
     spoil(table)
     assert words in run.refuses(f"import {table}") and words in run.refuses(f"show --db {table}")
     assert not db.exists()
@@ -201,35 +181,18 @@ def test_a_malformed_table_is_refused_with_its_cause(table, run, db, monkeypatch
     [
         lambda d: d["entries"][0]["evidence"]["trials"]["outcomes"].append(["torch", 0, 0, 0]),
         lambda d: d["entries"][0]["evidence"]["features"].update(flops="many"),
-        lambda d: d["predictors"][0].update(arrays=packed(b"\x80\x04cos\nsystem\n.")),
     ],
 )
-def test_what_would_break_a_later_fit_is_not_imported(table, run, db, change):
+def test_what_would_break_a_prediction_is_not_imported(table, run, db, change):
     edit(table, change)
     assert "damaged" in run.refuses(f"import {table}") and not db.exists()
-    assert select(table, TUNED[1]).source == "tuned"
+    assert [select(table, each).source for each in (TUNED[1], UNSEEN)] == ["tuned", "predicted"]
 
 
-def test_no_arrays_break_dispatch(table):
-    stored = read_table(table).predictors["reduce", GPU.name]
-    good, choose = predictor_of(stored), random.Random(0)
-    forest, atlas = good.forest, good.atlas
-    forests = [replace(forest, **{name: getattr(forest, name) + 10**6}) for name in ("roots", "column", "children")]
-    forests += [replace(forest, value=forest.value + 1e4), replace(forest, roots=np.zeros(10**5))]
-    changes = [{"forest": each} for each in forests] + [{"losses": good.losses[:, :1]}, {"labels": []}]
-    changes += [{"served_by": [99] * 3}, {"choices": [None] * len(good.choices)}, {"run_time": {"columns": 1}}]
-    changes += [{"parameters": []}, {"atlas": replace(atlas, rows=atlas.rows * np.nan)}]
-    assert not any(Predictor.loads(replace(good, **each).dumps()) for each in changes)
-
-    sources = set()
-    for _ in range(25):
-        arrays = bytearray(stored.arrays)
-        arrays[choose.randrange(choose.choice([3000, len(arrays)]))] = choose.randrange(256)
-        edit(table, lambda d, arrays=arrays: d["predictors"][0].update(arrays=packed(arrays)))
-        selection = select(table, UNSEEN)
-        assert REDUCE.refusal(UNSEEN, selection.instance, GPU) is None
-        sources.add(selection.source)
-    assert sources == {"predicted", "default"}
+def test_a_tables_predictors_are_ignored_whatever_they_hold(table, run):
+    guess = select(table, UNSEEN)
+    edit(table, lambda document: document.update(predictors=[{"arrays": "cos\nsystem\n."}, 7]))
+    assert select(table, UNSEEN) == guess and run.json(f"import {table}")["taken"] == 3
 
 
 def test_an_export_that_fails_or_would_destroy_something_leaves_the_file(table, run, tmp_path, monkeypatch):
@@ -254,14 +217,14 @@ def test_version_1_is_read_and_entries_of_unknown_operations_survive(run, db, tm
     write_table(read_table(SAMPLE), tmp_path / "copy.json")
     entries = [json.loads(each.read_text())["entries"] for each in (SAMPLE, *tmp_path.glob("*.json"))]
     assert entries[0] == entries[1] == entries[2]
-    for target in (SAMPLE, db):
-        database = Database(str(target))
-        [(subject, winner)] = [row for row in database.winners() if row[0].operation == KERNEL]
+    for source in (SAMPLE, db):
+        database = Database(str(source))
+        [(key, winner)] = [row for row in database.winners() if row[0].operation == KERNEL]
         assert (winner.instance, winner.time_us) == ("config:BLOCK=64,num_warps=4", 12.5)
-        assert database.find(subject).winners == [(subject, winner)]
-        assert database.faulty_instances(KERNEL, subject.device, [winner.fingerprint]) == ["config:BLOCK=8,num_warps=4"]
-        assert select(target, UNSEEN, OTHER_GPU).source == "predicted"
-        assert [each["verdict"] for each in run.json(f"check --db {target}")] == ["unchecked"] * 2
+        assert database.find(key)[0].winners == [winner]
+        assert database.faults(KERNEL, key.device) == [("config:BLOCK=8,num_warps=4", winner.fingerprint)]
+        assert select(source, UNSEEN, OTHER_GPU).source == "predicted"
+        assert [each["verdict"] for each in run.json(f"check --db {source}")] == ["unchecked"] * 2
 
 
 def test_winners_of_two_families_of_an_unknown_operation_are_both_kept_and_can_be_replaced(run, db, tmp_path):
@@ -269,9 +232,9 @@ def test_winners_of_two_families_of_an_unknown_operation_are_both_kept_and_can_b
     run(f"import {path}")
     edit_entry(path, instance="torch", fingerprint="eager", time_us=1, created="2030-01-01T00:00:00Z")
     assert [run.json(f"import {path}")["taken"] for _ in range(2)] == [1, 0]
-    database, entry = Database(str(db)), read_table(SAMPLE).entries[0]
-    assert [winner.instance for _, winner in database.winners(entry.subject)] == ["torch", entry.winner.instance]
-    assert database.settle(entry.subject, entry.winner, ["eager", entry.winner.fingerprint], replacing="torch")
+    database, entry = Database(str(db)), read_table(SAMPLE)[0]
+    assert [winner.instance for _, winner in database.winners(entry.key)] == ["torch", entry.winner.instance]
+    assert database.store_winner(entry.key, entry.winner, seen=["eager", entry.winner.fingerprint], beaten=["eager"])
 
 
 # The shipped tables
@@ -286,7 +249,7 @@ def shipping(made, tmp_path, monkeypatch):
     return shutil.copy(made / "table.json", tmp_path / "shipped/h100/reduce.json")
 
 
-def test_a_miss_goes_to_the_shipped_table_then_to_its_predictor_on_every_product_of_that_model(
+def test_a_miss_goes_to_the_shipped_table_then_to_its_evidence_on_every_product_of_that_model(
     shipping, db, monkeypatch
 ):
     hit, guess = select(db, TUNED[0], PCIE), select(db, UNSEEN, PCIE)
@@ -307,36 +270,62 @@ def test_a_shipped_winner_is_stale_under_another_toolchain_and_a_hint_after_a_ch
     ]
 
 
-def test_the_users_results_come_first_and_do_not_hide_the_shipped_ones(shipping, lab, db):
+def test_the_users_results_come_first_and_do_not_hide_the_shipped_ones(shipping, simulator, db):
     small, theirs = column_sum("512x128"), select(db, TUNED[1], PCIE).instance
-    lab.tune(REDUCE, small, trials=4, devices=[PCIE])
+    simulator.tune(REDUCE, small, trials=4, devices=[PCIE])
     assert "tuned problems" in select(db, column_sum("640x128"), PCIE).reason
     assert "shipped problems" in select(db, UNSEEN, PCIE).reason
 
-    subject = describe(REDUCE, TUNED[1], PCIE)
-    lab.database.begin([subject])
-    fault = {"instance": theirs.name, "fingerprint": REDUCE.fingerprints[theirs.family], "reason": "planted"}
-    lab.database.add_trial(subject, Trial(stage="search", status="wrong", **fault))
+    key = case_key(REDUCE, TUNED[1], PCIE)
+    simulator.database.begin([key])
+    fault = {
+        "instance": theirs.name,
+        "fingerprint": str(REDUCE.fingerprint(TUNED[1], theirs, PCIE)),
+        "reason": "planted",
+    }
+    simulator.database.add_trial(key, Trial(stage="search", status="wrong", **fault))
     assert select(db, TUNED[1], PCIE).instance != theirs
-    lab.tune(REDUCE, TUNED[1], trials=2, devices=[PCIE])
+    simulator.tune(REDUCE, TUNED[1], trials=2, devices=[PCIE])
     assert select(db, TUNED[1], PCIE).source == "tuned"
 
 
-def test_a_search_starts_from_the_shipped_results(shipping, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("status", "then", "is_barred"),
+    [
+        ("timeout", "", False),
+        ("resources", "", False),
+        ("killed", "", False),
+        ("crash", "", True),
+        ("crash", "update problems set search = 2", False),
+        ("wrong", "update problems set search = 2", True),
+        ("wrong", "update problems set toolchain = 'old'", False),
+        ("wrong", "update trials set fingerprint = 'old'", False),
+    ],
+)
+def test_only_a_fault_that_still_holds_bars_a_shipped_winner(shipping, db, status, then, is_barred):
+    theirs, key, database = select(db, TUNED[1], PCIE).instance, case_key(REDUCE, TUNED[1], PCIE), Database(str(db))
+    database.begin([key])
+    failure = {"fingerprint": str(REDUCE.fingerprint(TUNED[1], theirs, PCIE)), "status": status, "reason": "planted"}
+    database.add_trial(key, Trial(stage="search", instance=theirs.name, **failure))
+    alter(db, then)
+    selected = select(db, TUNED[1], PCIE)
+    assert (selected.instance != theirs, selected.source) == (is_barred, "shipped")
+
+
+def test_a_search_starts_from_the_shipped_results(shipping, tmp_path):
     winner = select(shipping, TUNED[1]).instance
     assert winner != REDUCE.default(TUNED[1], PCIE)
     for at, each in enumerate((TUNED[1], column_sum("32000x1024"))):
-        [tuned] = simulated.Lab(monkeypatch, tmp_path / f"{at}.db").tune(REDUCE, each, trials=3, devices=[PCIE])
+        [tuned] = simulated.Simulator(tmp_path / f"{at}.db").tune(REDUCE, each, trials=3, devices=[PCIE])
         starts = [{**REDUCE.resolve(trial.instance).config, "split": 0} for trial in tuned.trials]
         assert {**winner.config, "split": 0} in starts
 
 
 def test_the_held_out_shapes_are_not_shipped_and_the_packages_tables_are_valid_and_of_todays_source(db):
     tuned, held_out = (read_workload(ROOT / f"results/workloads/{name}.csv") for name in ("shipped", "held_out"))
-    assert not {each.problem for each in tuned} & {each.problem for each in held_out}
-    inspector = Inspector(targets())
-    inspector.devices.clear()  # or the import would fit each predictor again
+    assert not {each.case for each in tuned} & {each.case for each in held_out}
+    inspector = registry.inspector(simulated.Simulator(db))
     for path in shipped.FOLDER.glob("*/*.json"):
         table, _ = import_table(path, Database(str(db)), inspector)
-        assert {entry.subject.operation for entry in table.entries} == {path.stem} and table.predictors
-        assert not any(inspector.staleness(entry.subject, entry.winner) for entry in table.entries)
+        assert {entry.key.operation for entry in table} == {path.stem}
+        assert not any(inspector.staleness(entry.key, entry.winner) for entry in table)

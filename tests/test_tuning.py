@@ -8,11 +8,14 @@ import torch
 from support import LOCATION, NORM, ON_GPU, layer_norm_arguments, problem, randn
 
 import tuner
-from tuner.core.operation import Target
+from tuner.core.case import Case
 from tuner.storage.database import Database
+from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.final import choose
 from tuner.tuning.options import Options
-from tuner.tuning.run import Request, tune
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import local_executor
 
 OLD, NEW = (tuner.Instance(family="f", config={"v": value}) for value in (1, 2))
 
@@ -54,12 +57,12 @@ def test_a_candidate_that_is_far_behind_is_stored_as_slow():
 
 
 def test_two_timing_workers_share_a_workload(db):
-    target = Target(planted.dispatcher("none", efforts=(0, 0.001)).operation)
-    requests = [Request(target, problem(NORM, shape=f"{rows}x32")) for rows in (8, 16, 24)]
+    target = OperationTarget(planted.dispatcher("none", efforts=(0, 0.001)).operation)
+    requests = [Request(target, Case(problem(NORM, shape=f"{rows}x32"))) for rows in (8, 16, 24)]
     locations = [LOCATION, torch.device("cuda" if ON_GPU else "cpu", torch.cuda.device_count() - 1 if ON_GPU else 1)]
-    outcomes = tune(requests, locations, Database(str(db)), Options(seconds=600), quiet=True)
+    outcomes = tune(requests, local_executor, locations, Database(str(db)), Options(seconds=600), quiet=True)
     assert [(each.summary()["problem"], each.new_trials) for each in outcomes] == [
-        (r.problem.label, 2) for r in requests
+        (r.case.problem.label, 2) for r in requests
     ]
 
 

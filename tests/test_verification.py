@@ -10,8 +10,9 @@ from tuner.core.plan import TorchPlan
 from tuner.instances.norm_bwd_gamma_beta.operation import eager
 from tuner.measure.ceiling import ceiling
 from tuner.measure.compare import mismatch
-from tuner.measure.verifier import Verifier, WrongResult
-from tuner.runtime.executable import bind
+from tuner.measure.drawn import DrawnInputs
+from tuner.measure.inputs import WrongResult
+from tuner.measure.verifier import verify
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -43,30 +44,29 @@ def test_nan_and_infinity_pass_only_where_expected():
 )
 def test_rows_dropped_from_a_long_bf16_sum_are_found(columns, rows):
     long_sum = problem(NORM, shape=f"262144x{columns}", dtype="bf16")
-    verifier = Verifier(NORM.operation, long_sum, LOCATION)
+    inputs = DrawnInputs(long_sum, NORM.checks, DEVICE, LOCATION)
 
     def dropping(problem, dy, **others):
         dy = dy.clone()
         dy[list(rows)] = 0
         return eager(problem, dy, **others)
 
-    verifier.verify(bind(long_sum, TorchPlan(eager), DEVICE, LOCATION))
+    verify(inputs, TorchPlan(eager))
     with pytest.raises(WrongResult):
-        verifier.verify(bind(long_sum, TorchPlan(dropping), DEVICE, LOCATION))
+        verify(inputs, TorchPlan(dropping))
 
 
 def test_an_eager_that_may_round_is_held_to_the_error_bound_alone():
     each = problem(CONV, shape="1x2x4x4", weight_shape="2x2x3x3", precision="ieee")
 
     def off_by(factor):
-        plan = TorchPlan(lambda problem, x, dy: CONV.operation.reference(problem, x, dy).float() * factor)
-        return bind(each, plan, DEVICE, LOCATION)
+        return TorchPlan(lambda problem, x, dy: CONV.operation.reference(problem, x, dy).float() * factor)
 
-    Verifier(CONV.operation, each, LOCATION).verify(off_by(1 + 1e-5))
+    verify(DrawnInputs(each, CONV.checks, DEVICE, LOCATION), off_by(1 + 1e-5))
     with pytest.raises(WrongResult, match="error bound"):
-        Verifier(CONV.operation, each, LOCATION).verify(off_by(1 + 1e-3))
+        verify(DrawnInputs(each, CONV.checks, DEVICE, LOCATION), off_by(1 + 1e-3))
     with pytest.raises(WrongResult, match="whose result is exact"):
-        Verifier(replace(CONV.operation, eager_rounds=False), each, LOCATION).verify(off_by(1 + 1e-5))
+        verify(DrawnInputs(each, replace(CONV.checks, eager_rounds=False), DEVICE, LOCATION), off_by(1 + 1e-5))
 
 
 @pytest.mark.gpu
@@ -75,5 +75,5 @@ def test_the_ceiling_is_that_of_the_arithmetic_where_it_takes_longer_than_the_by
         (DISTANCE, {"shape": "1024x1024x1024"}),
         (CONV, {"shape": "64x512x14x14", "weight_shape": "512x512x3x3", "dtype": "bf16"}),
     ):
-        each, operation = problem(target, **flags), target.operation
-        assert 0 < ceiling(operation, each, LOCATION) < ceiling(replace(operation, arithmetic=None), each, LOCATION)
+        each = problem(target, **flags)
+        assert 0 < ceiling(target.checks.arithmetic, each, LOCATION) < ceiling(None, each, LOCATION)

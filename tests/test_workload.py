@@ -15,7 +15,7 @@ EXPECTED = [(problem(NORM, shape="8x16", dtype="bf16"), 3), (problem(NORM, shape
 def read(tmp_path, content):
     path = tmp_path / "work.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [(request.problem, request.calls) for request in read_workload(path)]
+    return [(request.case.problem, request.calls) for request in read_workload(path)]
 
 
 @pytest.mark.parametrize(

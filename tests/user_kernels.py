@@ -119,8 +119,8 @@ def _database(db):
 def trials(db, stage="search"):
     """Those of the current searches, of all kernels."""
     database = _database(db)
-    histories = [database.history(subject, [winner.fingerprint]) for subject, winner in database.winners()]
-    return [trial for history in histories for trial in history.trials if trial.stage == stage]
+    cases = [case for key in dict.fromkeys(key for key, _ in database.winners()) for case in database.find(key)]
+    return [trial for case in cases for trial in case.trials if trial.stage == stage]
 
 
 def faults(db):
@@ -130,4 +130,4 @@ def faults(db):
 
 
 def keys(db):
-    return sorted(subject.label for subject, _ in _database(db).winners())
+    return sorted(key.label for key, _ in _database(db).winners())

@@ -9,6 +9,10 @@ class ArgumentError(TunerError, ValueError):
     """An argument, flag, setting or input file is wrong, or a rule refused a forced instance."""
 
 
+class NotEnoughMemory(ArgumentError):
+    """A problem's tensors, with the copies that tuning needs, do not fit the device."""
+
+
 class DatabaseError(TunerError):
     """The database is damaged, foreign, from a newer release, or cannot be reached or written."""
 

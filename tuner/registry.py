@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tuner import ops
-from tuner.core.operation import Target
 from tuner.errors import ArgumentError
+from tuner.history.inspection import Inspector
 from tuner.runtime.triton_api import is_kernel
 from tuner.targets.operation.dispatcher import Dispatcher, made
+from tuner.targets.operation.target import OperationTarget
+from tuner.workers.executor import Executor, device_locations
 
 ENTRY_POINTS = "instance_tuner.operations"
-
-_target = functools.cache(Target)
 
 
 @functools.cache
@@ -47,15 +47,19 @@ def include(name: str) -> None:
     _add(dispatchers(), module, f"--import: {name}")
 
 
-def targets() -> dict[str, Target]:
-    return {name: _target(each.operation) for name, each in dispatchers().items()}
+def targets() -> dict[str, OperationTarget]:
+    return {name: each._target for name, each in dispatchers().items()}
 
 
-def target_named(name: str) -> Target:
+def inspector(executor: Executor) -> Inspector:
+    return Inspector(targets(), device_locations(executor))
+
+
+def target_named(name: str) -> OperationTarget:
     """Failing those, the last dispatcher of that name that this process has made."""
     for each in (*dispatchers().values(), *reversed(made)):
         if _folded(each.operation.name) == _folded(name):
-            return _target(each.operation)
+            return each._target
     known = ", ".join(dispatchers())
     raise ArgumentError(f"operation: expected one of {known}, or one that --import adds, got {name!r}")
 

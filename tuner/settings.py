@@ -10,7 +10,6 @@ from platformdirs import user_data_path
 from tuner.errors import ArgumentError
 
 MISS_POLICIES = ("predict", "tune", "default", "error")
-CACHED_CALLS = 4096  # the most that a dispatcher or a decorated kernel remembers
 
 _overrides: dict[str, str] = {}
 _listeners: list[Callable[[], None]] = []
@@ -45,7 +44,7 @@ def database() -> str:
     return _setting("TUNER_DB") or str(user_data_path("instance-tuner") / "tuner.db")
 
 
-def on_miss(default: str = "predict") -> str:
+def on_miss(default: str) -> str:
     return _miss_policy("TUNER_ON_MISS", _setting("TUNER_ON_MISS") or default)
 
 

@@ -1,27 +1,25 @@
 """`conv2d_bwd_weight` as a torch operator, and its variant for the layer. They have no derivatives of their own."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.core.operation import TORCH
-from tuner.dispatch.selection import Selection
+from tuner import Device, Instance
+from tuner.core.target import TORCH
 from tuner.instances import conv2d_bwd_weight as conv
 from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, name_of, own, refuse_backward
-from tuner.runtime.devices import running_device
-from tuner.targets.operation.call import Call
-from tuner.targets.operation.dispatcher import MEASURED
+from tuner.targets.operation.target import OperationTarget
+
+
+class _LayerTarget(OperationTarget):
+    def unmeasured(self, instance: Instance, device: Device) -> Instance:
+        """A layer must not be slower than torch's, and a matrix product that was never measured may lose to cuDNN."""
+        return TORCH if device.is_gpu and instance.family in (conv.GEMM.name, conv.PACKED.name) else instance
 
 
 class _LayerDispatcher(LibraryDispatcher):
-    """A layer must not be slower than torch's, and a matrix product that was never measured may lose to cuDNN."""
-
-    def _select(self, call: Call) -> Selection:
-        selection = super()._select(call)
-        guessed = selection.source not in MEASURED and selection.instance.family in (conv.GEMM.name, conv.PACKED.name)
-        return replace(selection, instance=TORCH) if guessed and running_device(call.location).is_gpu else selection
+    _target_type = _LayerTarget
 
 
 def _convolution(name: str, kind: type[LibraryDispatcher]) -> LibraryDispatcher:

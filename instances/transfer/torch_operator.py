@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.dispatch.functions import function_of, key_of
 from tuner.instances.torch_operators import Forced, LibraryDispatcher, name_of, no_derivative
 from tuner.instances.transfer.operation import OPERATION
+from tuner.targets.operation.functions import function_of, key_of
 
 _SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.sign,

@@ -12,7 +12,8 @@ from tuner import ops
 from tuner.bench.figures import Figure
 from tuner.core.device import CPU, Device
 from tuner.core.family import Instance
-from tuner.core.operation import TORCH, as_tuple
+from tuner.core.operation import as_tuple
+from tuner.core.target import TORCH
 from tuner.instances.peers import Expression, as_passed, plain_expression, single_call
 from tuner.measure.ceiling import ceiling, ceilings
 from tuner.measure.clock import (
@@ -27,7 +28,7 @@ from tuner.measure.clock import (
 from tuner.measure.compare import mismatch
 from tuner.runtime.executable import bind
 from tuner.tuning.result import Tuned
-from tuner.tuning.run import Request
+from tuner.tuning.task import Request
 
 _ROUNDS = 25
 _FEW_ROUNDS = 5  # for a call that outlasts a whole graph, and on the interpreter
@@ -53,12 +54,13 @@ def time_problem(
     say: Callable[[str], None],
 ) -> Iterator[Figure]:
     """Each side's result is checked first. A peer that cannot run is left out, and `say` is told why."""
-    operation, problem = request.target.operation, request.problem
-    figure = partial(Figure, operation.name, problem.label)
+    checks, problem = request.target.checks, request.case.problem
+    figure = partial(Figure, request.target.name, problem.label)
     count = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1
     copies = [problem.make_inputs(location) for _ in range(count)]
-    expected = as_tuple(operation.reference(problem, **copies[0]))
-    tolerance = operation.tolerance(problem) if callable(operation.tolerance) else operation.tolerance
+    assert checks.reference is not None
+    expected = as_tuple(checks.reference(problem, **copies[0]))
+    tolerance = checks.tolerance_for(problem)
     inputs = [as_passed(problem, each) for each in copies]
     calls = {}
     for side, function in _sides(request, instance, device, location, compiled).items():
@@ -76,7 +78,7 @@ def time_problem(
             yield figure(side, "wrong", 1)
     yield figure("", "bytes", problem.min_bytes)
     if device.is_gpu:
-        floor = 1e6 * max(problem.min_bytes, 1) / ceiling(operation, problem, location)
+        floor = 1e6 * max(problem.min_bytes, 1) / ceiling(checks.arithmetic, problem, location)
         yield figure("ceiling", "time_us", floor)
         times = _in_graphs(calls, math.ceil(_GRAPH_US / (max(floor, 1) * count)))
     else:
@@ -90,7 +92,7 @@ def time_problem(
 def _sides(
     request: Request, instance: Instance, device: Device, location: torch.device, compiled: bool
 ) -> dict[str, Expression]:
-    target, problem = request.target, request.problem
+    target, problem = request.target, request.case.problem
 
     def launcher(instance: Instance) -> Expression:
         """What a dispatcher would call."""

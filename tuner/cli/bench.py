@@ -24,7 +24,9 @@ from tuner.storage.database import Database
 from tuner.tuning.display import INTERPRETER_NOTE, console, optional
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
-from tuner.tuning.run import Request, tune
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import default_executor
 from tuner.workloads.reading import read_workload
 
 SHAPES = Path(bench.__file__).with_name("shapes.csv")
@@ -44,7 +46,7 @@ def run_bench(arguments: Namespace) -> None:
     figures: list[Figure] = []
     with tempfile.TemporaryDirectory() as scratch:
         database = arguments.db or f"{scratch}/bench.db"
-        outcomes = tune(requests, [location], Database(database), options, quiet=False)
+        outcomes = tune(requests, default_executor(), [location], Database(database), options, quiet=False)
         settings.configure(db=database, on_miss="default")
         try:
             for each in _measure(requests, outcomes, device, location, compiled=not arguments.no_compile):
@@ -68,7 +70,7 @@ def _requests(arguments: Namespace) -> list[Request]:
     for target in chosen:
         if all(each.target is not target for each in requests):
             source = arguments.workload or "the benchmark"
-            raise ArgumentError(f"{source} has no problem of {target.operation.name}; give some with --workload")
+            raise ArgumentError(f"{source} has no problem of {target.name}; give some with --workload")
     return [each for each in requests if not chosen or each.target in chosen]
 
 
@@ -89,8 +91,8 @@ def _measure(
         for number, (request, tuned) in enumerate(zip(requests, outcomes, strict=True), 1):
             if isinstance(tuned, TuningError):
                 continue
-            seen[key := (request.target.operation.name, request.problem.label)] += 1
-            label = request.problem.label + f" ({seen[key]})" * (seen[key] > 1)  # two layouts can have one label
+            seen[key := (request.target.name, request.case.problem.label)] += 1
+            label = request.case.problem.label + f" ({seen[key]})" * (seen[key] > 1)  # two layouts can have one label
             say(f"[{number}/{len(requests)}] {label}: timing it beside its peers")
             instance = fastest_triton(request, tuned)
             for each in list(time_problem(request, instance, device, location, compiled=compiled, say=say)):

@@ -4,22 +4,25 @@ from argparse import Namespace
 from collections import Counter
 from typing import Any
 
+from tuner import registry
 from tuner.cli.shared import database_of, most_slowdown, print_json
 from tuner.core.device import INTERPRETER
 from tuner.errors import TuningError
-from tuner.registry import targets
 from tuner.storage.table import one_line, title
 from tuner.tuning.display import INTERPRETER_NOTE
-from tuner.tuning.inspection import Inspector
 from tuner.tuning.options import Options
 from tuner.tuning.recheck import FAILING, Finding, recheck
+from tuner.workers.executor import default_executor
 
 
 def run_check(arguments: Namespace) -> None:
     allowed = most_slowdown(arguments)
     database, timeout = database_of(arguments), Options(timeout=arguments.timeout).timeout
-    inspector, findings = Inspector(targets()), []
-    for finding in recheck(database, inspector, most_slowdown=allowed, timeout=timeout, update=arguments.update):
+    executor, findings = default_executor(), []
+    inspector = registry.inspector(executor)
+    for finding in recheck(
+        database, inspector, executor, most_slowdown=allowed, timeout=timeout, update=arguments.update
+    ):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":
             print(_paragraph(finding), flush=True)
@@ -30,17 +33,17 @@ def run_check(arguments: Namespace) -> None:
         print(f"{database.name}: {counts or 'no winners'}")
         if timed := [each for each in findings if each.best]:
             print("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
-        if any(each.entry.subject.device == INTERPRETER.name for each in timed):
+        if any(each.entry.key.device == INTERPRETER.name for each in timed):
             print(INTERPRETER_NOTE)
     if failing := [each for each in findings if each.verdict in FAILING]:
-        first = f"{title(failing[0].entry.subject)} ({failing[0].verdict})"
+        first = f"{title(failing[0].entry.key)} ({failing[0].verdict})"
         raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")
 
 
 def _paragraph(finding: Finding) -> str:
     old, stale = finding.entry.winner, f" (stale: {finding.stale})" if finding.stale else ""
     verdict = "not checkable here" if finding.verdict == "unchecked" else finding.verdict
-    lines = [f"{verdict}: {title(finding.entry.subject)}{stale}", f"  {one_line(finding.reason)}"]
+    lines = [f"{verdict}: {title(finding.entry.key)}{stale}", f"  {one_line(finding.reason)}"]
     if finding.time_us:
         lines.append(f"  {old.time_us:,.1f} us then, {finding.time_us:,.1f} us now")
     if finding.best not in (None, old.instance):
@@ -49,7 +52,7 @@ def _paragraph(finding: Finding) -> str:
 
 
 def _summary(finding: Finding) -> dict[str, Any]:
-    subject, winner = finding.entry.subject, finding.entry.winner
-    stored = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
-    stored |= {"toolchain": subject.toolchain, "instance": winner.instance}
+    key, winner = finding.entry.key, finding.entry.winner
+    stored = {"operation": key.operation, "problem": key.label, "device": key.device}
+    stored |= {"toolchain": key.toolchain, "instance": winner.instance}
     return {**stored, "stored_us": winner.time_us, **{k: v for k, v in vars(finding).items() if k != "entry"}}

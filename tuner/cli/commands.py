@@ -9,20 +9,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tuner import registry
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, print_json
-from tuner.core.operation import Target
 from tuner.core.space import Space
-from tuner.dispatch.selection import Selector
+from tuner.dispatch.selection import MEASURED, Lookup, select
 from tuner.errors import ArgumentError
-from tuner.prediction.ranking import Ranking
-from tuner.prediction.similarity import FAR
+from tuner.history.similarity import FAR
 from tuner.registry import target_named, targets
-from tuner.runtime.devices import default_location, tuning_device
-from tuner.targets.operation.dispatcher import MEASURED
+from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.display import console, print_winners
-from tuner.tuning.inspection import Inspector
 from tuner.tuning.result import summarise
+from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.flags import flags_of
 
 _SHOWN = 5  # neighbours, and ranked instances
@@ -44,9 +42,9 @@ def run_list(arguments: Namespace) -> None:
                     print(f"    {kind}: {', '.join(family[kind]) or 'none'}")
 
 
-def _listing(target: Target) -> dict[str, Any]:
+def _listing(target: OperationTarget) -> dict[str, Any]:
     return {
-        "operation": target.operation.name,
+        "operation": target.name,
         "summary": (target.operation.problem.from_call.__doc__ or "").strip().partition("\n")[0],
         "flags": [flag.option for flag in flags_of(target)],
         "families": [
@@ -65,18 +63,17 @@ def run_explain(arguments: Namespace) -> None:
     if not arguments.operation:
         raise ArgumentError("explain takes an operation and its flags")
     target = target_named(arguments.operation)
-    problem, device = problem_from_arguments(target, arguments), tuning_device(default_location())
-    selector, database = Selector(target), database_of(arguments)
-    selection = selector.select(problem, device, database)
-    is_hit = selection.source in MEASURED
-    evidence = None if is_hit else _evidence(selector.ranking(problem, device, database))
+    problem, executor, database = problem_from_arguments(target, arguments), default_executor(), database_of(arguments)
+    device = executor.device(first_location(executor))
+    selection = select(target, problem, device, database)
+    evidence = None if selection.source in MEASURED else _evidence(Lookup(target, problem, device, database))
     families: list[dict[str, Any]] = []
     for name in target.families:
         space = Space(target, name, problem, device)
         counts = {"family": name, "combinations": space.combinations, "valid": space.size}
         space.narrow()
         families.append(counts | {"preferred": space.size, "refused": [asdict(each) for each in space.refused]})
-    about = {"operation": target.operation.name, "problem": problem.label, "device": device.name}
+    about = {"operation": target.name, "problem": problem.label, "device": device.name}
     if arguments.json:
         picked = {"instance": selection.instance.name, "traits": selection.instance.traits}
         return print_json(about | vars(selection) | picked | {"evidence": evidence, "families": families})
@@ -97,12 +94,22 @@ def run_explain(arguments: Namespace) -> None:
         out.print(table, soft_wrap=False)
 
 
-def _evidence(ranking: Ranking | None) -> dict[str, Any] | None:
-    if ranking is None:
+def _evidence(lookup: Lookup) -> dict[str, Any] | None:
+    if not lookup.ranking.neighbours:
         return None
-    ranked = [vars(each) | {"instance": each.instance.name} for each in itertools.islice(ranking, _SHOWN)]
-    neighbours = [asdict(each) for each in ranking.neighbours(_SHOWN)]
-    return {"origin": ranking.origin, "neighbours": neighbours, "ranking": ranked}
+    neighbours = [
+        {"problem": each.case.label, "distance": each.distance, "instance": each.evidence.outcomes[0].instance}
+        for each in lookup.ranking.neighbours[:_SHOWN]
+    ]
+    ranking = [
+        {
+            "instance": each.instance.name,
+            "slowdown": each.slowdown,
+            "binary": "default" if each.is_default else "winner",
+        }
+        for each in itertools.islice(lookup.ranking, _SHOWN)
+    ]
+    return {"origin": lookup.origin, "neighbours": neighbours, "ranking": ranking}
 
 
 def _print_evidence(out: Console, evidence: dict[str, Any]) -> None:
@@ -118,11 +125,11 @@ def _print_evidence(out: Console, evidence: dict[str, Any]) -> None:
 
 
 def run_show(arguments: Namespace) -> None:
-    database, inspector = database_of(arguments), Inspector(targets())
+    database, inspector = database_of(arguments), registry.inspector(default_executor())
     rows = sorted(database.winners(), key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
     summaries = [summarise(*row) | {"stale": inspector.staleness(*row)} for row in rows]
     if database.read_only:  # a table has not been through an import
-        summaries = [each | {"invalid": inspector.objection(*row)} for each, row in zip(summaries, rows, strict=True)]
+        summaries = [each | {"invalid": inspector.invalidity(*row)} for each, row in zip(summaries, rows, strict=True)]
     if arguments.json:
         print_json(summaries)
     elif summaries:

@@ -6,11 +6,12 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
+from tuner import registry
 from tuner.bench.figures import overview, read_figures
 from tuner.cli.shared import database_of, most_slowdown, output_file
 from tuner.csv_files import write_text
 from tuner.errors import ArgumentError
-from tuner.registry import targets
+from tuner.history.inspection import Inspector
 from tuner.report import formats
 from tuner.report.comparison import comparison
 from tuner.report.failures import failures
@@ -24,7 +25,7 @@ from tuner.report.section import Report, Section, counted, number, records
 from tuner.report.studies import write_studies
 from tuner.storage.database import Database
 from tuner.storage.table import one_line
-from tuner.tuning.inspection import Inspector
+from tuner.workers.executor import default_executor
 
 _FORMATS: dict[str, Callable[[Report], str]] = {
     ".html": as_html,
@@ -43,7 +44,11 @@ def run_report(arguments: Namespace) -> None:
 
 
 def _report(arguments: Namespace) -> None:
-    database, allowed, inspector = database_of(arguments), most_slowdown(arguments), Inspector(targets())
+    database, allowed, inspector = (
+        database_of(arguments),
+        most_slowdown(arguments),
+        registry.inspector(default_executor()),
+    )
     out = _out(arguments, database)
     stored = load(database, inspector, arguments.only)
     further = []
@@ -52,7 +57,7 @@ def _report(arguments: Namespace) -> None:
     if arguments.bench is not None:
         further.append(benchmark(overview(read_figures(Path(arguments.bench).expanduser()))))
     exported = None if arguments.optuna is None else write_studies(stored, arguments.optuna)
-    bytes_only = [name for name, each in inspector.targets.items() if not each.operation.arithmetic]
+    bytes_only = [name for name, each in inspector.targets.items() if not each.checks.arithmetic]
     sections = (
         gains(stored),
         roofline(stored, bytes_only),

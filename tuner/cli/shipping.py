@@ -4,32 +4,33 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from tuner import registry
 from tuner.cli.shared import database_of, print_json
 from tuner.errors import ArgumentError
-from tuner.registry import targets
+from tuner.history.tables import export_table, import_table
 from tuner.storage.table import is_table
-from tuner.tuning.inspection import Inspector
-from tuner.tuning.shipping import export_table, import_table
+from tuner.workers.executor import default_executor
 
 
 def run_export(arguments: Namespace) -> None:
     path = _table_file(arguments)
-    table, left_out = export_table(database_of(arguments), path, Inspector(targets()))
+    entries, left_out = export_table(database_of(arguments), path, registry.inspector(default_executor()))
     for sentence in left_out:
         print(f"tuner: left out, since {sentence}", file=sys.stderr)
     if arguments.json:
-        return print_json({"entries": len(table.entries), "predictors": len(table.predictors), "left_out": left_out})
-    print(f"wrote {path}: entries {len(table.entries):,}, predictors {len(table.predictors):,}")
+        # "predictors" is a released field, of models that tables no longer hold.
+        return print_json({"entries": len(entries), "predictors": 0, "left_out": left_out})
+    print(f"wrote {path}: entries {len(entries):,}")
 
 
 def run_import(arguments: Namespace) -> None:
     path, database = _table_file(arguments), database_of(arguments)
-    table, taken = import_table(path, database, Inspector(targets()))
-    unknown = sorted({entry.subject.operation for entry in table.entries} - targets().keys())
+    entries, taken = import_table(path, database, registry.inspector(default_executor()))
+    unknown = sorted({entry.key.operation for entry in entries} - registry.targets().keys())
     if arguments.json:
-        return print_json({"entries": len(table.entries), "taken": taken, "unknown_operations": unknown})
-    print(f"took {taken:,} of {len(table.entries):,} entries into {database.name}")
-    if taken < len(table.entries):
+        return print_json({"entries": len(entries), "taken": taken, "unknown_operations": unknown})
+    print(f"took {taken:,} of {len(entries):,} entries into {database.name}")
+    if taken < len(entries):
         print("For the others it has a result that is as fast or as new, or has found their instance wrong.")
     if unknown:
         print(f"Entries of operations that are not known here are validated when they are used: {', '.join(unknown)}")

@@ -8,16 +8,17 @@ from pathlib import Path
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json
 from tuner.cli.spaces import FAMILY, TIME, write_space
-from tuner.core.operation import Target
+from tuner.core.case import Case
+from tuner.core.target import Target
 from tuner.errors import ArgumentError, TuningError
 from tuner.registry import target_named
-from tuner.runtime.devices import default_location
 from tuner.storage.database import Database
 from tuner.tuning.display import console, print_winners
-from tuner.tuning.inspection import gpus
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, Tuned, summary_of
-from tuner.tuning.run import Request, tune
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.reading import read_workload
 
 
@@ -31,7 +32,7 @@ def run_tune(arguments: Namespace) -> None:
         requests = read_workload(Path(arguments.workload))
     else:
         target = target_named(arguments.operation)
-        requests = [Request(target, problem_from_arguments(target, arguments))]
+        requests = [Request(target, Case(problem_from_arguments(target, arguments)))]
     database = database_of(arguments)
     if arguments.save_space:
         _check_space_file(arguments, requests[0].target, database)
@@ -48,8 +49,9 @@ def run_tune(arguments: Namespace) -> None:
 
 
 def _here(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
-    locations = (gpus() if arguments.workload else []) or [default_location()]
-    outcomes = tune(requests, locations, database, options, quiet=False)
+    executor = default_executor()
+    locations = (executor.gpus() if arguments.workload else []) or [first_location(executor)]
+    outcomes = tune(requests, executor, locations, database, options, quiet=False)
     if arguments.save_space and isinstance(outcomes[0], Tuned):
         _save_space(Path(arguments.save_space).expanduser(), requests[0].target, outcomes[0])
     return list(map(summary_of, outcomes))
@@ -68,7 +70,7 @@ def _check_space_file(arguments: Namespace, target: Target, database: Database) 
     if arguments.sampler != "exhaustive" or arguments.workload or arguments.trials or arguments.seconds:
         raise ArgumentError("--save-space needs --sampler exhaustive, one problem, and neither --trials nor --seconds")
     output_file("--save-space", arguments.save_space, {"the database": database.name})
-    names = {name.lower() for family in target.operation.families for name in family.parameters}
+    names = {name.lower() for family in target.searched_families for name in family.parameters}
     if taken := names & {FAMILY, TIME}:
         raise ArgumentError(f"--save-space: a recorded space cannot have a parameter named {min(taken)}")
 

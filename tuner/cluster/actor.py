@@ -13,19 +13,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from tuner.core.case import Case
+from tuner.core.device import Device
+from tuner.history.history import case_key
 from tuner.registry import include, target_named
-from tuner.runtime.devices import default_location, tuning_device
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
-from tuner.tuning.entries import describe
+from tuner.tuning.memory import check_drawn_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
-from tuner.tuning.run import Request, check_size, tune
-from tuner.workers.helper import helper
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import first_location, local_executor
 
 
 @dataclass(frozen=True)
-class WorkerConfig:
+class ActorConfig:
     imports: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
     folders: Sequence[str]  # from which the driver imported those, in case this node has them too
     requests: bytes  # a pickle of (operation's name, problem, calls) for each, which needs those imports
@@ -33,13 +36,20 @@ class WorkerConfig:
     cores: int
 
 
-class Arrival(NamedTuple):
+class ActorInfo(NamedTuple):
     name: str
-    subjects: Sequence[CaseKey]
-    fingerprints: dict[str, dict[str, str]]
+    keys: Sequence[CaseKey]
+    fingerprints: Sequence[str]
+    device: Device
 
 
-class Question(NamedTuple):
+def default_fingerprint(request: Request, device: Device) -> str:
+    """Of each family's default. Where two machines agree on it, they have the same source."""
+    target, problem = request.target, request.case.problem
+    return " ".join(str(target.fingerprint(problem, each, device)) for each in target.family_defaults(problem, device))
+
+
+class DatabaseCall(NamedTuple):
     """A call for the driver to make on its database."""
 
     method: str
@@ -50,34 +60,34 @@ class Question(NamedTuple):
 class _Relay:
     """Stands for the database, or for one of its attributes."""
 
-    def __init__(self, ask: Callable[[Question], Any], *path: str) -> None:
+    def __init__(self, ask: Callable[[DatabaseCall], Any], *path: str) -> None:
         self._ask, self._path = ask, path
 
     def __getattr__(self, name: str) -> "_Relay":
         return _Relay(self._ask, *self._path, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._ask(Question(".".join(self._path), args, kwargs))
+        return self._ask(DatabaseCall(".".join(self._path), args, kwargs))
 
 
 class TuningActor:
-    """Ray gives an actor no way to call the driver. So the run has a thread, whose questions are the methods' results.
+    """Ray gives an actor no way to call the driver. So the run has a thread, whose database calls are the methods' results.
 
     The search waits for each answer, and so never gets ahead of what is stored.
     """
 
     def __init__(self) -> None:
-        self._questions: queue.SimpleQueue[Question | None] = queue.SimpleQueue()
+        self._database_calls: queue.SimpleQueue[DatabaseCall | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "tuner-run")
         self._folder = tempfile.TemporaryDirectory(prefix="tuner-imports-")
 
-    def join(self, config: WorkerConfig) -> Arrival:
+    def join(self, config: ActorConfig) -> ActorInfo:
         os.environ["TUNER_WORKERS"] = str(config.cores)
-        self._location = default_location()
-        device = tuning_device(self._location)
-        helper(interpret=not device.is_gpu)
+        self._location = first_location(local_executor)
+        device = local_executor.device(self._location)
+        local_executor.start(self._location)
         sys.path[:] = [self._folder.name, *sys.path, *config.folders]
         files = {name: Path(self._folder.name, name) for name, contents in config.imports if contents is not None}
         for name, contents in config.imports:  # all before any is imported, since one may import another
@@ -85,31 +95,36 @@ class TuningActor:
                 files[name].write_bytes(contents)
         for name, _ in config.imports:
             include(str(files.get(name, name)))
-        self._requests = [Request(target_named(name), *rest) for name, *rest in pickle.loads(config.requests)]
+        self._requests = [
+            Request(target_named(name), Case(problem), calls) for name, problem, calls in pickle.loads(config.requests)
+        ]
         for request in self._requests:
-            check_size(request.problem, device, self._location)
+            check_drawn_size(request.case.problem, local_executor, self._location)
         self._database = cast(Database, _Relay(self._ask))
         self._database.name, self._database.read_only = config.database, False
-        return Arrival(
+        return ActorInfo(
             f"process {os.getpid()} on {socket.gethostname()}",
-            [describe(each.target, each.problem, device) for each in self._requests],
-            {each.target.operation.name: each.target.fingerprints for each in self._requests},
+            [case_key(each.target, each.case.problem, device) for each in self._requests],
+            [default_fingerprint(each, device) for each in self._requests],
+            device,
         )
 
-    def start(self, numbers: Sequence[int], options: Options) -> Question | list[Summary]:
+    def start(self, numbers: Sequence[int], options: Options) -> DatabaseCall | list[Summary]:
         requests = [self._requests[at] for at in numbers]
-        self._run = self._thread.submit(tune, requests, [self._location], self._database, options, quiet=True)
-        self._run.add_done_callback(lambda _: self._questions.put(None))
+        self._run = self._thread.submit(
+            tune, requests, local_executor, [self._location], self._database, options, quiet=True
+        )
+        self._run.add_done_callback(lambda _: self._database_calls.put(None))
         return self._next()
 
-    def answer(self, value: Any) -> Question | list[Summary]:
+    def answer(self, value: Any) -> DatabaseCall | list[Summary]:
         self._answers.put(value)
         return self._next()
 
-    def _next(self) -> Question | list[Summary]:
-        return self._questions.get() or list(map(summary_of, self._run.result()))
+    def _next(self) -> DatabaseCall | list[Summary]:
+        return self._database_calls.get() or list(map(summary_of, self._run.result()))
 
-    def _ask(self, question: Question) -> Any:
+    def _ask(self, database_call: DatabaseCall) -> Any:
         with self._asking:
-            self._questions.put(question)
+            self._database_calls.put(database_call)
             return self._answers.get()

@@ -1,4 +1,4 @@
-"""The driver of a run on Ray. It hands out problems, and it alone touches the database."""
+"""The driver of a run on Ray. It assigns the problems, and it alone touches the database."""
 
 import logging
 import math
@@ -19,13 +19,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tuner import settings
-from tuner.cluster.actor import Arrival, Question, TuningActor, WorkerConfig
+from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, TuningActor, default_fingerprint
 from tuner.errors import ArgumentError, TunerError, TuningError
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary
-from tuner.tuning.run import Request
+from tuner.tuning.task import Request
 from tuner.workers.transport import dumps
 
 _CONNECT_SECONDS = 10
@@ -47,10 +47,10 @@ def tune_on_ray(
         count = gpus or min(cpus, len(requests))
         cores = settings.workers() if os.environ.get("TUNER_WORKERS") else max(cpus // count, 1)
         files = {name: Path(name).absolute() for name in imports if name.endswith(".py")}
-        config = WorkerConfig(
+        config = ActorConfig(
             [(files[name].name, files[name].read_bytes()) if name in files else (name, None) for name in imports],
             [os.getcwd(), *(str(path.parent) for path in files.values())],
-            dumps([(each.target.operation.name, each.problem, each.calls) for each in requests]),
+            dumps([(each.target.name, each.case.problem, each.calls) for each in requests]),
             database.name,
             cores,
         )
@@ -78,56 +78,58 @@ def _connected(address: str) -> Iterator[None]:
 
 
 @dataclass
-class _Team:
+class _Group:
     """The actors with one GPU model and toolchain, and their work. Requests are known by their positions."""
 
-    subjects: Sequence[CaseKey]
+    keys: Sequence[CaseKey]
     waiting: list[int]
     outcomes: dict[int, Summary] = field(default_factory=dict)
     losses: Counter[int] = field(default_factory=Counter)
-    members: list["_Member"] = field(default_factory=list)
+    actors: list["_Actor"] = field(default_factory=list)
     deadline: float | None = None
 
 
 @dataclass(eq=False)
-class _Member:
-    actor: Any
-    false_starts: int
+class _Actor:
+    handle: Any
+    failed_starts: int
     name: str = "an actor"
-    team: _Team | None = None
+    group: _Group | None = None
     share: Sequence[int] = ()
 
 
 class _Driver:
     def __init__(
-        self, actors: Any, config: WorkerConfig, requests: Sequence[Request], database: Database, options: Options
+        self, actors: Any, config: ActorConfig, requests: Sequence[Request], database: Database, options: Options
     ) -> None:
         self._actors, self._config, self._requests = actors, config, requests
         self._database, self._options = database, options
-        self._teams: dict[tuple[str, str], _Team] = {}
-        self._expected: dict[Any, _Member] = {}  # each call that is under way
+        self._groups: dict[tuple[str, str], _Group] = {}
+        self._expected: dict[Any, _Actor] = {}  # each call that is under way
         self._start_by = math.inf
         self._new_trials: Counter[CaseKey] = Counter()
 
     def run(self, count: int) -> list[Summary]:
         for _ in range(count):
-            self._hire()
-        while not self._teams or any(len(team.outcomes) < len(self._requests) for team in self._teams.values()):
-            if not self._expected:  # a lost actor's successor has got another model of GPU
-                self._hire()
+            self._start_actor()
+        while not self._groups or any(len(group.outcomes) < len(self._requests) for group in self._groups.values()):
+            if not self._expected:  # a lost actor's successor has another model of GPU
+                self._start_actor()
             for call in ray.wait(list(self._expected), timeout=1)[0]:
-                self._hear(call, self._expected.pop(call))
+                self._receive(call, self._expected.pop(call))
             if not self._expected or time.monotonic() > self._start_by:
                 self._start_by = -math.inf
-                for team in self._teams.values():
-                    self._hand_out(team)
-        return [team.outcomes[at] for _, team in sorted(self._teams.items()) for at in range(len(self._requests))]
+                for group in self._groups.values():
+                    self._assign(group)
+        for group in self._groups.values():
+            self._database.finish(group.keys)
+        return [group.outcomes[at] for _, group in sorted(self._groups.items()) for at in range(len(self._requests))]
 
-    def _hire(self, false_starts: int = 0) -> None:
-        actor = self._actors.remote()
-        self._expected[actor.join.remote(self._config)] = _Member(actor, false_starts)
+    def _start_actor(self, failed_starts: int = 0) -> None:
+        handle = self._actors.remote()
+        self._expected[handle.join.remote(self._config)] = _Actor(handle, failed_starts)
 
-    def _hear(self, call: Any, member: _Member) -> None:
+    def _receive(self, call: Any, actor: _Actor) -> None:
         try:
             message = ray.get(call)
         except RayTaskError as error:
@@ -135,75 +137,75 @@ class _Driver:
                 raise type(error.cause)(f"on the cluster: {error.cause}") from None
             raise
         except RayError as error:
-            return self._replace(member, error)
-        if member.team is None:
-            self._admit(member, message)
-        elif isinstance(message, Question):
-            self._expected[member.actor.answer.remote(self._answer(message))] = member
+            return self._replace(actor, error)
+        if actor.group is None:
+            self._register(actor, message)
+        elif isinstance(message, DatabaseCall):
+            self._expected[actor.handle.answer.remote(self._answer(message))] = actor
         else:
-            for at, outcome in zip(member.share, message, strict=True):
+            for at, outcome in zip(actor.share, message, strict=True):
                 if isinstance(outcome, dict):  # counting those of an actor that was lost
-                    outcome["new_trials"] = self._new_trials[member.team.subjects[at]]
-                member.team.outcomes[at] = outcome
-            member.share = ()
+                    outcome["new_trials"] = self._new_trials[actor.group.keys[at]]
+                actor.group.outcomes[at] = outcome
+            actor.share = ()
 
-    def _answer(self, question: Question) -> Any:
-        if question.method == "add_trial":
-            subject, trial = question.args
-            self._new_trials[subject] += trial.stage == "search"
-        return operator.attrgetter(question.method)(self._database)(*question.args, **question.kwargs)
+    def _answer(self, database_call: DatabaseCall) -> Any:
+        if database_call.method == "add_trial":
+            key, trial = database_call.args
+            self._new_trials[key] += trial.stage == "search"
+        return operator.attrgetter(database_call.method)(self._database)(*database_call.args, **database_call.kwargs)
 
-    def _admit(self, member: _Member, arrival: Arrival) -> None:
-        for target in dict.fromkeys(each.target for each in self._requests):
-            if arrival.fingerprints[name := target.operation.name] != target.fingerprints:
-                raise ArgumentError(f"--ray: {arrival.name} has other source for {name} than this machine")
-        key = arrival.subjects[0].device, arrival.subjects[0].toolchain
-        if key not in self._teams:
-            self._database.begin(arrival.subjects, force=self._options.force)
-            self._teams[key] = _Team(arrival.subjects, list(range(len(self._requests))))
-        member.name, member.team = arrival.name, self._teams[key]
-        member.team.members.append(member)
+    def _register(self, actor: _Actor, info: ActorInfo) -> None:
+        for request, theirs in zip(self._requests, info.fingerprints, strict=True):
+            if theirs != default_fingerprint(request, info.device):
+                raise ArgumentError(f"--ray: {info.name} has other source for {request.target.name} than this machine")
+        key = info.keys[0].device, info.keys[0].toolchain
+        if key not in self._groups:
+            self._database.begin(info.keys, force=self._options.force)
+            self._groups[key] = _Group(info.keys, list(range(len(self._requests))))
+        actor.name, actor.group = info.name, self._groups[key]
+        actor.group.actors.append(actor)
         self._start_by = min(self._start_by, time.monotonic() + _GATHER_SECONDS)
 
-    def _hand_out(self, team: _Team) -> None:
+    def _assign(self, group: _Group) -> None:
         """Neighbours in a file tend to share binaries, so they go together, in shares that shrink towards the end.
 
-        With a time budget all are dealt at once, and each actor divides its time by what is at stake.
+        With a time budget all are assigned at once, and each actor divides its time by the possible savings.
         """
-        idle = [member for member in team.members if not member.share]
-        while idle and team.waiting:
+        idle = [actor for actor in group.actors if not actor.share]
+        while idle and group.waiting:
             options = replace(self._options, force=False)
             if options.seconds:
-                team.deadline = team.deadline or time.monotonic() + options.seconds
-                options = replace(options, seconds=max(team.deadline - time.monotonic(), _LEAST_SECONDS))
-            if team.losses[team.waiting[0]] > 1:  # alone, since one of them may be what kills actors
+                group.deadline = group.deadline or time.monotonic() + options.seconds
+                options = replace(options, seconds=max(group.deadline - time.monotonic(), _LEAST_SECONDS))
+            if group.losses[group.waiting[0]] > 1:  # alone, since one of them may be what kills actors
                 part = slice(1)
             elif options.seconds:
                 part = slice(None, None, len(idle))
             else:
-                part = slice(math.ceil(len(team.waiting) / (2 * len(team.members))))
-            member = idle.pop()
-            member.share = team.waiting[part]
-            del team.waiting[part]
-            self._expected[member.actor.start.remote(member.share, options)] = member
-            for at in member.share:
-                _say(f"[{at + 1}/{len(self._requests)}] {team.subjects[at].label}: {member.name}")
+                part = slice(math.ceil(len(group.waiting) / (2 * len(group.actors))))
+            actor = idle.pop()
+            actor.share = group.waiting[part]
+            del group.waiting[part]
+            self._expected[actor.handle.start.remote(actor.share, options)] = actor
+            for at in actor.share:
+                _say(f"[{at + 1}/{len(self._requests)}] {group.keys[at].label}: {actor.name}")
 
-    def _replace(self, member: _Member, error: RayError) -> None:
-        ray.kill(member.actor)  # it may be only out of reach
-        if (team := member.team) is None:
-            if member.false_starts + 1 == _MOST_LOSSES:
+    def _replace(self, actor: _Actor, error: RayError) -> None:
+        ray.kill(actor.handle)  # it may be only out of reach
+        if (group := actor.group) is None:
+            if actor.failed_starts + 1 == _MOST_LOSSES:
                 raise ArgumentError(f"--ray: an actor cannot start: {str(error).strip().splitlines()[-1]}")
-            return self._hire(member.false_starts + 1)
-        _say(f"lost {member.name}; its trials are stored, and its problems go to the next actor that is free")
-        team.members.remove(member)
-        team.losses.update(member.share)
-        for at in reversed(member.share):
-            if team.losses[at] < _MOST_LOSSES:
-                team.waiting.insert(0, at)
+            return self._start_actor(actor.failed_starts + 1)
+        _say(f"lost {actor.name}; its trials are stored, and its problems go to the next actor that is free")
+        group.actors.remove(actor)
+        group.losses.update(actor.share)
+        for at in reversed(actor.share):
+            if group.losses[at] < _MOST_LOSSES:
+                group.waiting.insert(0, at)
             else:
-                team.outcomes[at] = TuningError(f"{team.subjects[at].label}: {_MOST_LOSSES} actors were lost with it")
-        self._hire()
+                group.outcomes[at] = TuningError(f"{group.keys[at].label}: {_MOST_LOSSES} actors were lost with it")
+        self._start_actor()
 
 
 def _say(text: str) -> None:

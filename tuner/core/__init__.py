@@ -1,1 +1,1 @@
-"""What can be tuned: operations, problems, families, instances, rules and plans. All of it is data."""
+"""What the pipeline passes around: targets, cases, spaces, plans, devices and fingerprints. Nothing here launches."""

@@ -1,20 +1,15 @@
-"""An operation, and the questions about its instances that need no launch."""
+"""An operation, as a user describes it."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from tuner.core.device import Device
-from tuner.core.family import Config, Family, Instance, Rule
-from tuner.core.fingerprint import fingerprint
-from tuner.core.plan import Plan, TorchPlan
+from tuner.core.family import Family, Rule
 from tuner.core.problem import Problem
+from tuner.core.target import TORCH
 from tuner.errors import ArgumentError
-
-TORCH = Instance(family="torch", config={})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,100 +47,5 @@ class Operation:
             raise ArgumentError(f"families: {self.name} needs families with distinct names other than 'torch'")
 
 
-class Target:
-    """An operation's families, torch's among them."""
-
-    def __init__(self, operation: Operation) -> None:
-        self.operation = operation
-        self.families = {family.name: family for family in (*operation.families, _torch_family(operation))}
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        """For each family, a digest of all the code that decides what its instances launch."""
-        operation = self.operation
-        roots: dict[str, Any] = {family.name: family.plan for family in operation.families}
-        roots[TORCH.family] = operation.eager or operation.reference
-        return {name: fingerprint(name, root, operation.problem) for name, root in roots.items()}
-
-    def resolve(self, instance: Instance | str) -> Instance:
-        """The instance that an object or a name stands for."""
-        if not isinstance(instance, Instance | str):
-            raise ArgumentError(f"instance: expected an Instance or its name, got {type(instance).__name__}")
-        family, _, settings = str(instance).partition(":")
-        if family not in self.families:
-            known = ", ".join(self.families)
-            raise ArgumentError(f"instance: {self.operation.name} has no family {family!r}, only {known}")
-        pairs = [setting.partition("=") for setting in settings.split(",") if setting]
-        config = {key.strip(): value.strip() for key, _, value in pairs}
-        if len(config) < len(pairs):
-            raise ArgumentError(f"instance: {str(instance)!r} gives a parameter twice")
-        return self.families[family].instance(config)
-
-    def rules(self, family: str) -> tuple[Rule, ...]:
-        own = self.families[family].rules
-        return tuple(own) if family == TORCH.family else (Rule(name="triton", check=_triton_runs), *own)
-
-    def refusal(self, problem: Problem, instance: Instance, device: Device) -> str | None:
-        """The sentence of the first rule that refuses the instance."""
-        refusals = (rule.check(problem, instance.config, device) for rule in self.rules(instance.family))
-        return next(filter(None, refusals), None)
-
-    def existing(self, name: str) -> Instance | None:
-        """The instance with a stored name, unless its family has changed so that it has none."""
-        try:
-            return self.resolve(name)
-        except ArgumentError:
-            return None
-
-    def usable(self, name: str, problem: Problem, device: Device) -> Instance | None:
-        """The instance with a stored name, if it still exists and is still valid."""
-        instance = self.existing(name)
-        return None if instance is None or self.refusal(problem, instance, device) else instance
-
-    def default(self, problem: Problem, device: Device) -> Instance:
-        refusals = []
-        for family in self.families.values():
-            instance = family.instance(family.default(problem, device))
-            if not (refusal := self.refusal(problem, instance, device)):
-                return instance
-            refusals.append(f"{family.name}: {refusal}")
-        raise ArgumentError(f"{self.operation.name} has no valid default for {problem.label} ({'; '.join(refusals)})")
-
-    def plan(self, problem: Problem, instance: Instance, device: Device) -> Plan | TorchPlan:
-        return self.families[instance.family].plan(problem, instance.config, device)
-
-
 def as_tuple(outputs: Any) -> tuple[torch.Tensor, ...]:
     return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
-
-
-def _triton_runs(problem: Problem, config: Config, device: Device) -> str | None:
-    if device.backend == "cpu":
-        return "instance: a Triton instance needs tensors on a GPU, or TRITON_INTERPRET=1"
-    return None
-
-
-def _torch_family(operation: Operation) -> Family:
-    def competes(problem: Problem, config: Config, device: Device) -> str | None:
-        if device.backend == "interpreter":
-            return "instance: torch does not compete on Triton's interpreter"
-        if device.is_gpu and operation.eager is None:
-            return f"instance: {operation.name} has no torch implementation"
-        return None
-
-    plan = TorchPlan(operation.eager or partial(_cast_reference, operation.reference))
-    return Family(
-        name=TORCH.family,
-        parameters={},
-        rules=[Rule(name="competes", check=competes), *operation.eager_rules],
-        default=lambda problem, device: {},
-        plan=lambda problem, config, device: plan,
-    )
-
-
-def _cast_reference(reference: Callable[..., Any], problem: Problem, **tensors: torch.Tensor) -> list[torch.Tensor]:
-    results = as_tuple(reference(problem, **{name: tensors[name] for name in problem.inputs}))
-    return [
-        tensors[name].copy_(result) if name in tensors else result.to(spec.dtype)
-        for result, (name, spec) in zip(results, problem.outputs.items(), strict=True)
-    ]

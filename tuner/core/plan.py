@@ -36,6 +36,13 @@ class Plan:
     workspace: Mapping[str, TensorSpec] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConfigPlan(Plan):
+    """The plan of a decorated kernel's config: its one launch, and its `pre_hook`."""
+
+    hook: Callable[..., Any] | None = None
+
+
 @dataclass(frozen=True)
 class TorchPlan:
     """The plan of the `torch` instance: a function of the problem and its inputs that returns the outputs."""

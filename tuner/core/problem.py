@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from tuner.core.fingerprint import fingerprint
+from tuner.core.code import code_digest
 from tuner.core.tensors import TensorSpec, dtype_name, dtype_named, stored_bytes, stored_shape
 
 Fill = Callable[[Mapping[str, torch.Tensor]], None]
@@ -96,29 +96,33 @@ def destinations(problem: Problem) -> tuple[str, ...]:
     return tuple(name for name in problem.outputs if name in inspect.signature(problem.from_call).parameters)
 
 
-def problem_key(problem: Problem) -> str:
-    """The problem as canonical JSON."""
-    return json.dumps(problem, default=_plain, sort_keys=True, separators=(",", ":"))
+def key_fields(value: Any) -> dict[str, Any]:
+    """Of a dataclass. Defaults are left out, so that a field added later does not orphan the stored entries."""
+    values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
+    return {field.name: each for field, each in values.items() if each != field.default}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return dtype_name(value)
-    if is_dataclass(value):
-        # Defaults are left out, so that a field added later does not orphan the stored entries.
-        values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
-        return {field.name: each for field, each in values.items() if each != field.default}
-    if callable(value):
-        return function_key(value)
-    raise TypeError(f"a problem's fields must be JSON-able, got a {type(value).__name__}")
+def function_key(function: Any, digest: Callable[[Any], str] = code_digest) -> str:
+    return f"{function.__name__}@{digest(function)}"
 
 
-def function_key(function: Any) -> str:
-    return f"{function.__name__}@{fingerprint(function)}"
+def key_text(key: Any, digest: Callable[[Any], str] = code_digest) -> str:
+    """A problem or its key fields as canonical JSON, in which a function is its name and the digest of its code."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return dtype_name(value)
+        if is_dataclass(value):
+            return key_fields(value)
+        if callable(value):
+            return function_key(value, digest)
+        raise TypeError(f"a problem's fields must be JSON-able, got a {type(value).__name__}")
+
+    return json.dumps(key, default=plain, sort_keys=True, separators=(",", ":"))
 
 
 def problem_from_key(kind: type[Problem], key: str) -> Problem:
-    """The inverse of `problem_key`, for fields that are not functions. It checks nothing, and may raise anything."""
+    """The inverse of `key_text`, for fields that are not functions. It checks nothing, and may raise anything."""
     return _restore(kind, json.loads(key))
 
 

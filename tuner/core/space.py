@@ -16,8 +16,8 @@ import numpy as np
 from tuner.core.device import Device
 from tuner.core.family import Config, Instance, Rule
 from tuner.core.listed import ListedFamily
-from tuner.core.operation import Target
 from tuner.core.problem import Problem
+from tuner.core.target import Target
 
 _CHUNK = 4096  # instances that iteration makes at a time
 
@@ -58,9 +58,11 @@ class _PartialConfig(Mapping[str, Any]):
 
 
 class Space:
-    """One family's valid instances for a problem."""
+    """One family's valid instances for a problem. `rules` take the place of the target's own."""
 
-    def __init__(self, target: Target, family: str, problem: Problem, device: Device) -> None:
+    def __init__(
+        self, target: Target, family: str, problem: Problem, device: Device, rules: Sequence[Rule] | None = None
+    ) -> None:
         self.family = target.families[family]
         self._problem, self._device = problem, device
         self._values = {name: list(values) for name, values in self.family.parameters.items()}
@@ -70,7 +72,7 @@ class Space:
         if isinstance(self.family, ListedFamily):
             self._tables = [_Table(tuple(self._values), self.family.points())]
         self.combinations = self.size
-        self.refused = [self._apply(rule) for rule in target.rules(family)]
+        self.refused = [self._apply(rule) for rule in (target.rules(family) if rules is None else rules)]
 
     @property
     def size(self) -> int:

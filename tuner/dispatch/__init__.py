@@ -1,1 +1,1 @@
-"""From a call to a launch."""
+"""From a call to a choice, for any target: the launch cache, the lookup of winners, the miss policy, and recording."""

@@ -1,23 +1,22 @@
-"""Which instance runs a problem. This reads the database, and never times or writes."""
+"""Which candidates may run a problem, in order. This reads the database, and never times or writes."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from tuner import settings
 from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.operation import Target
 from tuner.core.problem import Problem
-from tuner.prediction.evidence import FORMAT, predictor_of
-from tuner.prediction.ranking import Ranker, Ranking
-from tuner.storage.database import Database, Found
-from tuner.storage.schema import CaseKey
+from tuner.core.target import Target
+from tuner.history.history import History, Measured
+from tuner.history.ranking import Ranking
+from tuner.history.shipped import shipped_history
+from tuner.history.similarity import FAR
+from tuner.storage.database import Database
 from tuner.storage.table import one_line, title
-from tuner.tuning.entries import Entry, as_entries, describe
-from tuner.tuning.shipped import shipped_for
 
 _opened = functools.lru_cache(maxsize=8)(Database)
 
@@ -28,17 +27,11 @@ class Selection:
 
     instance: Instance
     source: str  # "tuned", "shipped", "predicted" or "default"
-    stale: bool  # tuned under another toolchain
+    stale: bool  # tuned under another toolchain, or with other checks
     reason: str
 
 
-class _Source(NamedTuple):
-    """A place that was asked about a problem."""
-
-    kind: str  # "tuned" or "shipped"
-    database: Database
-    subject: CaseKey
-    found: Found
+MEASURED = ("tuned", "shipped")  # the sources that are no miss
 
 
 def configured_database() -> Database:
@@ -46,84 +39,109 @@ def configured_database() -> Database:
     return _opened(settings.database())
 
 
-class Selector:
-    """One operation's choices. It keeps each device's predictors, but only as long as their databases have the same."""
-
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._rankers: dict[tuple[str, str], tuple[str | None, Ranker | None]] = {}
-
-    def select(self, problem: Problem, device: Device, database: Database) -> Selection:
-        """The stored winner; the shipped one; the prediction, if the policy allows and there is one; or the default."""
-        target = self._target
-        if device.backend == "cpu":
-            return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
-        sources: list[_Source] = []
-        miss = ""
-        for source in self._sources(problem, device, database):
-            entries = as_entries(source.found.winners, target, problem, device)
-            for entry in entries:
-                failed_here = any(entry.winner.instance in each.found.failed for each in sources)
-                if entry.same_source and entry.instance and not failed_here:
-                    where = f" on {source.subject.device}" if source.kind == "shipped" else ""
-                    reason = f"it won with {entry.winner.time_us:.1f} us{where} under {entry.toolchain}"
-                    stale = not entry.same_toolchain
-                    return Selection(instance=entry.instance, source=source.kind, stale=stale, reason=reason)
-            miss = miss or _miss(source, entries)
-            sources.append(source)
-        if not any(each.found.predictor for each in sources) or settings.on_miss() not in ("predict", "tune"):
-            return _default(target.default(problem, device), miss)
-        ranking = self._ranking(problem, device, sources)
-        if ranking is None:
-            unusable = "its predictor is damaged or another release's, until the next tuning"
-            return _default(target.default(problem, device), f"{miss}, and {unusable}")
-        [nearest], best = ranking.neighbours(1), next(iter(ranking), None)
-        if best is None:
-            lack = "is too far" if ranking.is_far else "suggests nothing that is valid here"
-            reason = f"{miss}, and the nearest {ranking.origin} problem, {nearest.problem}, {lack}"
-            return _default(ranking.default, reason)
-        evidence = f"the trials of {ranking.origin} problems, of which the nearest is {nearest.problem}"
-        reason = f"{miss}, and it ranks first by {evidence}"
-        return Selection(instance=best.instance, source="predicted", stale=False, reason=reason)
-
-    def ranking(self, problem: Problem, device: Device, database: Database) -> Ranking | None:
-        """What a prediction rests on, or None with no usable predictor."""
-        return self._ranking(problem, device, list(self._sources(problem, device, database)))
-
-    def _sources(self, problem: Problem, device: Device, database: Database) -> Iterator[_Source]:
-        """A hit in the database never opens the shipped table."""
-        subject = describe(self._target, problem, device)
-        yield _Source("tuned", database, subject, database.find(subject))
-        if shipped := shipped_for(subject):
-            subject = shipped.own(subject)
-            yield _Source("shipped", shipped.database, subject, shipped.database.find(subject))
-
-    def _ranking(self, problem: Problem, device: Device, sources: Sequence[_Source]) -> Ranking | None:
-        rankers = list(filter(None, map(self._ranker, sources)))
-        failed = {name for each in sources for name in each.found.failed}
-        return Ranking(rankers, problem, device, failed) if rankers else None
-
-    def _ranker(self, source: _Source) -> Ranker | None:
-        key = source.kind, source.subject.device
-        known, ranker = self._rankers.get(key, (None, None))
-        if known != source.found.predictor:
-            stored = source.database.evidence.predictor(source.subject.operation, source.subject.device)
-            predictor = predictor_of(stored)
-            ranker = Ranker(self._target, predictor, source.kind) if predictor else None
-            if stored is None or stored.is_sound(FORMAT):  # a damaged one can be mended under the same digest
-                self._rankers[key] = stored.digest if stored else None, ranker
-        return ranker
+def select(target: Target, problem: Problem, device: Device, database: Database) -> Selection:
+    """The stored winner; the shipped one; the prediction, if the policy allows and there is one; or the default."""
+    if device.backend == "cpu":
+        return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
+    first = next(Lookup(target, problem, device, database).selections(), None)
+    return first or _default(target.default(problem, device), "every candidate that could run has failed")
 
 
-def _miss(source: _Source, entries: Sequence[Entry]) -> str:
-    if not entries:
-        return f"{source.database.name} has no winner for this problem on {source.subject.device}"
-    if not entries[0].same_source:
-        return "the stored winner is stale, since the source of its family has changed"
-    reason = f"the stored winner is no longer a valid instance: {one_line(entries[0].winner.instance)}"
-    if source.database.read_only:  # an import would have refused it
-        warnings.warn(f"table {source.database.name}, {title(source.subject)}: {reason}", stacklevel=2)
-    return reason
+class Lookup:
+    """A hit in the database opens no shipped table and ranks nothing."""
+
+    def __init__(self, target: Target, problem: Problem, device: Device, database: Database) -> None:
+        self._target, self._problem, self._device = target, problem, device
+        self.history = history = History(target, problem, device, database)
+        if database.read_only and target.listed(problem) is None:
+            for key, winner in history.stored_winners:  # an import would have refused an invalid one
+                if not history.usable(winner.instance) and not history.is_of_other_source(winner):
+                    invalid = f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
+                    warnings.warn(f"table {database.name}, {title(key)}: {invalid}", stacklevel=2)
+
+    @functools.cached_property
+    def _shipped(self) -> History | None:
+        return shipped_history(self.history)
+
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking([self.history, *filter(None, [self._shipped])])
+
+    @property
+    def needs_tuning(self) -> bool:
+        """A shipped winner is good enough, and one of the user's own must be up to date."""
+        return not self.history.is_final if self.history.best else next(self.measured(), None) is None
+
+    def selections(self) -> Iterator[Selection]:
+        """Each once. None has given a wrong result or crashed on this problem."""
+        seen = set()
+        for selection in itertools.chain(self.measured(), self._unmeasured()):
+            if selection.instance not in seen:
+                seen.add(selection.instance)
+                yield selection
+
+    def measured(self) -> Iterator[Selection]:
+        for each in self.history.measured():
+            yield _measured(each, "tuned", "")
+        for each in self._shipped.measured() if self._shipped else ():
+            if each.instance.name not in self.history.faulty:
+                yield _measured(each, "shipped", f" on {each.key.device}")
+
+    def _unmeasured(self) -> Iterator[Selection]:
+        """One that has failed here, or has been faulty on another problem, comes only when no other is left."""
+        failed, faulty, postponed = self.history.failed, self.history.faulty, []
+        for each in self._guesses():
+            selection = replace(each, instance=self._target.unmeasured(each.instance, self._device))
+            if selection.instance.name in failed or self.ranking.is_suspect(selection.instance):
+                postponed.append(selection)
+            else:
+                yield selection
+        yield from (each for each in postponed if each.instance.name not in faulty)
+
+    def _guesses(self) -> Iterator[Selection]:
+        target, history, reason = self._target, self.history, self.miss
+        if settings.on_miss(target.miss_policy) in ("predict", "tune"):
+            for _, name in sorted((trial.time_us, trial.instance) for trial in history.searched if trial.time_us):
+                yield _predicted(target.resolve(name), f"{reason}, and it is the fastest of a search with no final")
+            if neighbours := self.ranking.neighbours:
+                origin, nearest = self.origin, neighbours[0]
+                evidence = f"the trials of {origin} problems, of which the nearest is {nearest.case.label}"
+                for each in self.ranking:
+                    yield _predicted(each.instance, f"{reason}, and it ranks first by {evidence}")
+                lack = "is too far" if nearest.distance > FAR else "suggests nothing that is valid here"
+                reason = f"{reason}, and the nearest {origin} problem, {nearest.case.label}, {lack}"
+        yield _default(target.default(self._problem, self._device), reason)
+        listed = map(target.resolve, target.listed(self._problem) or ())
+        for instance in itertools.chain(target.family_defaults(self._problem, self._device), listed):
+            yield _default(instance, reason)
+
+    @property
+    def origin(self) -> str:
+        """Of the nearest tuned problem."""
+        return "tuned" if self.ranking.neighbours[0].history is self.history else "shipped"
+
+    @functools.cached_property
+    def miss(self) -> str:
+        """Why the database has no winner that may run."""
+        history = self.history
+        if not history.stored_winners:
+            return f"{history.database.name} has no winner for this problem on {self._device.name}"
+        _, winner = history.stored_winners[0]
+        if history.is_of_other_source(winner):
+            return "the stored winner is stale, since the source of its family has changed"
+        cause = "has failed since" if history.usable(winner.instance) else "is no longer a valid instance"
+        return f"the stored winner {cause}: {one_line(winner.instance)}"
+
+
+def _measured(measured: Measured, source: str, where: str) -> Selection:
+    how = "it won with" if measured.winner else "it is the fastest finalist that is left, with"
+    checks = ", before its reference, tolerance or clock changed" if measured.stale == "checks" else ""
+    reason = f"{how} {measured.time_us:.1f} us{where} under {measured.key.toolchain}{checks}"
+    return Selection(instance=measured.instance, source=source, stale=bool(measured.stale), reason=reason)
+
+
+def _predicted(instance: Instance, reason: str) -> Selection:
+    return Selection(instance=instance, source="predicted", stale=False, reason=reason)
 
 
 def _default(instance: Instance, reason: str) -> Selection:

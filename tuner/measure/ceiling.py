@@ -1,10 +1,11 @@
 """The fastest that this GPU can do a problem, from measured rates of moving bytes and of arithmetic."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from tuner.core.operation import Operation
 from tuner.core.problem import Problem
 from tuner.core.tensors import stored_bytes
 from tuner.errors import ArgumentError
@@ -17,7 +18,7 @@ _MATRIX_SIDE = 4096
 _MATRIX_UNITS = {"tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def ceiling(operation: Operation, problem: Problem, location: torch.device) -> float:
+def ceiling(arithmetic: Callable[[Any], tuple[str, int]] | None, problem: Problem, location: torch.device) -> float:
     """The problem's bytes a second, at the least time that both its bytes and its arithmetic allow.
 
     Each byte written, with one read, goes at the copy's rate; the rest at the read's.
@@ -26,8 +27,8 @@ def ceiling(operation: Operation, problem: Problem, location: torch.device) -> f
     size = max(problem.min_bytes, 1)
     copied = min(2 * sum(map(stored_bytes, problem.outputs.values())), size)
     seconds = copied / copy + (size - copied) / read
-    if operation.arithmetic:
-        unit, work = operation.arithmetic(problem)
+    if arithmetic:
+        unit, work = arithmetic(problem)
         seconds = max(seconds, work / (_fp32_rate(location) if unit == "fp32" else _matrix_rate(unit, location)))
     return size / seconds
 

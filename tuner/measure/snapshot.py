@@ -6,10 +6,11 @@ Strides, alignment and aliasing survive, since each tensor keeps its place in th
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from tuner.core.case import Snapshot, View
 from tuner.core.tensors import TensorSpec
 from tuner.measure.guarded import GUARD_BYTES
 
@@ -18,34 +19,19 @@ _ALIGNMENT = 512  # that of torch's allocator on a GPU
 _GUARD = 0xFF  # a NaN in nearly every floating-point format
 
 
-@dataclass(frozen=True)
-class View:
-    offset: int  # in bytes
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+def load_snapshot(snapshot: Snapshot, location: torch.device) -> torch.Tensor:
+    mapped = torch.from_file(snapshot.path, shared=True, size=snapshot.size, dtype=torch.uint8, device="cpu")
+    return mapped.to(location, copy=True)
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    path: str
-    size: int
-    views: Mapping[str, View]
-    guards: tuple[tuple[int, int], ...]  # the ranges of bytes that belong to no storage
-
-    def load(self, location: torch.device) -> torch.Tensor:
-        mapped = torch.from_file(self.path, shared=True, size=self.size, dtype=torch.uint8, device="cpu")
-        return mapped.to(location, copy=True)
-
-
-class Arena:
+class SnapshotLayout:
     """Where the tensors go in a snapshot. Making one copies nothing."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._pieces: list[tuple[int, torch.Tensor]] = []
         self._views = {name: View(0, (*each.shape,), each.stride(), each.dtype) for name, each in tensors.items()}
         self._guards: list[tuple[int, int]] = []
-        sources = {name: _surroundings(each) for name, each in tensors.items() if each.numel()}
+        sources = {name: _storage_around(each) for name, each in tensors.items() if each.numel()}
         used = shift = reached = 0
         for name in sorted(sources, key=lambda name: sources[name].data_ptr()):
             source, tensor = sources[name], tensors[name]
@@ -62,7 +48,7 @@ class Arena:
         self._guards.append((used, self.size))
 
     @contextmanager
-    def snapshot(self) -> Iterator[Snapshot]:
+    def snapshot(self, arguments: Mapping[str, Any]) -> Iterator[Snapshot]:
         descriptor = os.memfd_create("instance-tuner")
         try:
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -71,12 +57,14 @@ class Arena:
                 memory[start:end] = _GUARD
             for offset, source in self._pieces:
                 memory[offset : offset + len(source)] = source
-            yield Snapshot(path, self.size, self._views, tuple(self._guards))
+            yield Snapshot(
+                path=path, size=self.size, views=self._views, guards=tuple(self._guards), arguments=arguments
+            )
         finally:
             os.close(descriptor)
 
 
-def _surroundings(tensor: torch.Tensor) -> torch.Tensor:
+def _storage_around(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes of its storage, up to the margin."""
     storage, first = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     start = max(first - MARGIN_BYTES, 0)

@@ -25,12 +25,12 @@ def comparison(stored: Stored, other: Stored, allowed: float) -> Section:
     def key(row: Row) -> tuple[str | None, ...]:
         return row["operation"], row["key"], row["device"] if row["device"] in shared else None
 
-    rivals = defaultdict(list)
+    others = defaultdict(list)
     for row in theirs:
-        rivals[key(row)].append(row)
-    rows = [_compared(own, rival, allowed) for own in ours for rival in rivals.get(key(own), [{}])]
+        others[key(row)].append(row)
+    rows = [_compared(own, counterpart, allowed) for own in ours for counterpart in others.get(key(own), [{}])]
     known = set(map(key, ours))
-    rows += [_compared({}, rival, allowed) for rival in theirs if key(rival) not in known]
+    rows += [_compared({}, counterpart, allowed) for counterpart in theirs if key(counterpart) not in known]
     rows.sort(key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["slowdown"] or 0)))
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"id": "Int64", "slowdown": float})
     answer = _answer(table, allowed)
@@ -47,17 +47,20 @@ def _latest(stored: Stored) -> list[Row]:
     )
 
 
-def _compared(own: Row, rival: Row, allowed: float) -> Row:
-    row = {name: (own or rival)[name] for name in ("operation", "problem")} | {"id": own.get("id"), "slowdown": None}
-    row |= {"time_us": own.get("time_us"), "other_us": rival.get("time_us")}
+def _compared(own: Row, counterpart: Row, allowed: float) -> Row:
+    row = {name: (own or counterpart)[name] for name in ("operation", "problem")} | {
+        "id": own.get("id"),
+        "slowdown": None,
+    }
+    row |= {"time_us": own.get("time_us"), "other_us": counterpart.get("time_us")}
     for name, field in {"device": "device", "toolchain": "toolchain", "winner": "instance"}.items():
-        row |= {name: own.get(field), f"other_{name}": rival.get(field)}
-    if not (own and rival):
+        row |= {name: own.get(field), f"other_{name}": counterpart.get(field)}
+    if not (own and counterpart):
         return row | {"verdict": "new" if own else "missing"}
-    fast, slow = sorted((own["time_us"], rival["time_us"]))
-    differs = slow - fast > max(allowed * fast, own["spread_us"] + rival["spread_us"])
+    fast, slow = sorted((own["time_us"], counterpart["time_us"]))
+    differs = slow - fast > max(allowed * fast, own["spread_us"] + counterpart["spread_us"])
     verdict = "same" if not differs else "slower" if own["time_us"] == slow else "faster"
-    return row | {"verdict": verdict, "slowdown": own["time_us"] / rival["time_us"]}
+    return row | {"verdict": verdict, "slowdown": own["time_us"] / counterpart["time_us"]}
 
 
 def _answer(table: pd.DataFrame, allowed: float) -> str:

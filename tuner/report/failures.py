@@ -4,10 +4,10 @@ import re
 
 import pandas as pd
 
+from tuner.history.inspection import Inspector
 from tuner.report.frames import ABOUT, Stored, in_turns
 from tuner.report.section import Section, counted
 from tuner.storage.schema import FAULTS
-from tuner.tuning.inspection import Inspector
 
 MOST_EXPLAINED = 5  # of an operation's problems: asking the rules can take a second for one
 
@@ -41,8 +41,8 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
     columns = ["id", "status", "reason", "instance"]
     failed = list(stored.trials.dropna(subset="reason")[columns].itertuples(index=False, name=None))
     for each in stored.won.itertuples():  # a table's winners have not been through an import
-        if objection := inspector.objection(each.subject, each.winner):
-            failed.append((each.id, "invalid", objection, each.instance))
+        if invalidity := inspector.invalidity(each.case_key, each.winner):
+            failed.append((each.id, "invalid", invalidity, each.instance))
     table = pd.DataFrame(failed, columns=columns).astype({"id": int})
     kinds = table.assign(kind=[_NUMBER.sub("0", reason) for reason in table.reason]).groupby(["id", "status", "kind"])
     table = stored.about(
@@ -57,7 +57,7 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
 def _refused(problems: pd.DataFrame, inspector: Inspector) -> pd.DataFrame:
     rows = []
     for each in problems.itertuples():
-        for space in inspector.spaces(each.subject):
+        for space in inspector.spaces(each.case_key):
             left = space.combinations
             for refused in space.refused:
                 if refused.count:

@@ -9,9 +9,10 @@ from typing import Any
 import pandas as pd
 
 from tuner.core.device import INTERPRETER
+from tuner.core.fingerprint import version_of
+from tuner.history.inspection import Inspector
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey, Trial, Winner
-from tuner.tuning.inspection import Inspector
 from tuner.tuning.result import summarise
 
 ABOUT = ["id", "operation", "problem", "device"]  # how each table names a problem
@@ -20,7 +21,7 @@ _NUMBERS = [
     *("time_us", "spread_us", "speedup_over_default", "speedup_over_torch", "share_of_ceiling", "gb_per_s"),
     *("gflop_per_s", "flops", "min_bytes", "ceiling_bytes_per_s"),
 ]
-_OTHERS = ["toolchain", "interpreted", "instance", "stale", "key", "subject", "winner", "age"]
+_OTHERS = ["toolchain", "interpreted", "instance", "stale", "key", "case_key", "winner", "age"]
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,14 @@ def load(database: Database, inspector: Inspector, only: str | None = None) -> S
     for age, (stored_id, winner) in enumerate(contents.winners):
         winners[stored_id].append((age, winner))
     chosen = [
-        (stored_id, subject)
-        for stored_id, subject in contents.problems
-        if text in f"{subject.operation} {subject.label} {subject.device}".lower()
+        (stored_id, case_key)
+        for stored_id, case_key in contents.problems
+        if text in f"{case_key.operation} {case_key.label} {case_key.device}".lower()
     ]
     chosen.sort(key=lambda pair: (pair[1].operation, pair[1].device, pair[1].min_bytes, pair[1].label, pair[0]))
     rows = [
-        {"id": number} | _problem(subject, winners[stored_id], inspector)
-        for number, (stored_id, subject) in enumerate(chosen, 1)
+        {"id": number} | _problem(case_key, winners[stored_id], inspector)
+        for number, (stored_id, case_key) in enumerate(chosen, 1)
     ]
     problems = pd.DataFrame(rows, columns=[*ABOUT, *_NUMBERS, *_OTHERS]).astype(dict.fromkeys(_NUMBERS, float))
     trials = pd.DataFrame(
@@ -78,23 +79,32 @@ def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
     return frame.loc[shuffled.groupby(by).cumcount().sort_values(kind="stable").index[:most].sort_values()]
 
 
-def _problem(subject: CaseKey, winners: list[tuple[int, Winner]], inspector: Inspector) -> dict[str, Any]:
+def _problem(case_key: CaseKey, winners: list[tuple[int, Winner]], inspector: Inspector) -> dict[str, Any]:
     """With the winner that dispatch would turn to: the newest of the present source, else the newest."""
-    about: dict[str, Any] = {"operation": subject.operation, "problem": subject.label, "device": subject.device}
-    about |= {"toolchain": subject.toolchain, "key": subject.problem, "subject": subject, "winner": None}
-    about |= {"interpreted": subject.device == INTERPRETER.name, "flops": subject.flops, "min_bytes": subject.min_bytes}
+    about: dict[str, Any] = {"operation": case_key.operation, "problem": case_key.label, "device": case_key.device}
+    about |= {"toolchain": case_key.toolchain, "key": case_key.problem, "case_key": case_key, "winner": None}
+    about |= {
+        "interpreted": case_key.device == INTERPRETER.name,
+        "flops": case_key.flops,
+        "min_bytes": case_key.min_bytes,
+    }
     if not winners:
         return about
-    age, winner = min(winners, key=lambda pair: inspector.staleness(subject, pair[1]) == "source")
-    won = {"winner": winner, "age": age, "stale": inspector.staleness(subject, winner)}
-    return about | summarise(subject, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
+    age, winner = min(winners, key=lambda pair: bool(inspector.code_change(case_key, pair[1])))
+    won = {"winner": winner, "age": age, "stale": inspector.staleness(case_key, winner)}
+    return about | summarise(case_key, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
 
 
 def _of_one_source(trials: pd.DataFrame, problems: list[dict[str, Any]]) -> pd.DataFrame:
-    """A family's trials count under one version of its source: its winner's, or else the last that was tried."""
-    keys = list(zip(trials.id, trials.family, strict=True))
-    source = dict(zip(keys, trials.fingerprint, strict=True))
-    for row in problems:
-        if winner := row["winner"]:
-            source[row["id"], winner.instance.partition(":")[0]] = winner.fingerprint
-    return trials[trials.fingerprint == pd.Series([source[key] for key in keys], index=trials.index, dtype=object)]
+    """Where a search has tried an instance under two versions of the code, the winner's counts, or else the last."""
+    winners = {row["id"]: version_of(row["winner"].fingerprint) for row in problems if row["winner"]}
+    versions = list(zip(trials.id, map(version_of, trials.fingerprint), strict=True))
+    tried = defaultdict(list)
+    for (number, version), each in zip(versions, trials.itertuples(), strict=True):
+        if each.stage == "search":  # a fingerprint with no parts is that of a whole family
+            tried[number, each.family if version == each.fingerprint else each.instance].append(version)
+    outdated = set()
+    for (number, _), own in tried.items():
+        kept = winners[number] if winners.get(number) in own else own[-1]
+        outdated |= {(number, version) for version in own if version != kept}
+    return trials[pd.Series([each not in outdated for each in versions], index=trials.index, dtype=bool)]

@@ -9,13 +9,13 @@ from tuner.core.plan import Buffer
 Change = Callable[[str, Any], Any]
 
 
-def is_holder(value: Any) -> bool:
+def is_tensor_wrapper(value: Any) -> bool:
     """Whether it is a tensor descriptor or a reinterpreted tensor. Both keep their tensor as `base`."""
     return hasattr(value, "base") and (hasattr(value, "block_shape") or hasattr(value, "data_ptr"))
 
 
 def map_leaves(arguments: Mapping[str, Any], change: Change) -> dict[str, Any]:
-    """The arguments with `change(name, leaf)` for each leaf. Holders are copied, and `x`'s items are named `x[0]`..."""
+    """The arguments with `change(name, leaf)` for each leaf. Wrappers are copied, and `x`'s items are named `x[0]`..."""
     return {name: _mapped(name, value, change) for name, value in arguments.items()}
 
 
@@ -35,7 +35,7 @@ def _mapped(name: str, value: Any, change: Change) -> Any:
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if not is_holder(value):
+    if not is_tensor_wrapper(value):
         return change(name, value)
     clone, base = copy.copy(value), change(name, value.base)
     for field, each in vars(value).items():

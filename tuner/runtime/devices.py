@@ -8,7 +8,7 @@ import triton
 
 from tuner.core.device import CPU, INTERPRETER, Device
 from tuner.errors import ArgumentError
-from tuner.runtime.triton_api import interpreting
+from tuner.runtime.triton_api import compiler_settings, interpreting
 
 
 def running_device(location: torch.device) -> Device:
@@ -40,15 +40,24 @@ def gpu_id(location: torch.device) -> str:
     return str(torch.cuda.get_device_properties(location).uuid)
 
 
-@functools.cache
+def is_capturing(location: torch.device) -> bool:
+    """Whether launches now go into a CUDA graph."""
+    return location.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def toolchain(device: Device) -> str:
-    """The software whose change can move a timing."""
+    """The software, and the settings of the compiler, whose change can move a timing."""
     parts = [f"triton {triton.__version__}", f"torch {torch.__version__}"]
     if device.backend == "cuda":
-        version = ctypes.c_int()
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-        parts.append(f"driver {version.value // 1000}.{version.value % 1000 // 10}")
-    return ", ".join(parts)
+        parts.append(f"driver {_driver_version()}")
+    return ", ".join([*parts, *(f"{name}={value}" for name, value in sorted(compiler_settings().items()))])
+
+
+@functools.cache
+def _driver_version() -> str:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem, destinations
 from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import with_tensors
-from tuner.runtime.triton_api import Binary, interpret
+from tuner.runtime.triton_api import Binary, check_static_asserts, interpret
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[[Tensors], Tensors]
@@ -30,6 +30,17 @@ def plan_specs(problem: Problem, plan: Plan) -> dict[str, TensorSpec]:
 
 def nonempty_launches(plan: Plan | TorchPlan) -> list[Launch]:
     return [launch for launch in plan.launches if math.prod(launch.grid)] if isinstance(plan, Plan) else []
+
+
+def load(problem: Problem, plan: Plan | TorchPlan, device: Device, location: torch.device) -> None:
+    """Compile and load a plan's binaries, or raise why that fails. Only a binary shows whether it fits the GPU."""
+    specs = plan_specs(problem, plan) if isinstance(plan, Plan) else {}
+    for launch in nonempty_launches(plan):
+        if device.is_gpu:
+            with torch.cuda.device(location):
+                Binary(launch, specs, device).load(location.index, launch.grid)
+        else:
+            check_static_asserts(launch, specs)
 
 
 def bind(

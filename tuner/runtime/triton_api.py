@@ -3,7 +3,9 @@
 import copy
 import functools
 import inspect
+import re
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -32,6 +35,8 @@ __all__ = ["Autotuner", "Heuristics", "KernelInterface", "OutOfResources", "trit
 # The errors by which Triton's own autotuner passes a config over.
 UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
+_PRINTING = re.compile("DUMP|DEBUG|TIMING|DIAGNOSTICS|REPRODUCER|LINE_INFO|_LOC$")
+
 # The interpreter patches `triton.language` and keeps the current program's index in a global.
 _interpreter_lock = threading.Lock()
 # Triton unloads a kernel that is no longer referenced, even if a CUDA graph still launches it.
@@ -45,6 +50,19 @@ def interpreting() -> bool:
 def warm_up() -> None:
     """Hash Triton's own files now (a second or two), so that forked processes need not."""
     triton_key()
+
+
+def compiler_settings() -> dict[str, str]:
+    """The environment variables that are set and change what Triton compiles, but not those that only print."""
+    return {name: value for name, value in get_cache_invalidating_env_vars().items() if not _PRINTING.search(name)}
+
+
+def error_summary(error: BaseException) -> str:
+    # Triton wraps an error once for each device function that it passes through.
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {' '.join(text.split())[:400]}"
 
 
 def is_kernel(value: Any) -> bool:
@@ -95,6 +113,10 @@ def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
     return autotuner._do_bench
 
 
+def benchmark_options(autotuner: Autotuner) -> tuple[Any, ...]:
+    return autotuner.num_warmups, autotuner.num_reps, autotuner.use_cuda_graph
+
+
 def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     own = copy.copy(autotuner)  # it keeps a call's arguments on itself
     own.nargs = dict(zip(own.arg_names, args, strict=False))
@@ -111,16 +133,16 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """A function that takes a grid's three lengths, a stream, these arguments, and then the kernel's own.
 
     For a kernel with no scratch memory, `run` only rearranges its arguments, in a way that each
-    version has of its own. So it is watched doing that once, and passed over from then on.
+    version has of its own. So one call records that order, and later calls skip `run`.
     """
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
     if type(run).__name__ != "CudaLauncher" or any(getattr(run, name, 0) for name in needs):
         return run, fixed
-    spy, own = copy.copy(run), object()
+    probe, own = copy.copy(run), object()
     seen: list[Any] = []
-    spy.launch = lambda *arguments: seen.extend(arguments[4:])
-    spy(1, 1, 1, 0, *fixed, own)
+    probe.launch = lambda *arguments: seen.extend(arguments[4:])
+    probe(1, 1, 1, 0, *fixed, own)
     *between, last = seen
     if last is own:
         return run.launch, tuple(between)
@@ -130,17 +152,43 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
 def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if not is_interpreted(kernel):
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
-    with _mended_interpreter():
+    with _corrected_interpreter():
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
-    with _mended_interpreter():
+    with _corrected_interpreter():
         launch.kernel[launch.grid](**with_tensors(launch.args, tensors))
 
 
+class _MemoryAccess(BaseException):
+    """Ends a run that must touch no memory."""
+
+
+def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> None:
+    """The interpreter's nearest to a compile: it runs one program up to its first access to memory."""
+    from unittest.mock import Mock, patch
+
+    from triton.runtime.interpreter import interpreter_builder
+
+    accesses = ("create_masked_load", "create_masked_store", "create_atomic_cas", "create_atomic_rmw")
+    stops = dict.fromkeys(accesses, Mock(side_effect=_MemoryAccess))
+    tensors = {name: torch.empty(0, dtype=spec.dtype) for name, spec in specs.items()}
+    try:
+        with _corrected_interpreter(), patch.multiple(interpreter_builder, **stops):
+            launch.kernel[(1,)](**with_tensors(launch.args, tensors))
+    except _MemoryAccess:
+        pass
+    except Exception as error:  # any other is left to the real launch
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if "static_assert" in traceback.extract_tb(cause.__traceback__)[-1].name:
+            raise CompileTimeAssertionFailure(None, None, str(cause)) from error
+
+
 @contextmanager
-def _mended_interpreter() -> Iterator[None]:
+def _corrected_interpreter() -> Iterator[None]:
     """For one launch."""
     from unittest.mock import patch
 
@@ -180,14 +228,14 @@ def _mended_interpreter() -> Iterator[None]:
 
     # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
     options = replace(options, sanitize_overflow=options.debug)
-    mended: dict[str, Any] = {
+    corrected: dict[str, Any] = {
         "cast_impl": cast_as_a_gpu_does,
         "create_dot": dot_of_values,
         "create_maxnumf": maximum_of_numbers,
     }
     with (
         _interpreter_lock,
-        patch.multiple(builder, options=options, **mended),
+        patch.multiple(builder, options=options, **corrected),
         patch.multiple(interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once),
         np.errstate(all="ignore"),
     ):
@@ -240,7 +288,9 @@ class Binary:
         for each kernel parameter, by name, and the stream's under "".
         """
         if (self.key, index) not in _loaded:
-            _loaded.setdefault((self.key, index), self.compile())
+            compiled = self.compile()
+            direct_launch(compiled)  # Triton raises only at the first load of a binary that is too large
+            _loaded.setdefault((self.key, index), compiled)
         run, fixed = direct_launch(_loaded[self.key, index])
         head = [*(*grid, 1, 1)[:3], None, *fixed]
         positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}

@@ -31,10 +31,10 @@ SELECT pg_advisory_xact_lock({_WRITER_LOCK})
 """
 
 
-def connector_for(target: str) -> Connector:
-    file: str | None = target
-    if re.search(r"://|^postgres.*:.*@|\bpassword=", target):  # a mistyped URL must not become a file's name
-        url = _parse(target)
+def connector_for(source: str) -> Connector:
+    file: str | None = source
+    if re.search(r"://|^postgres.*:.*@|\bpassword=", source):  # a mistyped URL must not become a file's name
+        url = _parse(source)
         if url.get_backend_name() != "sqlite":
             return _Server(url)
         file = url.database
@@ -44,11 +44,11 @@ def connector_for(target: str) -> Connector:
     return _TableFile(path) if is_table(path) else _SqliteFile(path)
 
 
-def _parse(target: str) -> URL:
+def _parse(source: str) -> URL:
     """No error quotes the text. SQLAlchemy would take what follows a password's own @ for the host, and print it."""
-    if target.startswith("sqlite") or not re.search(r"(@|password=).*@", target):
+    if source.startswith("sqlite") or not re.search(r"(@|password=).*@", source):
         with suppress(UnreadableURL, ValueError):
-            url = make_url(target)
+            url = make_url(source)
             if "password=" not in f"{url.username} {url.host} {url.database}":
                 return url
     raise DatabaseError(
@@ -133,12 +133,13 @@ class _TableFile(Connector):
                 yield connection
 
     def _load(self) -> None:
-        table = read_table(self._path)
+        entries = read_table(self._path)
+        self.loads += 1
         self._engine.dispose()
         with self._engine.begin() as connection:
             metadata.create_all(connection, checkfirst=False)
             connection.execute(insert(schema_version), {"version": VERSION})
-            merge(connection, table, {})
+            merge(connection, entries)
 
     def _begin(self, connection: Connection, *, write: bool) -> None:
         if write:

@@ -22,6 +22,7 @@ class Connector(ABC):
 
     name: str
     read_only = False
+    loads = 0  # how often its contents have been replaced as a whole
     shared = False  # other programs may keep their tables there too
 
     @abstractmethod

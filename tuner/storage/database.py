@@ -1,11 +1,11 @@
 """The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
 
 from tuner.storage import exchange
 from tuner.storage.backends import connector_for
@@ -18,54 +18,46 @@ from tuner.storage.schema import (
     CaseKey,
     Trial,
     Winner,
-    predictors,
+    evidence,
     problems,
     record,
     schema_version,
     trials,
     winners,
 )
-from tuner.storage.table import Table
+from tuner.storage.table import TableEntry
 
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
+_IS_CURRENT = trials.c.search == problems.c.search
+_STILL_COUNTS = _IS_CURRENT | (trials.c.status == "wrong")  # a forced search forgets all else
+_TRIAL = [trials.c[each.name] for each in fields(Trial)]
 _WINNERS = (
-    select(problems, *(winners.c[field.name] for field in fields(Winner)))
+    select(problems, *(winners.c[each.name] for each in fields(Winner)))
     .join_from(problems, winners)
     .order_by(*NEWEST_FIRST)
 )
+_OWN_PROBLEMS = select(problems).where(*_SAME_PROBLEM).order_by(problems.c.id.desc())
 _OWN_WINNERS = _WINNERS.where(*_SAME_PROBLEM)
-_FAILED = (
-    select(trials.c.instance, trials.c.fingerprint, problems.c.toolchain)
+_OWN_TRIALS = (
+    select(trials.c.problem_id, _IS_CURRENT, *_TRIAL)
     .join_from(problems, trials)
-    .where(*_SAME_PROBLEM, trials.c.reason.is_not(None))
+    .where(*_SAME_PROBLEM, _STILL_COUNTS)
+    .order_by(trials.c.id)
 )
-_DIGEST = select(predictors.c.digest).where(
-    *(predictors.c[name] == bindparam(name) for name in ("operation", "device"))
-)
-_IS_KNOWN = select(
-    schema_version.c.version,
-    _DIGEST.label("digest"),
-    select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"),
-)
+_IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
+_REVISIONS = select(*(select(func.max(each)).scalar_subquery() for each in (evidence.c.revision, trials.c.id)))
 
 
-@dataclass(frozen=True)
-class History:
-    """What is stored of a subject for the code as it is now."""
+@dataclass
+class StoredCase:
+    """All that is stored under one key, for any version of the code."""
 
-    trials: list[Trial]  # of the current search
-    wrong: set[str]  # the instances that gave a wrong result in any search
-    settled: bool
-
-
-@dataclass(frozen=True)
-class Found:
-    """What dispatch needs of one problem and device, under any toolchain and code."""
-
-    winners: list[tuple[CaseKey, Winner]]  # newest first, without other toolchains' that have failed under this one
-    failed: set[str]  # the instances that have failed on it
-    predictor: str | None  # the digest of the operation's predictor for the device
+    key: CaseKey
+    settled: bool = False  # whether a final has been held since the last trial
+    trials: list[Trial] = field(default_factory=list)  # of the current search, in order
+    wrong_before: list[Trial] = field(default_factory=list)  # the wrong results of earlier searches
+    winners: list[Winner] = field(default_factory=list)  # newest first
 
 
 class Contents(NamedTuple):
@@ -78,10 +70,10 @@ class Contents(NamedTuple):
 
 
 class Database:
-    """`target` is a SQLite file, a URL, or an exported table, which alone is `read_only`."""
+    """`source` is a SQLite file, a URL, or an exported table, which alone is `read_only`."""
 
-    def __init__(self, target: str) -> None:
-        self._connector = connector_for(target)
+    def __init__(self, source: str) -> None:
+        self._connector = connector_for(source)
         self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)
 
@@ -91,61 +83,57 @@ class Database:
         with self._connector.reading() as connection:
             return _winners(connection.execute(query)) if connection else []
 
-    def find(self, subject: CaseKey) -> Found:
-        key = {column: getattr(subject, column) for column in KEY[:3]}
+    def find(self, like: CaseKey) -> list[StoredCase]:
+        """One problem on one device, under each toolchain. The one with the newest winner comes first."""
+        key = {column: getattr(like, column) for column in KEY[:3]}
         row = self._connector.first_row(_IS_KNOWN, key)
         if row and row.version == VERSION and not row.known:
-            return Found([], set(), row.digest)
+            return []
         with self._connector.reading() as connection:
             if connection is None:
-                return Found([], set(), None)
-            digest = connection.scalar(_DIGEST, key) if connection.info["schema"] >= 2 else None
-            failed = connection.execute(_FAILED, key).all()
-            won = _winners(connection.execute(_OWN_WINNERS, key))
-        refuted = {(row.instance, row.fingerprint) for row in failed if row.toolchain == subject.toolchain}
-        standing = [
-            (stored, winner)
-            for stored, winner in won
-            if stored.toolchain == subject.toolchain or (winner.instance, winner.fingerprint) not in refuted
-        ]
-        return Found(standing, {row.instance for row in failed}, digest)
+                return []
+            found = {
+                row.id: StoredCase(record(CaseKey, row), row.settled) for row in connection.execute(_OWN_PROBLEMS, key)
+            }
+            for problem_id, is_current, *values in connection.execute(_OWN_TRIALS, key):
+                trial = Trial(**{column.name: value for column, value in zip(_TRIAL, values, strict=True)})
+                (found[problem_id].trials if is_current else found[problem_id].wrong_before).append(trial)
+            won = connection.execute(_OWN_WINNERS, key).all()
+        for row in won:
+            found[row.id].winners.append(record(Winner, row))
+        return [found[each] for each in dict.fromkeys([*(row.id for row in won), *found])]
 
-    def faulty_instances(self, operation: str, device: str, fingerprints: Collection[str]) -> list[str]:
-        """Those that have given a wrong result or broken their process, on any problem."""
-        query = select(trials.c.instance).distinct().join_from(problems, trials)
+    def faults(self, operation: str, device: str) -> list[tuple[str, str]]:
+        """The instances that have given a wrong result or broken their process on any problem, with their fingerprints."""
+        query = select(trials.c.instance, trials.c.fingerprint).distinct().join_from(problems, trials)
         query = query.where(problems.c.operation == operation, problems.c.device == device)
-        query = query.where(trials.c.status.in_(FAULTS))
+        query = query.where(trials.c.status.in_(FAULTS), _STILL_COUNTS)
         with self._connector.reading() as connection:
-            return sorted(connection.scalars(query.where(trials.c.fingerprint.in_(fingerprints)))) if connection else []
+            return sorted(map(tuple, connection.execute(query))) if connection else []
 
-    def history(self, subject: CaseKey, fingerprints: Collection[str]) -> History:
-        with self._connector.reading() as connection:
-            problem = connection and connection.execute(select(problems).where(*_matching(subject))).first()
-            if not connection or not problem:
-                return History([], set(), False)
-            query = select(trials).where(trials.c.problem_id == problem.id, trials.c.fingerprint.in_(fingerprints))
-            rows = connection.execute(query.order_by(trials.c.id)).all()
-        current = [record(Trial, row) for row in rows if row.search == problem.search]
-        return History(current, {row.instance for row in rows if row.status == "wrong"}, problem.settled)
+    def revisions(self) -> tuple[Hashable, Hashable]:
+        """Values that change when the evidence does, and when the trials do."""
+        row: Sequence[Any] = self._connector.first_row(_REVISIONS, {}) or (None, object())  # no evidence yet
+        return (self._connector.loads, row[0]), (self._connector.loads, row[1])
 
-    def begin(self, subjects: Sequence[CaseKey], *, force: bool = False) -> None:
-        """Make the database ready for these subjects' trials.
+    def begin(self, keys: Sequence[CaseKey], *, force: bool = False) -> None:
+        """Make the database ready for these keys' trials.
 
         With `force` each gets a new search, unless this same forced run was interrupted: then it goes on.
         """
         self._connector.make_writable()
         with self._connector.writing() as connection:
-            ids = [_problem_id(connection, subject) for subject in subjects]
+            ids = [_problem_id(connection, key) for key in keys]
             run = hashlib.sha256(repr(sorted(ids)).encode()).hexdigest()[:16]
             if force and not connection.execute(select(problems.c.id).where(problems.c.forced_by == run)).first():
                 restart = update(problems).values(search=problems.c.search + 1, settled=False, forced_by=run)
                 for each in ids:
                     connection.execute(restart.where(problems.c.id == each))
 
-    def add_trial(self, subject: CaseKey, trial: Trial) -> None:
+    def add_trial(self, key: CaseKey, trial: Trial) -> None:
         with self._connector.writing() as connection:
-            problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(subject))).one()
-            # A crashed worker's last words can be any bytes, and PostgreSQL's text holds no NUL.
+            problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(key))).one()
+            # What a crashed worker printed can be any bytes, and PostgreSQL's text holds no NUL.
             values = asdict(trial) | {"reason": trial.reason and trial.reason.replace("\0", " ")}
             connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **values})
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
@@ -153,30 +141,34 @@ class Database:
                 same = winners.c.instance == trial.instance, winners.c.fingerprint == trial.fingerprint
                 connection.execute(delete(winners).where(winners.c.problem_id == problem.id, *same))
 
-    def settle(
-        self, subject: CaseKey, winner: Winner | None, fingerprints: Collection[str], *, replacing: str | None
+    def finish(self, keys: Sequence[CaseKey]) -> None:
+        """A run has come to its end, so the next forced one starts again, also where this one found no winner."""
+        with self._connector.writing() as connection:
+            for key in keys:
+                connection.execute(update(problems).where(*_matching(key)).values(forced_by=None))
+
+    def store_winner(
+        self, key: CaseKey, winner: Winner | None, *, seen: Collection[str] = (), beaten: Collection[str] = ()
     ) -> bool:
-        """Make `winner` the only winner among these fingerprints, provided that `replacing` still is.
+        """End a final. `seen` are the fingerprints of the winners that it knew of, and those in `beaten` are removed.
 
         Returns False, and changes nothing, if another run has stored a winner in the meantime.
         """
         with self._connector.writing() as connection:
-            problem_id = _problem_id(connection, subject)
-            current = (winners.c.problem_id == problem_id, winners.c.fingerprint.in_(fingerprints))
-            # An import can leave several, and the newest is the one that counts.
-            newest = connection.scalar(select(winners.c.instance).where(*current).order_by(*NEWEST_FIRST))
-            if newest not in (None, replacing):
+            problem_id = _problem_id(connection, key)
+            own = winners.c.problem_id == problem_id
+            if not set(connection.scalars(select(winners.c.fingerprint).where(own))) <= set(seen):
                 return False
-            connection.execute(delete(winners).where(*current))
+            replaced = [*beaten, *([winner.fingerprint] if winner else [])]
+            connection.execute(delete(winners).where(own, winners.c.fingerprint.in_(replaced)))
             if winner is not None:
                 connection.execute(insert(winners), {"problem_id": problem_id, **asdict(winner)})
             connection.execute(update(problems).where(problems.c.id == problem_id).values(settled=True, forced_by=None))
             return True
 
     def contents(self) -> Contents:
-        is_current = trials.c.search == problems.c.search
-        tried = select(trials.c.problem_id, is_current, *(trials.c[field.name] for field in fields(Trial)))
-        tried = tried.join(problems).where(is_current | trials.c.status.in_(FAULTS))
+        tried = select(trials.c.problem_id, _IS_CURRENT, *_TRIAL)
+        tried = tried.join(problems).where(_IS_CURRENT | trials.c.status.in_(FAULTS))
         with self._connector.reading() as connection:
             if connection is None:
                 return Contents([], [], [])
@@ -186,25 +178,25 @@ class Database:
                 connection.execute(tried.order_by(trials.c.id)).all(),
             )
 
-    def as_table(self) -> Table:
+    def entries(self) -> list[TableEntry]:
         with self._connector.reading() as connection:
-            return exchange.extract(connection) if connection else Table([], {})
+            return exchange.extract(connection) if connection else []
 
-    def merge(self, table: Table, current: Mapping[str, Collection[str]]) -> int:
-        """All or nothing, and how many entries were taken. `current` has the fingerprints of the known operations."""
+    def merge(self, entries: Sequence[TableEntry], is_current: exchange.IsCurrent = exchange.unknown) -> int:
+        """All or nothing, and how many entries were taken."""
         self._connector.make_writable()
         with self._connector.writing() as connection:
-            return exchange.merge(connection, table, current)
+            return exchange.merge(connection, entries, is_current)
 
 
-def _matching(subject: CaseKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
-    return [problems.c[column] == getattr(subject, column) for column in columns]
+def _matching(key: CaseKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
+    return [problems.c[column] == getattr(key, column) for column in columns]
 
 
-def _problem_id(connection: Connection, subject: CaseKey) -> int:
-    query = select(problems.c.id).where(*_matching(subject))
+def _problem_id(connection: Connection, key: CaseKey) -> int:
+    query = select(problems.c.id).where(*_matching(key))
     if connection.scalar(query) is None:
-        connection.execute(insert(problems), asdict(subject))
+        connection.execute(insert(problems), asdict(key))
     return connection.execute(query).scalar_one()
 
 

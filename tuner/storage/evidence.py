@@ -1,12 +1,12 @@
-"""The evidence that tuned problems leave for others, and the predictors that are fitted to it. Both are opaque here."""
+"""What each tuned problem's trials tell of similar problems. Its contents are opaque here."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+from sqlalchemy import delete, func, insert, select
 
 from tuner.storage.connection import Connector
-from tuner.storage.schema import KEY, CaseKey, StoredPredictor, evidence, predictors, problems, winners
+from tuner.storage.schema import KEY, CaseKey, evidence, problems, winners
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class EvidenceStore:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
 
-    def add(self, subject: CaseKey, format: int, features: str, trials: str) -> None:
-        """Replace a subject's evidence, unless it is the same."""
-        key = (problems.c[name] == getattr(subject, name) for name in KEY)
+    def add(self, key: CaseKey, format: int, features: str, trials: str) -> None:
+        """Replace a key's evidence, unless it is the same."""
+        same = [problems.c[name] == getattr(key, name) for name in KEY]
         values = {"format": format, "features": features, "trials": trials}
         with self._connector.writing() as connection:
-            problem_id = connection.execute(select(problems.c.id).where(*key)).scalar_one()
+            problem_id = connection.execute(select(problems.c.id).where(*same)).scalar_one()
             if connection.execute(select(evidence.c.revision).filter_by(problem_id=problem_id, **values)).first():
                 return
             revision = (connection.scalar(select(func.max(evidence.c.revision))) or 0) + 1
@@ -55,38 +55,19 @@ class EvidenceStore:
         with self._connector.reading(since=2) as connection:
             chosen = query.where(evidence.c.problem_id.in_([each.id for each in tuned_cases]))
             found = {row.problem_id: row.trials for row in connection.execute(chosen)} if connection else {}
-        return [found[each.id] for each in tuned_cases]
+        return [found.get(each.id, "") for each in tuned_cases]
 
     def lacking(self, operation: str, device: str, format: int) -> list[CaseKey]:
-        """The subjects that have a winner but no such evidence, since another release tuned them."""
+        """The keys that have a winner but no such evidence, since another release tuned them."""
         query = select(*(problems.c[field.name] for field in fields(CaseKey))).filter_by(
             operation=operation, device=device
         )
         query = query.where(problems.c.id.in_(select(winners.c.problem_id)))
-        query = query.where(problems.c.id.not_in(select(evidence.c.problem_id).filter_by(format=format)))
+        others = problems.alias()  # under any toolchain
+        known = select(others.c.problem).join_from(others, evidence).where(evidence.c.format == format)
+        query = query.where(
+            problems.c.problem.not_in(known.where(others.c.operation == operation, others.c.device == device))
+        )
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(problems.c.id.desc())) if connection else ()
             return [CaseKey(**row._asdict()) for row in rows]
-
-    def predictor(self, operation: str, device: str) -> StoredPredictor | None:
-        columns = (predictors.c[field.name] for field in fields(StoredPredictor))
-        with self._connector.reading(since=2) as connection:
-            row = connection.execute(select(*columns).where(*_of(operation, device))).first() if connection else None
-        return StoredPredictor(*row) if row else None
-
-    def set_predictor(self, operation: str, device: str, format: int, revision: int, arrays: bytes) -> None:
-        """Unless another run has meanwhile stored one that has seen more."""
-        with self._connector.writing() as connection:
-            if revision >= _revision(connection, operation, device, format):
-                connection.execute(delete(predictors).where(*_of(operation, device)))
-                stored = StoredPredictor.of(format, revision, arrays)
-                connection.execute(insert(predictors), {"operation": operation, "device": device, **vars(stored)})
-
-
-def _of(operation: str, device: str) -> list[ColumnElement[bool]]:
-    return [predictors.c.operation == operation, predictors.c.device == device]
-
-
-def _revision(connection: Connection, operation: str, device: str, format: int) -> int:
-    query = select(predictors.c.revision).where(*_of(operation, device), predictors.c.format == format)
-    return connection.scalar(query) or 0

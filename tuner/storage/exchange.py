@@ -1,55 +1,55 @@
 """From a database's rows to a table, and back. Each takes a few statements, however many entries there are."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select
 from sqlalchemy import Table as SqlTable
 
+from tuner.core.fingerprint import version_of
 from tuner.storage.schema import (
     FAULTS,
     KEY,
     NEWEST_FIRST,
     CaseKey,
-    StoredPredictor,
     Trial,
     Winner,
     evidence,
-    predictors,
     problems,
     record,
     trials,
     winners,
 )
-from tuner.storage.table import StoredEvidence, Table, TableEntry
+from tuner.storage.table import StoredEvidence, TableEntry
+
+# Whether a winner is of the code as it is now, or None if that code is not known here.
+IsCurrent = Callable[[CaseKey, Winner], bool | None]
 
 
-def extract(connection: Connection) -> Table:
-    """Every winner, the newest first, with the last word on each finalist of its problem's current search."""
-    final = (trials.c.stage == "final") & (trials.c.search == problems.c.search)
-    query = select(trials).join(problems).where(final | trials.c.status.in_(FAULTS)).order_by(trials.c.id)
+def unknown(key: CaseKey, winner: Winner) -> None:
+    return None
+
+
+def extract(connection: Connection) -> list[TableEntry]:
+    """Every winner, the newest first, with the latest result of each finalist of its problem's current search."""
+    is_current, is_fault = trials.c.search == problems.c.search, trials.c.status.in_(FAULTS)
+    counts = (is_current & ((trials.c.stage == "final") | is_fault)) | (trials.c.status == "wrong")
     last: dict[int, dict[tuple[str, str], Trial]] = defaultdict(dict)
-    for row in connection.execute(query):
+    for row in connection.execute(select(trials).join(problems).where(counts).order_by(trials.c.id)):
         last[row.problem_id][row.instance, row.fingerprint] = record(Trial, row)
-    evidence_by_id, fitted = {}, {}
-    if connection.info["schema"] >= 2:
-        for row in connection.execute(select(evidence)):
-            evidence_by_id[row.problem_id] = StoredEvidence(row.format, row.features, row.trials)
-        for row in connection.execute(select(predictors)):
-            fitted[row.operation, row.device] = StoredPredictor(row.format, row.revision, row.digest, row.arrays)
+    rows = connection.execute(select(evidence)) if connection.info["schema"] >= 2 else ()
+    known = {row.problem_id: StoredEvidence(row.format, row.features, row.trials) for row in rows}
     entries = []
     for row in connection.execute(select(problems, winners).join(winners).order_by(*NEWEST_FIRST)):
         kept = [each for each in last[row.id].values() if each.time_us or each.status in FAULTS]
-        entries.append(
-            TableEntry(record(CaseKey, row), record(Winner, row), row.created, kept, evidence_by_id.get(row.id))
-        )
-    return Table(entries, fitted)
+        entries.append(TableEntry(record(CaseKey, row), record(Winner, row), row.created, kept, known.get(row.id)))
+    return entries
 
 
-def merge(connection: Connection, table: Table, current: Mapping[str, Collection[str]]) -> int:
+def merge(connection: Connection, entries: Sequence[TableEntry], is_current: IsCurrent = unknown) -> int:
     """Take each entry that is both faster and newer than the stored winners that it competes with."""
-    ids = _problem_ids(connection, [entry.subject for entry in table.entries])
+    ids = _problem_ids(connection, [entry.key for entry in entries])
     stored = defaultdict(list)
     for row in connection.execute(select(winners)):
         stored[row.problem_id].append(row)
@@ -57,34 +57,38 @@ def merge(connection: Connection, table: Table, current: Mapping[str, Collection
     wrong = set(map(tuple, connection.execute(faults)))
     taken: list[tuple[Row[Any], TableEntry]] = []
     beaten = []
-    for entry in sorted(table.entries, key=lambda entry: entry.created):
-        problem, winner, known = ids[entry.key[:-1]], entry.winner, current.get(entry.subject.operation)
-        rivals = [row for row in stored[problem.id] if _compete(winner, record(Winner, row), known)]
-        wins = all(winner.time_us < row.time_us and entry.created > row.created for row in rivals)
+    for entry in sorted(entries, key=lambda entry: entry.created):
+        problem, winner = ids[entry.identity[:-1]], entry.winner
+        pairs = [(row, _compete(entry.key, winner, record(Winner, row), is_current)) for row in stored[problem.id]]
+        competing = [row for row, competes in pairs if competes is not False]
+        wins = all(winner.time_us < row.time_us and entry.created > row.created for row in competing)
         if wins and (problem.id, winner.instance, winner.fingerprint) not in wrong:
             taken.append((problem, entry))
-            # Where the code is not known, another family's winner may be the only one that is still current.
-            beaten += [row._asdict() for row in rivals if known or row.fingerprint == winner.fingerprint]
+            beaten += [row._asdict() for row, competes in pairs if competes]
     _delete(connection, winners, beaten)
     _store(connection, taken)
-    _store_predictors(connection, table, {(each.subject.operation, each.subject.device) for _, each in taken})
     return len(taken)
 
 
-def _compete(one: Winner, other: Winner, current: Collection[str] | None) -> bool:
-    """Whether dispatch may have to choose between them. It never does between two versions of one family."""
+def _compete(key: CaseKey, one: Winner, other: Winner, is_current: IsCurrent) -> bool | None:
+    """Whether dispatch has to choose between them. It never does between two versions of one family.
+
+    None if it may have to: where the code is not known, either family's winner may be the only one that is current.
+    """
     if one.fingerprint == other.fingerprint:
         return True
-    if current is None:
-        return one.instance.partition(":")[0] != other.instance.partition(":")[0]
-    return one.fingerprint in current and other.fingerprint in current
+    if (current := is_current(key, one)) is not None:
+        return current and bool(is_current(key, other))
+    if version_of(one.fingerprint) == version_of(other.fingerprint):
+        return True
+    return None if one.instance.partition(":")[0] != other.instance.partition(":")[0] else False
 
 
-def _problem_ids(connection: Connection, subjects: Sequence[CaseKey]) -> dict[tuple[str, ...], Row[Any]]:
+def _problem_ids(connection: Connection, keys: Sequence[CaseKey]) -> dict[tuple[str, ...], Row[Any]]:
     """Each problem's id and search, by its key. Those that are missing are added."""
     query = select(*(problems.c[name] for name in KEY), problems.c.id, problems.c.search)
     known = {row[: len(KEY)] for row in connection.execute(query)}
-    given = {tuple(getattr(each, name) for name in KEY): vars(each) for each in subjects}
+    given = {tuple(getattr(each, name) for name in KEY): vars(each) for each in keys}
     _insert(connection, problems, [values for key, values in given.items() if key not in known])
     return {tuple(row[: len(KEY)]): row for row in connection.execute(query)}
 
@@ -102,21 +106,6 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
     }
     _delete(connection, evidence, list(evidence_by_id.values()))
     _insert(connection, evidence, list(evidence_by_id.values()))
-
-
-def _store_predictors(connection: Connection, table: Table, changed: Collection[tuple[str, str]]) -> None:
-    """One that was fitted here stays until the next fit. One from an earlier table gives way, if entries did."""
-    rows = connection.execute(select(predictors.c.operation, predictors.c.device, predictors.c.revision))
-    kept = {
-        (operation, device) for operation, device, revision in rows if revision or (operation, device) not in changed
-    }
-    taken = [
-        {"operation": operation, "device": device, **vars(each)}
-        for (operation, device), each in table.predictors.items()
-        if (operation, device) not in kept
-    ]
-    _delete(connection, predictors, taken)
-    _insert(connection, predictors, taken)
 
 
 def _insert(connection: Connection, table: SqlTable, rows: Sequence[Mapping[str, Any]]) -> None:

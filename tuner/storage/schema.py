@@ -1,8 +1,7 @@
 """The tables, and the records that go in and out of them."""
 
-import hashlib
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -24,7 +23,8 @@ from sqlalchemy import (
 
 VERSION = 2
 KEY = ("operation", "problem", "device", "toolchain")
-FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that discredit a binary on any problem
+FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that are the candidate's own fault, and bar it
+KILLED = "killed"  # the status of a trial whose worker was ended from outside, which says nothing of the candidate
 
 metadata = MetaData()
 
@@ -45,7 +45,7 @@ problems = Table(
     Column("search", Integer, nullable=False, default=1),
     # Whether a final has been held since the last trial.
     Column("settled", Boolean, nullable=False, default=False),
-    # Names the forced run that started the current search, until that search is settled.
+    # Names the forced run that started the current search, until that search has had its final or the run has ended.
     Column("forced_by", Text),
     # PostgreSQL's B-trees hold no row over 2.7 kB. Writers take turns, which keeps the key unique there too.
     UniqueConstraint(*KEY).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
@@ -90,14 +90,15 @@ evidence = Table(
     metadata,
     Column("problem_id", ForeignKey("problems.id"), primary_key=True),
     Column("format", Integer, nullable=False),
-    # Each write takes the next number, so a predictor can say what it has seen.
+    # Each write takes the next number, so a reader can tell that there is more.
     Column("revision", Integer, nullable=False, index=True),
     Column("features", Text, nullable=False),
     Column("trials", Text, nullable=False),
     info={"since": 2},
 )
 
-predictors = Table(
+# Part of schema 2. Release 0.1 keeps its models here, and may share a database with later releases, which ignore them.
+Table(
     "predictors",
     metadata,
     Column("operation", Text, primary_key=True),
@@ -117,7 +118,7 @@ def tables_of(version: int) -> set[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class CaseKey:
-    """A problem on a device with a toolchain: its key, and what a table shows of it."""
+    """A problem on a device with a toolchain: its key, and what is shown of it."""
 
     operation: str
     problem: str
@@ -132,7 +133,7 @@ class CaseKey:
 class Trial:
     """One instance tried: its time, or why it failed."""
 
-    stage: str  # "search" or "final"
+    stage: str  # "search", "final", or "configs" for a list of the candidates that a search could choose from
     instance: str
     fingerprint: str
     status: str  # "ok" and "slow" have a time; the others have a reason
@@ -152,21 +153,6 @@ class Winner:
     default_us: float | None
     torch_us: float | None
     ceiling_bytes_per_s: float | None
-
-
-@dataclass(frozen=True)
-class StoredPredictor:
-    format: int
-    revision: int  # of the newest evidence that it has seen, or 0 if it came from a table
-    digest: str
-    arrays: bytes
-
-    @classmethod
-    def of(cls, format: int, revision: int, arrays: bytes) -> Self:
-        return cls(format, revision, hashlib.sha256(arrays).hexdigest()[:16], arrays)
-
-    def is_sound(self, format: int) -> bool:
-        return isinstance(self.arrays, bytes) and self == self.of(format, self.revision, self.arrays)
 
 
 Record = TypeVar("Record", CaseKey, Trial, Winner)

@@ -1,11 +1,9 @@
 """An exported table, and its file. That may be anyone's, so each field's type and range is checked as it is read."""
 
-import base64
 import json
 import os
 import reprlib
 import shutil
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -14,13 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import DatabaseError
-from tuner.storage.schema import FAULTS, KEY, CaseKey, StoredPredictor, Trial, Winner
+from tuner.storage.schema import FAULTS, KEY, CaseKey, Trial, Winner
 
 FORMAT = "instance-tuner table"
 VERSION = 1
 MOST_BYTES = 64 * 2**20
 
-_MOST_UNPACKED = 4 * MOST_BYTES  # of all its predictors
 _MOST_CHARACTERS = 2**16  # of a text
 _TIME = "%Y-%m-%dT%H:%M:%SZ"
 
@@ -33,29 +30,23 @@ class StoredEvidence(NamedTuple):
 
 @dataclass(frozen=True)
 class TableEntry:
-    subject: CaseKey
+    key: CaseKey
     winner: Winner
     created: datetime  # in UTC
     trials: Sequence[Trial]  # its finalists, and the instances that were faulty on its problem
     evidence: StoredEvidence | None
 
     @property
-    def key(self) -> tuple[str, ...]:
-        return *(getattr(self.subject, name) for name in KEY), self.winner.fingerprint
-
-
-@dataclass(frozen=True)
-class Table:
-    entries: Sequence[TableEntry]
-    predictors: Mapping[tuple[str, str], StoredPredictor]  # by operation and device
+    def identity(self) -> tuple[str, ...]:
+        return *(getattr(self.key, name) for name in KEY), self.winner.fingerprint
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def title(subject: CaseKey) -> str:
-    return one_line(f"{subject.operation} of {subject.label} on {subject.device}")
+def title(key: CaseKey) -> str:
+    return one_line(f"{key.operation} of {key.label} on {key.device}")
 
 
 def one_line(text: str) -> str:
@@ -66,15 +57,15 @@ def one_line(text: str) -> str:
 # Writing
 
 
-def write_table(table: Table, path: Path) -> None:
+def write_table(entries: Sequence[TableEntry], path: Path) -> None:
     """Replace the file in one step, and only if it is a table. What is written can be read again."""
-    entries = sorted(table.entries, key=lambda each: (each.key[0], each.key[2], each.subject.label, each.key))
+    entries = sorted(entries, key=lambda each: (each.key.operation, each.key.device, each.key.label, each.identity))
     try:
         document = {
             "format": FORMAT,
             "version": VERSION,
             "entries": list(map(_entry_fields, entries)),
-            "predictors": [_predictor_fields(*key, each) for key, each in sorted(table.predictors.items())],
+            "predictors": [],  # release 0.1 requires the field, and what it put there is ignored
         }
         data = f"{_layout(document)}\n".encode()
         _parse(data)
@@ -108,19 +99,14 @@ def _entry_fields(entry: TableEntry) -> dict[str, Any]:
         "trials": json.loads(entry.evidence.trials),
     }
     return {
-        **asdict(entry.subject),
-        "flops": float(entry.subject.flops),
+        **asdict(entry.key),
+        "flops": float(entry.key.flops),
         **asdict(entry.winner),
         "created": entry.created.strftime(_TIME),
         "finalists": [{name: each[name] for name in _FINALIST} for each in trials if each["status"] not in FAULTS],
         "faults": [{name: each[name] for name in _FAULT} for each in trials if each["status"] in FAULTS],
         "evidence": evidence,
     }
-
-
-def _predictor_fields(operation: str, device: str, stored: StoredPredictor) -> dict[str, Any]:
-    arrays = base64.b64encode(zlib.compress(stored.arrays)).decode()
-    return {"operation": operation, "device": device, "format": stored.format, "arrays": arrays}
 
 
 def _layout(value: Any, depth: int = 0) -> str:
@@ -176,11 +162,9 @@ _FAULT |= {"reason": _TEXT}
 _ENTRY = {"created": _Kind("a time such as 2026-01-31T12:00:00Z", _is_time), "finalists": _LIST, "faults": _LIST}
 _ENTRY |= {"evidence": _optional(_OBJECT)}
 _EVIDENCE = {"format": _NUMBERING, "features": _OBJECT, "trials": _Kind("a value", lambda value: value is not None)}
-_PREDICTOR = {"operation": _TEXT, "device": _TEXT, "format": _NUMBERING}
-_PREDICTOR |= {"arrays": _Kind("text", lambda value: type(value) is str)}
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> list[TableEntry]:
     try:
         with path.open("rb") as file:
             return _parse(file.read(MOST_BYTES + 1))
@@ -190,7 +174,7 @@ def read_table(path: Path) -> Table:
         raise DatabaseError(f"table {path} cannot be used: {error}") from None
 
 
-def _parse(data: bytes) -> Table:
+def _parse(data: bytes) -> list[TableEntry]:
     if len(data) > MOST_BYTES:
         raise ValueError(f"a table may have at most {MOST_BYTES >> 20} MiB")
     with _in_part("it is not JSON"):
@@ -199,25 +183,18 @@ def _parse(data: bytes) -> Table:
         raise ValueError("it was not written by `tuner export`")
     if (version := _take(document, {"version": _NUMBERING})["version"]) > VERSION:
         raise ValueError(f"it has version {version}, newer than this release's {VERSION}: upgrade instance-tuner")
-    lists = _take(document, {"entries": _LIST, "predictors": _LIST})
     entries: dict[tuple[str, ...], TableEntry] = {}
-    for number, fields in enumerate(lists["entries"], 1):
+    for number, fields in enumerate(_take(document, {"entries": _LIST})["entries"], 1):
         with _in_part(f"entry {number}"):
-            subject = CaseKey(**_take(fields, _SUBJECT))
-        with _in_part(f"entry {number}, {title(subject)}"):
-            entry = _entry(subject, fields)
-            if entries.setdefault(entry.key, entry) != entry:
+            key = CaseKey(**_take(fields, _SUBJECT))
+        with _in_part(f"entry {number}, {title(key)}"):
+            entry = _entry(key, fields)
+            if entries.setdefault(entry.identity, entry) != entry:
                 raise ValueError("an earlier entry has another result for the same problem, toolchain and source")
-    predictors, room = {}, _MOST_UNPACKED
-    for number, fields in enumerate(lists["predictors"], 1):
-        with _in_part(f"predictor {number}"):
-            operation, device, format, text = _take(fields, _PREDICTOR).values()
-            arrays = _unpack(text, room)
-        predictors[operation, device], room = StoredPredictor.of(format, 0, arrays), room - len(arrays)
-    return Table(list(entries.values()), predictors)
+    return list(entries.values())
 
 
-def _entry(subject: CaseKey, fields: Any) -> TableEntry:
+def _entry(key: CaseKey, fields: Any) -> TableEntry:
     winner, (created, finalists, faults, evidence) = Winner(**_take(fields, _WINNER)), _take(fields, _ENTRY).values()
     with _in_part("finalists"):
         trials = [Trial(stage="final", status="ok", **_take(each, _FINALIST)) for each in finalists]
@@ -227,16 +204,7 @@ def _entry(subject: CaseKey, fields: Any) -> TableEntry:
         with _in_part("evidence"):
             format, *parts = _take(evidence, _EVIDENCE).values()
             evidence = StoredEvidence(format, *map(json.dumps, parts))
-    return TableEntry(subject, winner, datetime.fromisoformat(created).replace(tzinfo=None), trials, evidence)
-
-
-def _unpack(text: str, room: int) -> bytes:
-    inflater = zlib.decompressobj()
-    with suppress(ValueError, zlib.error):
-        arrays = inflater.decompress(base64.b64decode(text), room + 1)
-        if inflater.eof and len(arrays) <= room:
-            return arrays
-    raise ValueError(f"its arrays are damaged, or take the table's past {_MOST_UNPACKED >> 20} MiB")
+    return TableEntry(key, winner, datetime.fromisoformat(created).replace(tzinfo=None), trials, evidence)
 
 
 def _take(fields: Any, kinds: Mapping[str, _Kind]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from tuner.core.family import Family, Instance
 from tuner.core.plan import Plan
 from tuner.core.space import Space
-from tuner.prediction.plans import binary_of, grid_of, main_launch, run_time_parameters, try_plan
+from tuner.history.plans import binary_of, grid_of, main_launch, run_time_parameters
 from tuner.search.pool import Pool
 from tuner.search.rounds import Pick
 from tuner.tuning.options import Options
@@ -21,7 +21,7 @@ class Candidates:
 
     def __init__(self, task: Task, options: Options, included: Sequence[Instance]) -> None:
         self._task = task
-        pools = (self._pool(family, options, included) for family in task.target.operation.families)
+        pools = (self._pool(family, options, included) for family in task.target.searched_families)
         self.pools = {pool.family: pool for pool in pools if pool}
 
     def instance(self, pick: Pick) -> Instance:
@@ -41,25 +41,26 @@ class Candidates:
         pool, task = self.pools[instance.family], self._task
 
         def misfit(pick: Pick) -> float:
-            plan = try_plan(task.target, task.problem, self.instance(pick), task.device)
+            plan = task.target.try_plan(task.problem, self.instance(pick), task.device)
             return abs(np.log(grid_of(task.problem, plan).programs / programs)) if plan else np.inf
 
         rows = pool.nearest_binary(instance.config).tolist()
         return min((Pick(pool, row) for row in rows[:: len(rows) // 32 + 1]), key=misfit)
 
     def compiled(self, earlier: Iterable[Instance]) -> Iterator[Pick]:
-        """A pick for each binary that this run has, among those of instances that other problems tried."""
+        """A pick for each binary that the workers have, among those of instances that other problems tried."""
         task = self._task
         known = (each for each in earlier if each.family in self.pools)
-        for instance in {binary_of(each, self.pools[each.family].run_time): each for each in known}.values():
+        run_time = {family: pool.run_time for family, pool in self.pools.items()}
+        for instance in {binary_of(each.name, run_time): each for each in known}.values():
             pick = self.find(instance, any_run_time=True)
-            plan = pick and try_plan(task.target, task.problem, self.instance(pick), task.device)
+            plan = pick and task.target.try_plan(task.problem, self.instance(pick), task.device)
             launch = main_launch(task.problem, plan) if plan else None
             if (
                 pick
                 and launch
                 and isinstance(plan, Plan)
-                and task.crew.compilers.has(task.problem, plan, launch, task.device)
+                and task.pool.has_binary(task.problem, plan, launch, task.device)
             ):
                 yield pick
 

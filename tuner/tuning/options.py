@@ -10,6 +10,7 @@ from tuner.errors import ArgumentError
 SAMPLERS = ("gp", "tpe", "random", "exhaustive")
 GPU_TRIALS = 128
 INTERPRETER_TRIALS = 12
+SHORT_LIST = 32  # configs. Of up to so many, all are compared and all are timed
 TIMEOUT_SECONDS = 30.0
 _MOST_SECONDS = 1_000_000
 

@@ -1,20 +1,27 @@
-"""Which stored entries are stale, and what has become of them."""
+"""Which stored winners are stale, and what a new final makes of them."""
 
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tuner.core.case import Case
 from tuner.core.device import Device
-from tuner.prediction.evidence import Evidence, is_evidence, leave_evidence
+from tuner.errors import TuningError
+from tuner.history.history import History
+from tuner.history.inspection import Inspector
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.schema import FAULTS, Trial
 from tuner.storage.table import TableEntry
-from tuner.tuning.entries import describe, restored
-from tuner.tuning.inspection import Inspector
-from tuner.tuning.learning import learn
-from tuner.tuning.rematch import Rematch, Result, hold_rematches
-from tuner.tuning.run import check_size
+from tuner.tuning.memory import check_drawn_size
+from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import Executor
+
+_CHANGES = {"source": "the source of its family has changed", "checks": "its reference, tolerance or clock has changed"}
 
 FAILING = ("invalid", "wrong", "failed", "slower")
 
@@ -22,7 +29,7 @@ FAILING = ("invalid", "wrong", "failed", "slower")
 @dataclass(frozen=True)
 class Finding:
     entry: TableEntry
-    stale: str | None  # "source" or "toolchain"
+    stale: str | None  # "source", "checks" or "toolchain"
     verdict: str  # "current", "unchecked", "ok", or one of `FAILING`
     reason: str
     time_us: float | None = None  # now: of the stored winner, or of the new one if that is no longer an instance
@@ -31,114 +38,99 @@ class Finding:
 
 
 def recheck(
-    database: Database, inspector: Inspector, *, most_slowdown: float, timeout: float, update: bool
+    database: Database, inspector: Inspector, executor: Executor, *, most_slowdown: float, timeout: float, update: bool
 ) -> Iterator[Finding]:
     """A finding for each problem and device. Those that take no time come first."""
     if update and database.read_only:
         database.begin([])  # raises
-    waiting: dict[Device, list[tuple[Finding, Rematch]]] = defaultdict(list)
+    waiting: dict[Device, list[tuple[Finding, Request]]] = defaultdict(list)
     for entry in _in_use(database, inspector):
-        finding, rematch = _examine(entry, database, inspector)
-        if rematch is None:
+        finding, request = _examine(entry, database, inspector, executor)
+        if request is None:
             yield finding
         else:
-            waiting[inspector.devices[entry.subject.device]].append((finding, rematch))
+            waiting[inspector.devices[entry.key.device]].append((finding, request))
     for device, pairs in waiting.items():
-        rematches = [rematch for _, rematch in pairs]
-        if update:
-            database.begin([describe(each.target, each.problem, device) for each in rematches])
-        results = hold_rematches(rematches, device, inspector.locations[device], timeout)
-        for result, (finding, rematch) in zip(results, pairs, strict=True):
-            if update:
-                _store(database, finding, rematch, result, device)
-            yield _judge(finding, rematch, result, most_slowdown)
-        for target in dict.fromkeys(each.target for each in rematches if update):
-            learn(database, target, device)
+        with tempfile.TemporaryDirectory() as folder:
+            results = database if update else Database(f"{folder}/recheck.db")
+            requests, locations = [request for _, request in pairs], [inspector.locations[device]]
+            outcomes = tune(requests, executor, locations, results, Options(timeout=timeout), quiet=True)
+            for (finding, request), outcome in zip(pairs, outcomes, strict=True):
+                history = History(request.target, request.case.problem, device, results)
+                yield _with_verdict(finding, history, outcome, most_slowdown)
 
 
 def _in_use(database: Database, inspector: Inspector) -> list[TableEntry]:
-    """Of each problem and device's entries, the one that dispatch trusts most."""
-    entries = database.as_table().entries
-    trust = [None, "toolchain", "source"]
+    """Of each problem and device's entries, the one that dispatch turns to first."""
+    order = [None, "toolchain", "checks", "source"]
     first: dict[tuple[str, ...], TableEntry] = {}
-    for entry in sorted(entries, key=lambda each: trust.index(inspector.staleness(each.subject, each.winner))):
-        first.setdefault(entry.key[:3], entry)
-    return sorted(
-        first.values(), key=lambda each: (each.subject.operation, each.subject.device, each.subject.min_bytes)
+    for entry in sorted(database.entries(), key=lambda each: order.index(inspector.staleness(each.key, each.winner))):
+        key, problem = entry.key, inspector.problem(entry.key)
+        text = inspector.targets[key.operation].key(problem) if problem else key.problem  # as it is stored today
+        first.setdefault((key.operation, text, key.device), entry)
+    return sorted(first.values(), key=lambda each: (each.key.operation, each.key.device, each.key.min_bytes))
+
+
+def _examine(
+    entry: TableEntry, database: Database, inspector: Inspector, executor: Executor
+) -> tuple[Finding, Request | None]:
+    """What is known before anything runs, and the request that would tell more."""
+    key, stale = entry.key, inspector.staleness(entry.key, entry.winner)
+    target, device, problem = (
+        inspector.targets.get(key.operation),
+        inspector.devices.get(key.device),
+        inspector.problem(key),
     )
-
-
-def _examine(entry: TableEntry, database: Database, inspector: Inspector) -> tuple[Finding, Rematch | None]:
-    """What is known before anything runs, and the rematch that would tell more."""
-    subject, stale = entry.subject, inspector.staleness(entry.subject, entry.winner)
-    target, device = inspector.targets.get(subject.operation), inspector.devices.get(subject.device)
-    objection = inspector.objection(subject, entry.winner)
+    invalidity = inspector.invalidity(key, entry.winner)
 
     def unchecked(why: str) -> tuple[Finding, None]:
-        return Finding(entry, stale, "invalid" if objection else "unchecked", objection or why), None
+        return Finding(entry, stale, "invalid" if invalidity else "unchecked", invalidity or why), None
 
     if target is None:
         return unchecked("its operation is not known here")
     if device is None:
         return unchecked("its GPU model is not here")
-    if not stale and not objection:
-        return Finding(entry, None, "current", "its source and toolchain are those of this process"), None
-    problem = restored(target, subject)
     if problem is None:
-        return unchecked("its problem cannot be made from its key alone, so tune it again")
+        return unchecked("its problem cannot be made from its key alone, so --import the functions that it names")
+    if not stale and not invalidity:
+        return Finding(entry, None, "current", "its source and toolchain are those of this process"), None
     try:
         target.default(problem, device)
-        check_size(problem, device, inspector.locations[device])
-        wrong = database.history(describe(target, problem, device), list(target.fingerprints.values())).wrong
+        check_drawn_size(problem, executor, inspector.locations[device])
     except Exception as error:  # the problem's class may have changed in any way since
         return unchecked(f"its problem cannot be run here: {error}")
-    changes = ["the source of its family has changed"] if stale == "source" else []
-    if subject.toolchain != toolchain(device):
-        changes.append(f"it was tuned under {subject.toolchain}, and this is {toolchain(device)}")
-    finding = Finding(entry, stale, "invalid" if objection else "ok", objection or ", and ".join(changes))
-    rivals = {trial.instance: trial.time_us for trial in entry.trials if trial.time_us}
-    return finding, Rematch(target, problem, entry.winner, rivals, wrong)
+    changes = [_CHANGES[stale]] if stale in _CHANGES else []
+    if key.toolchain != toolchain(device):
+        changes.append(f"it was tuned under {key.toolchain}, and this is {toolchain(device)}")
+    finding = Finding(entry, stale, "invalid" if invalidity else "ok", invalidity or ", and ".join(changes))
+    wrong, name = History(target, problem, device, database).wrong, entry.winner.instance
+    if name in wrong and not invalidity:
+        return _failed(finding, "wrong", f"{name} has given a wrong result here before"), None
+    finalists = sorted((trial.time_us, trial.instance) for trial in entry.trials if trial.time_us)
+    names = dict.fromkeys([name, *(each for _, each in finalists if each not in wrong)])
+    return finding, Request(target, Case(problem), recheck=list(names))
 
 
-def _judge(finding: Finding, rematch: Rematch, result: Result, most_slowdown: float) -> Finding:
-    old, best, instance = rematch.holder, result.winner, rematch.target.existing(rematch.holder.instance)
-    name = instance.name if instance else old.instance
-    failures = {trial.instance: trial for trial in result.trials if trial.reason}
-    if best:
-        time = None if name in failures or name in rematch.barred else result.times.get(name, best.time_us)
-        finding = replace(finding, time_us=time, best=best.instance, best_us=best.time_us)
+def _with_verdict(finding: Finding, history: History, outcome: Tuned | TuningError, most_slowdown: float) -> Finding:
+    old = finding.entry.winner
+    name = instance.name if (instance := history.target.existing(old.instance)) else old.instance
+    trials: Sequence[Trial] = history.trials if isinstance(outcome, TuningError) else outcome._recorded
+    results = {trial.instance: trial for trial in trials if trial.stage == "final"}
+    if isinstance(outcome, Tuned):
+        time = results[name].time_us if name in results else outcome.time_us
+        finding = replace(finding, time_us=time, best=outcome.instance.name, best_us=outcome.time_us)
     if finding.verdict == "invalid":
         return finding
-
-    def verdict(word: str, why: str) -> Finding:
-        return replace(finding, verdict=word, reason=f"{finding.reason}; {why}")
-
-    if name in rematch.barred:
-        return verdict("wrong", f"{name} has given a wrong result here before")
-    for trial in sorted(failures.values(), key=lambda each: each.instance != name):
-        if trial.status in FAULTS or trial.instance == name:
-            word = "wrong" if trial.status == "wrong" else "failed"
-            return verdict(word, f"{trial.instance} failed as {trial.status}: {trial.reason}")
+    for trial in sorted(results.values(), key=lambda each: each.instance != name):
+        if trial.reason and (trial.status in FAULTS or trial.instance == name):
+            verdict = "wrong" if trial.status == "wrong" else "failed"
+            return _failed(finding, verdict, f"{trial.instance} failed as {trial.status}: {trial.reason}")
     if finding.time_us is None:
-        return verdict("failed", str(result.error))
+        return _failed(finding, "failed", str(outcome))
     if finding.time_us > (1 + most_slowdown) * old.time_us:
-        return verdict("slower", f"it takes {finding.time_us / old.time_us - 1:.1%} longer")
+        return _failed(finding, "slower", f"it takes {finding.time_us / old.time_us - 1:.1%} longer")
     return finding
 
 
-def _store(database: Database, finding: Finding, rematch: Rematch, result: Result, device: Device) -> None:
-    """A winner that another run has stored in the meantime stays."""
-    target, subject, old = rematch.target, result.subject, finding.entry.evidence
-    for trial in result.trials:
-        database.add_trial(subject, trial)
-    replacing = None if finding.stale else rematch.holder.instance
-    fingerprints = list(target.fingerprints.values())
-    if result.winner and database.settle(subject, result.winner, fingerprints, replacing=replacing):
-        # The old search knows far more instances than this final, whose times put it on the new scale.
-        outcomes = Evidence.parse(old.trials).outcomes if old and is_evidence(old) else ()
-        earlier = [
-            Trial(stage="search", instance=each.instance, fingerprint="", status="ok", time_us=each.slowdown)
-            for each in outcomes
-        ]
-        trials = [*earlier, *result.trials]
-        leave_evidence(database, subject, target, rematch.problem, device, trials, result.winner.instance)
+def _failed(finding: Finding, verdict: str, why: str) -> Finding:
+    return replace(finding, verdict=verdict, reason=f"{finding.reason}; {why}")

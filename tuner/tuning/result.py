@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.core.device import INTERPRETER
 from tuner.core.family import Instance
 from tuner.errors import TuningError
 from tuner.storage.schema import CaseKey, Trial, Winner
+
+if TYPE_CHECKING:
+    from tuner.tuning.consensus import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +21,10 @@ class Tuned:
     trials: Sequence[Trial]  # those of the search and its finals, including what earlier runs stored
     new_trials: int  # how many instances this run's search tried
     seconds: float
-    _subject: CaseKey
+    _key: CaseKey
     _winner: Winner
+    _recorded: Sequence[Trial]  # by this run
+    _sample: "Sample | None"
 
     @property
     def time_us(self) -> float:
@@ -28,7 +33,7 @@ class Tuned:
     def summary(self) -> dict[str, Any]:
         """The same as an item of `tuner tune --json`."""
         failed = [trial for trial in self.trials if trial.reason]
-        return summarise(self._subject, self._winner) | {
+        return summarise(self._key, self._winner) | {
             "trials": sum(trial.stage == "search" for trial in self.trials),
             "new_trials": self.new_trials,
             "seconds": self.seconds,
@@ -46,19 +51,19 @@ def summary_of(outcome: Tuned | TuningError) -> Summary:
     return outcome if isinstance(outcome, TuningError) else outcome.summary()
 
 
-def summarise(subject: CaseKey, winner: Winner) -> dict[str, Any]:
-    rate = subject.min_bytes / winner.time_us * 1e6
+def summarise(key: CaseKey, winner: Winner) -> dict[str, Any]:
+    rate = key.min_bytes / winner.time_us * 1e6
     return {
-        "operation": subject.operation,
-        "problem": subject.label,
-        "device": subject.device,
-        "toolchain": subject.toolchain,
-        "interpreted": subject.device == INTERPRETER.name,
+        "operation": key.operation,
+        "problem": key.label,
+        "device": key.device,
+        "toolchain": key.toolchain,
+        "interpreted": key.device == INTERPRETER.name,
         "instance": winner.instance,
         "time_us": winner.time_us,
         "spread_us": winner.spread_us,
         "gb_per_s": rate / 1e9,
-        "gflop_per_s": subject.flops / winner.time_us / 1e3,
+        "gflop_per_s": key.flops / winner.time_us / 1e3,
         "share_of_ceiling": winner.ceiling_bytes_per_s and rate / winner.ceiling_bytes_per_s,
         "speedup_over_default": winner.default_us and winner.default_us / winner.time_us,
         "speedup_over_torch": winner.torch_us and winner.torch_us / winner.time_us,

@@ -1,12 +1,11 @@
-"""A tuning run: each GPU takes one problem after another, and all share the compilers and their binaries."""
+"""A tuning run: each GPU takes one case after another, and all share the compile workers and their binaries."""
 
 import math
 import queue
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,60 +13,56 @@ import torch
 
 from tuner import settings
 from tuner.core.device import Device
-from tuner.core.family import Instance
-from tuner.core.operation import TORCH, Target
-from tuner.core.problem import Problem
-from tuner.errors import ArgumentError, TuningError
-from tuner.prediction.evidence import leave_evidence
-from tuner.runtime.devices import tuning_device
+from tuner.core.target import TORCH
+from tuner.errors import TuningError
+from tuner.history.evidence import add_missing_evidence
+from tuner.history.history import case_key
 from tuner.storage.database import Database
-from tuner.tuning.budget import Budget, stake
+from tuner.tuning.budget import Budget, possible_saving
 from tuner.tuning.display import SearchProgress
-from tuner.tuning.entries import describe
-from tuner.tuning.final import hold_final, incumbent
-from tuner.tuning.learning import learn
+from tuner.tuning.final import FINALISTS
+from tuner.tuning.memory import check_drawn_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
-from tuner.tuning.search import TaskSearch, run_trials
-from tuner.tuning.task import Task
-from tuner.workers.compilers import Compilers
-from tuner.workers.crew import Crew
-from tuner.workers.roster import Roster
-from tuner.workers.worker import Failure
+from tuner.tuning.steps import Steps
+from tuner.tuning.task import Request, Task
+from tuner.tuning.trials import run_trials
+from tuner.workers.executor import Executor
+from tuner.workers.pool import WorkerPool
 
-INTERPRETER_BYTES = 8 * 2**20
-_COPIES = 4  # of a problem's tensors: three sets to verify on, and one at least to time on
-
-
-@dataclass(frozen=True)
-class Request:
-    target: Target
-    problem: Problem
-    calls: int = 1
+Place = tuple[Device, torch.device]
 
 
 def tune(
-    requests: Sequence[Request], locations: Sequence[torch.device], database: Database, options: Options, *, quiet: bool
+    requests: Sequence[Request],
+    executor: Executor,
+    locations: Sequence[torch.device],
+    database: Database,
+    options: Options,
+    *,
+    quiet: bool,
 ) -> list[Tuned | TuningError]:
     """The outcome of each request, in order, for each GPU model. One that fails does not stop the others."""
-    devices = {location: tuning_device(location) for location in locations}
-    models = list(dict.fromkeys(devices.values()))
-    cores = settings.workers()
-    for location, device in devices.items():
+    settings.workers()  # a bad setting is refused before anything is stored
+    places = [(executor.device(location), location) for location in locations]
+    models = list(dict.fromkeys(device for device, _ in places))
+    for location in locations:
         for request in requests:
-            check_size(request.problem, device, location)
-    subjects = [describe(each.target, each.problem, device) for device in models for each in requests]
-    database.begin(subjects, force=options.force)
-    with closing(Roster()) as roster, closing(SearchProgress(len(requests), quiet)) as progress:
-        compilers = Compilers(roster, cores)
-        crews = [Crew(device, location, roster, compilers) for location, device in devices.items()]
+            if request.case.snapshot is None:
+                check_drawn_size(request.case.problem, executor, location)
+    targets = list(dict.fromkeys(request.target for request in requests))
+    keys = [case_key(each.target, each.case.problem, device) for device in models for each in requests]
+    database.begin(keys, force=options.force)
+    with executor.pool(locations, targets) as pool, closing(SearchProgress(len(requests), quiet)) as progress:
         runs = [
-            _Run(requests, [c for c in crews if c.device == model], database, options, progress) for model in models
+            _Run(requests, pool, [place for place in places if place[0] == model], database, options, progress)
+            for model in models
         ]
         _together([run.tune_all for run in runs])
+    database.finish(keys)
     for device in models:
-        for target in dict.fromkeys(request.target for request in requests):
-            learn(database, target, device)
+        for target in targets:
+            add_missing_evidence(database, target, device)
     return [job.outcome for run in runs for job in run.jobs if job.outcome]
 
 
@@ -79,7 +74,7 @@ class _Job:
     request: Request
     outcome: Tuned | TuningError | None = None
     finished: bool = False
-    stake: float = 1
+    weight: float = 1
     new_trials: int = 0
     seconds: float = 0
 
@@ -90,96 +85,88 @@ class _Run:
     def __init__(
         self,
         requests: Sequence[Request],
-        crews: list[Crew],
+        pool: WorkerPool,
+        places: Sequence[Place],
         database: Database,
         options: Options,
         progress: SearchProgress,
     ) -> None:
         self.jobs = [_Job(number, request) for number, request in enumerate(requests, 1)]
-        self._crews, self._database, self._options, self._progress = crews, database, options, progress
+        self._pool, self._places, self._database, self._options, self._progress = (
+            pool,
+            places,
+            database,
+            options,
+            progress,
+        )
         self._deadline = time.monotonic() + (options.seconds or math.inf)
-        self._tried: dict[Target, list[Instance]] = defaultdict(list)
 
     def tune_all(self) -> None:
-        """With a time budget: find what is at stake, share the time by that, and give the rest to the unfinished."""
-        if not self._options.seconds or len(self.jobs) == 1:
-            return self._share_out(self.jobs, self._visit)
-        for job in self.jobs:
-            task = self._task(job, self._crews[0])
-            with suppress(Failure):
-                task.compile(task.default)
-        self._share_out(self.jobs, self._survey)
-        budget = Budget(self._deadline, [job.stake for job in self._unfinished()], len(self._crews))
-        self._share_out(self._unfinished(), partial(self._visit, budget=budget))
-        self._share_out(self._unfinished(), lambda job, task: self._visit(job, task) if self._has_time() else None)
+        """With a time budget: time the defaults, share the time by what can be saved, and give the rest to the unfinished."""
+        shares_time = self._options.seconds and len(self.jobs) > 1
+        for job in self.jobs:  # the compile workers can start on what is known to be needed
+            if shares_time or job.request.recheck:
+                task = self._task(job, self._places[0])
+                for instance in filter(
+                    None, [task.default, *map(task.history.usable, job.request.recheck[:FINALISTS])]
+                ):
+                    task.compile(instance)
+        if not shares_time:
+            return self._for_each(self.jobs, self._tune)
+        self._for_each(self.jobs, self._time_default)
+        budget = Budget(self._deadline, [job.weight for job in self._unfinished()], len(self._places))
+        self._for_each(self._unfinished(), partial(self._tune, budget=budget))
+        self._for_each(self._unfinished(), lambda job, task: self._tune(job, task) if self._has_time() else None)
 
     def _unfinished(self) -> list[_Job]:
-        return sorted((job for job in self.jobs if not job.finished), key=lambda job: -job.stake)
+        return sorted((job for job in self.jobs if not job.finished), key=lambda job: -job.weight)
 
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
-    def _task(self, job: _Job, crew: Crew) -> Task:
-        return Task(job.request.target, job.request.problem, self._database, crew, self._options.timeout, job.seconds)
+    def _task(self, job: _Job, place: Place) -> Task:
+        return Task(job.request, self._database, self._pool, place, self._options.timeout, job.seconds)
 
-    def _share_out(self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None]) -> None:
+    def _for_each(self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None]) -> None:
+        """Each GPU takes the next job when it is free."""
         waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        for job in (*jobs, *[None] * len(self._crews)):
+        for job in (*jobs, *[None] * len(self._places)):
             waiting.put(job)
 
-        def serve(crew: Crew) -> None:
-            while not crew.roster.closed and (job := waiting.get()):
-                task = self._task(job, crew)
+        def serve(place: Place) -> None:
+            while not self._pool.closed and (job := waiting.get()):
+                task = self._task(job, place)
                 try:
                     work(job, task)
                 except TuningError as error:
                     job.outcome, job.finished = error, True
                 job.seconds = task.elapsed
 
-        _together([partial(serve, crew) for crew in self._crews])
+        _together([partial(serve, place) for place in self._places])
 
-    def _survey(self, job: _Job, task: Task) -> None:
-        if not task.searched and task.default != TORCH and task.default.name not in task.history.wrong:
-            job.new_trials += len(list(run_trials(task, [task.default])))
-        job.stake = stake(job.request.calls, task.best_us, task.floor_us())
+    def _time_default(self, job: _Job, task: Task) -> None:
+        if not task.history.searched and task.default != TORCH and task.default.name not in task.history.wrong:
+            job.new_trials += len(run_trials(task, [task.default]))
+        job.weight = possible_saving(job.request.calls, task.best_us, task.floor_us())
 
-    def _visit(self, job: _Job, task: Task, budget: Budget | None = None) -> None:
-        claim, before = job.stake, len(task.searched)
-        until = time.monotonic() + budget.grant(claim) if budget else self._deadline
-        search = TaskSearch(task, self._options, list(self._tried[task.target]))
-        with self._progress.showing(job.number, task.problem.label, task.searched, before + search.remaining) as update:
-            task.on_trial = lambda: update(task.searched)
-            job.finished = search.run(until, self._deadline)
-            self._tried[task.target] += search.tried
-            job.new_trials += len(task.searched) - before
+    def _tune(self, job: _Job, task: Task, budget: Budget | None = None) -> None:
+        weight = job.weight
+        until = time.monotonic() + budget.grant(weight) if budget else self._deadline
+        steps = Steps(task, self._options)
+        stored = task.history.searched
+        with self._progress.showing(job.number, task.problem.label, stored, len(stored) + steps.remaining) as update:
+            task.on_trial = lambda: update(task.history.searched)
+            job.finished = steps.search(until, self._deadline)
+            job.new_trials += sum(trial.stage == "search" for trial in task.recorded)
             searched = task.elapsed
-            job.outcome = conclude(task, job.new_trials, changed=len(task.searched) > before)
-        job.stake = stake(job.request.calls, job.outcome.time_us, task.floor_us())
+            job.outcome = steps.finish(job.new_trials)
+        job.weight = possible_saving(job.request.calls, job.outcome.time_us, task.floor_us())
         if budget:
-            budget.settle(claim, finished=job.finished, final_seconds=task.elapsed - searched)
-
-
-def conclude(task: Task, new_trials: int, *, changed: bool) -> Tuned:
-    stored = incumbent(task)
-    if changed or not (task.history.settled and stored and stored.instance):
-        hold_final(task)
-        stored = incumbent(task)
-    if stored is None or stored.instance is None:
-        raise TuningError(f"{task.problem.label}: another run has just found the winner to be wrong")
-    trials = task.history.trials
-    leave_evidence(task.database, task.subject, task.target, task.problem, task.device, trials, stored.instance.name)
-    return Tuned(
-        instance=stored.instance,
-        trials=trials,
-        new_trials=new_trials,
-        seconds=task.elapsed,
-        _subject=task.subject,
-        _winner=stored.winner,
-    )
+            budget.report(weight, finished=job.finished, final_seconds=task.elapsed - searched)
 
 
 def _together(functions: Sequence[Callable[[], None]]) -> None:
-    """An error or Ctrl-C is raised at once. The other threads then end with the roster."""
+    """An error or Ctrl-C is raised at once. The other threads then end with the pool."""
     if len(functions) == 1:
         return functions[0]()
     threads = ThreadPoolExecutor(len(functions), "tuner-run")
@@ -187,16 +174,3 @@ def _together(functions: Sequence[Callable[[], None]]) -> None:
     threads.shutdown(wait=False)
     for future in as_completed(futures):
         future.result()
-
-
-def check_size(problem: Problem, device: Device, location: torch.device) -> None:
-    size = sum(spec.span * spec.dtype.itemsize for spec in (*problem.inputs.values(), *problem.outputs.values()))
-    if device.is_gpu:
-        limit = torch.cuda.get_device_properties(location).total_memory // _COPIES
-        where = "on this GPU"
-    else:
-        limit, where = INTERPRETER_BYTES, "without a GPU"
-    if size > limit:
-        raise ArgumentError(
-            f"{problem.label}: its tensors take {size >> 20:,} MiB, and tuning {where} is limited to {limit >> 20:,}"
-        )

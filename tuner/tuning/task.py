@@ -1,111 +1,136 @@
-"""One problem being tuned: what the search and the final both need."""
+"""One case being tuned: what the consensus, the search and the final all need."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import torch
+
+from tuner.core.case import Case
+from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.operation import Target
 from tuner.core.plan import Plan, TorchPlan
-from tuner.core.problem import Problem
+from tuner.core.target import Target
 from tuner.errors import TuningError
+from tuner.history.history import History
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
-from tuner.tuning.entries import Entry, as_entries, describe
-from tuner.workers.crew import Crew
+from tuner.workers.pool import WorkerPool
 from tuner.workers.worker import Failure
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """An instance on its way through the compilers."""
+class Request:
+    """With `recheck`, there is no search: those candidates go to the final, and the first is the one to beat."""
+
+    target: Target
+    case: Case
+    calls: int = 1
+    recheck: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A candidate whose binaries have been asked for."""
 
     instance: Instance
     plan: Plan | TorchPlan
     binaries: list[Future[None]]
 
     @property
-    def compiled(self) -> bool:
+    def is_ready(self) -> bool:
         return all(binary.done() for binary in self.binaries)
-
-    def wait(self, deadline: float = math.inf) -> None:
-        """Wait for the binaries, or raise their `Failure`, or `TimeoutError` at the deadline."""
-        for binary in self.binaries:
-            binary.result(deadline - time.monotonic() if deadline < math.inf else None)
 
 
 class Task:
-    """`spent` is the seconds that this run has already given to the problem."""
+    """`spent` is the seconds that this run has already given to the case."""
 
     def __init__(
-        self, target: Target, problem: Problem, database: Database, crew: Crew, timeout: float, spent: float = 0
+        self,
+        request: Request,
+        database: Database,
+        pool: WorkerPool,
+        place: tuple[Device, torch.device],
+        timeout: float,
+        spent: float = 0,
     ) -> None:
-        self.target, self.problem, self.device = target, problem, crew.device
-        self.database, self.crew, self.timeout = database, crew, timeout
+        self.request, self.target, self.problem = request, request.target, request.case.problem
+        self.database, self.pool, self.timeout = database, pool, timeout
+        self.device, self.timer = place[0], pool.timer(*place)
         self._started = time.monotonic() - spent
-        self.subject = describe(target, problem, self.device)
-        self.fingerprints = list(target.fingerprints.values())
-        self.history = database.history(self.subject, self.fingerprints)
-        self.default = target.default(problem, self.device)
+        self.history = History(self.target, self.problem, self.device, database)
+        self.default = self.target.default(self.problem, self.device)
+        self.recorded: list[Trial] = []  # by this task
         self.on_trial: Callable[[], None] = lambda: None
-        self._prepared: Future[None] | None = None
+        self._set_up: Future[None] | None = None
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
     @property
-    def searched(self) -> list[Trial]:
-        return [trial for trial in self.history.trials if trial.stage == "search"]
-
-    def usable(self, name: str) -> Instance | None:
-        return self.target.usable(name, self.problem, self.device)
-
-    @property
     def best_us(self) -> float | None:
         return min((trial.time_us for trial in self.history.trials if trial.time_us), default=None)
 
     def floor_us(self) -> float:
-        """The least possible time, or 0 with no GPU. The stored winner's ceiling spares starting a worker for it."""
-        ceiling = None if self._prepared else next((each.winner.ceiling_bytes_per_s for each in self.entries()), None)
+        """The least possible time, or 0 with no ceiling. A stored winner's ceiling spares starting a worker for it."""
+        stored = (winner.ceiling_bytes_per_s for _, winner in self.history.stored_winners)
+        ceiling = None if self._set_up else next(stored, None)
         if ceiling is None and self.device.is_gpu:
-            self.prepare().result()
-            ceiling = self.crew.ceiling
+            self.set_up().result()
+            ceiling = self.timer.ceiling
         return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
 
-    def entries(self) -> list[Entry]:
-        return as_entries(self.database.winners(self.subject), self.target, self.problem, self.device)
+    def read_history(self) -> History:
+        """Again, with what other runs have stored meanwhile."""
+        self.history = History(self.target, self.problem, self.device, self.database, self.history.key)
+        return self.history
 
-    def prepare(self, *, afresh: bool = False) -> Future[None]:
-        if afresh or self._prepared is None:
-            self._prepared = self.crew.prepare(self.target.operation, self.problem)
-        return self._prepared
+    def start_new_search(self) -> None:
+        self.database.begin([self.history.key], force=True)
+        self.read_history()
 
-    def compile(self, instance: Instance) -> Candidate:
-        """Start compiling an instance, or raise the `Failure` of its plan."""
+    def set_up(self, *, draw_again: bool = False) -> Future[None]:
+        if self._set_up is None or (draw_again and self.target.draws_inputs):
+            self._set_up = self.timer.set_up(self.request.case, self.target.checks)
+        return self._set_up
+
+    def compile(self, instance: Instance) -> Compiled | Failure:
+        """Start compiling an instance. The failure is that of its plan."""
         try:
             plan = self.target.plan(self.problem, instance, self.device)
-            return Candidate(instance, plan, self.crew.compilers.compile(self.problem, plan, self.device))
+            return Compiled(instance, plan, self.pool.compile(self.problem, plan, self.device))
         except Exception as error:
-            raise Failure("error", f"its plan raised {type(error).__name__}: {error}") from error
+            return Failure("error", f"its plan raised {type(error).__name__}: {error}")
+
+    def fingerprint(self, instance: Instance) -> str:
+        return str(self.target.fingerprint(self.problem, instance, self.device))
 
     def record(self, stage: str, instance: Instance, outcome: float | Failure, *, slow: bool = False) -> Trial:
         """Store a trial, before anything else is done with it."""
-        if self.crew.roster.closed:  # then a failure is that of a worker which was stopped
+        if self.pool.closed:  # then a failure is that of a worker which was stopped
             raise TuningError("the run has ended")
-        failed = isinstance(outcome, Failure)
         trial = Trial(
             stage=stage,
             instance=instance.name,
-            fingerprint=self.target.fingerprints[instance.family],
+            fingerprint=self.fingerprint(instance),
             status=outcome.status if isinstance(outcome, Failure) else "slow" if slow else "ok",
             time_us=None if isinstance(outcome, Failure) else outcome,
-            reason=str(outcome) if failed else None,
+            reason=outcome.reason if isinstance(outcome, Failure) else None,
             elapsed_s=self.elapsed,
         )
-        self.database.add_trial(self.subject, trial)
-        self.history.trials.append(trial)
+        self.history.add(trial)
+        self.recorded.append(trial)
         self.on_trial()
         return trial
+
+
+def ready(compiled: Compiled | Failure, deadline: float = math.inf) -> Compiled:
+    """Wait for the binaries, or raise the failure of the plan or of a compile, or `TimeoutError` at the deadline."""
+    if isinstance(compiled, Failure):
+        raise compiled
+    for binary in compiled.binaries:
+        binary.result(deadline - time.monotonic() if deadline < math.inf else None)
+    return compiled

@@ -7,24 +7,23 @@ from typing import Any
 
 import torch
 
+from tuner.core.case import Case, Checks
 from tuner.core.device import Device
 from tuner.core.plan import Launch
 from tuner.core.tensors import TensorSpec
-from tuner.measure.bench import BaseBench
 from tuner.measure.host_lock import host_lock
-from tuner.measure.verifier import Mismatch, WrongResult
+from tuner.measure.inputs import Mismatch, WrongResult
+from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
-from tuner.runtime.triton_api import Binary, OutOfResources
+from tuner.runtime.triton_api import Binary, OutOfResources, error_summary
 
-UNSENT = "unsent"  # the status of a job that never reached its worker. A trial stores it as "error".
-
-MakeBench = Callable[[Device, torch.device], BaseBench]
+UNSENT = "unsent"  # the status of a job that its worker could not load
 
 
 class WorkerState:
     """What a worker keeps between jobs."""
 
-    bench: BaseBench
+    runner: TrialRunner
 
     def __init__(self) -> None:
         self.location = torch.device("cpu")
@@ -48,23 +47,23 @@ def attach(state: WorkerState, location: torch.device) -> None:
         state.gpu = gpu_id(location)
 
 
-def prepare(state: WorkerState, make_bench: MakeBench, device: Device) -> float | None:
-    """Make the bench of a problem. Returns its ceiling, if it has one."""
+def set_up(state: WorkerState, case: Case, checks: Checks, device: Device) -> float | None:
+    """Make a case's inputs. Returns its ceiling, if it has one."""
     clear(state)
-    state.bench = make_bench(device, state.location)
+    state.runner = TrialRunner(case, checks, device, state.location)
     if device.is_gpu:
         torch.cuda.synchronize()
-    return state.bench.ceiling
+    return state.runner.ceiling
 
 
 def clear(state: WorkerState) -> None:
-    if vars(state).pop("bench", None) and state.gpu:
+    if vars(state).pop("runner", None) and state.gpu:
         gc.collect(1)
         torch.cuda.empty_cache()
 
 
-def on_bench(state: WorkerState, method: str, *arguments: Any) -> Any:
-    return getattr(state.bench, method)(*arguments)
+def on_runner(state: WorkerState, method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(state.runner, *arguments)
 
 
 def classify(error: Exception) -> tuple[str, str, bool]:
@@ -72,15 +71,7 @@ def classify(error: Exception) -> tuple[str, str, bool]:
     if isinstance(error, WrongResult):
         return "wrong", str(error), isinstance(error, Mismatch)
     if isinstance(error, OutOfResources | torch.OutOfMemoryError):
-        return "resources", summary(error), True
+        return "resources", error_summary(error), True
     if any(words in str(error) for words in ("illegal memory access", "misaligned address", "illegal instruction")):
-        return "illegal_access", summary(error), False
-    return "error", summary(error), False
-
-
-def summary(error: BaseException) -> str:
-    # Triton wraps an error once for each device function that it passes through.
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = getattr(error, "error_message", None) or str(error)
-    return f"{type(error).__name__}: {' '.join(text.split())[:400]}"
+        return "illegal_access", error_summary(error), False
+    return "error", error_summary(error), False

@@ -17,7 +17,7 @@ from typing import NoReturn
 import torch
 
 from tuner.runtime import triton_api
-from tuner.workers.jobs import UNSENT, WorkerState, classify, summary
+from tuner.workers.jobs import UNSENT, WorkerState, classify
 
 _PR_SET_PDEATHSIG = 1
 
@@ -76,7 +76,7 @@ def _kill(pid: int) -> int:
 
 
 def _work(connection: Connection) -> None:
-    """Take the caller's surroundings, then answer each job with ("started", None) and its outcome."""
+    """Take the caller's import path and environment, then answer each job with ("started", None) and its outcome."""
     sys.path[:], environment = connection.recv()
     interpret = os.environ["TRITON_INTERPRET"]
     os.environ.clear()
@@ -89,7 +89,7 @@ def _work(connection: Connection) -> None:
         try:
             job, arguments = pickle.loads(message)
         except Exception as error:
-            connection.send((UNSENT, f"it cannot be sent to a worker: {summary(error)}", False))
+            connection.send((UNSENT, f"it cannot be sent to a worker: {triton_api.error_summary(error)}", False))
             continue
         try:
             with state.exclusive():

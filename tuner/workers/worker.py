@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tuner.errors import TuningError
+from tuner.storage.schema import KILLED
 from tuner.workers.helper import Helper, import_path
 from tuner.workers.jobs import UNSENT, WorkerState, classify
 from tuner.workers.transport import dumps
@@ -18,14 +19,29 @@ from tuner.workers.transport import dumps
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # no candidate's fault raises these
+
 
 class Failure(Exception):
     """A job failed. `status` and `reason` are those of the trial that it was for."""
 
     def __init__(self, status: str, reason: str, harmless: bool = False) -> None:
         super().__init__(reason)
-        self.status, self.reason, self.harmless = "error" if status == UNSENT else status, reason, harmless
-        self.unsent = status == UNSENT
+        self.status, self.reason, self.harmless = status, reason, harmless
+
+
+class CannotSend(TuningError):
+    """A job cannot be pickled, or its worker cannot load it. That is no candidate's fault, so it is no trial."""
+
+
+def once_more_if_killed(attempt: Callable[[], Result]) -> Result:
+    """`attempt` must start a new worker in the place of one that has stopped."""
+    try:
+        return attempt()
+    except Failure as failure:
+        if failure.status != KILLED:
+            raise
+    return attempt()
 
 
 class Worker:
@@ -57,11 +73,14 @@ class Worker:
         try:
             message = dumps((job, arguments))
         except Exception as error:
-            raise Failure(UNSENT, f"it cannot be sent to a worker: {error}") from error
+            raise CannotSend(f"it cannot be sent to a worker: {error}") from error
         try:
             status, *details = self._exchange(self._connection, message, timeout)
         except (EOFError, OSError):
-            raise Failure("crash", self._exit_reason(self.stop())) from None
+            code = self.stop()
+            raise Failure(KILLED if -code in _FROM_OUTSIDE else "crash", self._exit_reason(code)) from None
+        if status == UNSENT:
+            raise CannotSend(details[0])
         if status != "ok":
             raise Failure(status, *details)
         return details[0]
@@ -87,14 +106,14 @@ class Worker:
     def _exit_reason(self, code: int) -> str:
         cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
         self._log.seek(max(os.fstat(self._log.fileno()).st_size - 300, 0))
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"the worker ended with {cause}", *last_words])
+        last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"the worker ended with {cause}", *last_line])
 
     def __del__(self) -> None:
         self._log.close()
 
 
-class LocalWorker:
+class InProcessWorker:
     """Does the jobs in the thread that asks, for what cannot be sent. It has no timeout, and nothing is isolated."""
 
     stopped = False

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tuner.core.operation import Target
 from tuner.core.problem import Problem
 from tuner.core.tensors import dtype_name, dtype_named
 from tuner.csv_files import THOUSANDS
 from tuner.errors import ArgumentError
+from tuner.targets.operation.target import OperationTarget
 
 
 def _integer(text: str) -> int:
@@ -71,7 +71,7 @@ class Flag:
 
 
 @functools.cache
-def flags_of(target: Target) -> list[Flag]:
+def flags_of(target: OperationTarget) -> list[Flag]:
     """One for each parameter, which is annotated with its type or as `Annotated[type, "help"]`."""
     from_flags = getattr(target.operation.problem, "from_flags", None)
     if from_flags is None:
@@ -86,7 +86,7 @@ def flags_of(target: Target) -> list[Flag]:
             kind = None if others else kind
         if kind not in _PARSERS:
             kinds = "tuple[int, ...], torch.dtype, bool, int, float or str"
-            raise ArgumentError(f"{name}: {target.operation.name}'s from_flags must annotate it as {kinds}")
+            raise ArgumentError(f"{name}: {target.name}'s from_flags must annotate it as {kinds}")
         text = text or _PARSERS[kind][1]
         default = parameter.default
         if kind is not bool and default not in (None, parameter.empty):
@@ -95,12 +95,12 @@ def flags_of(target: Target) -> list[Flag]:
     return flags
 
 
-def problem_from_texts(target: Target, texts: Mapping[str, str]) -> Problem:
+def problem_from_texts(target: OperationTarget, texts: Mapping[str, str]) -> Problem:
     if not hasattr(target.operation.problem, "from_flags"):
-        raise ArgumentError(f"operation: {target.operation.name} has no from_flags, and so takes no flags")
+        raise ArgumentError(f"operation: {target.name} has no from_flags, and so takes no flags")
     flags = {flag.name: flag for flag in flags_of(target)}
     if unknown := [name for name in texts if name not in flags]:
-        raise ArgumentError(f"{unknown[0]}: {target.operation.name} has no such field, only {', '.join(flags)}")
+        raise ArgumentError(f"{unknown[0]}: {target.name} has no such field, only {', '.join(flags)}")
     if missing := [name for name, flag in flags.items() if flag.required and name not in texts]:
-        raise ArgumentError(f"{missing[0]}: {target.operation.name} needs it ({flags[missing[0]].help})")
+        raise ArgumentError(f"{missing[0]}: {target.name} needs it ({flags[missing[0]].help})")
     return target.operation.problem.from_flags(**{name: flags[name].parse(text) for name, text in texts.items()})

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tuner.core.operation import Target
+from tuner.core.case import Case
 from tuner.core.problem import Problem
+from tuner.core.target import Target
 from tuner.csv_files import BadLine, csv_rows, field_name, naming_file, read_text
-from tuner.dispatch.records import is_record, parse_record, restore_problem
+from tuner.dispatch.records import is_record, parse_record
 from tuner.errors import ArgumentError
 from tuner.registry import target_named
-from tuner.tuning.run import Request
+from tuner.targets.operation.restoring import checked_problem_of
+from tuner.tuning.task import Request
 from tuner.workloads.flags import problem_from_texts
 
 MOST_BYTES = 4 * 2**20
@@ -31,11 +33,11 @@ def read_workload(path: Path) -> list[Request]:
                 request = _recorded(cells) if isinstance(cells, dict) else _request(cells)
             except ArgumentError as error:
                 raise BadLine(line, error) from None
-            key = request.target, request.problem
+            key = request.target, request.case.problem
             calls[key] = calls.get(key, 0) + request.calls
     if not calls:
         raise ArgumentError(f"{path}: found no problem, expected rows under a header with an `operation` column")
-    return [Request(target, problem, count) for (target, problem), count in calls.items()]
+    return [Request(target, Case(problem), count) for (target, problem), count in calls.items()]
 
 
 def _csv_rows(text: str) -> Rows:
@@ -60,7 +62,7 @@ def _json_rows(text: str) -> Rows:
 def _recorded(row: dict[str, Any]) -> Request:
     operation, key, calls = parse_record(row)
     target = target_named(operation)
-    return Request(target, restore_problem(target.operation.problem, key), calls)
+    return Request(target, Case(checked_problem_of(target.operation.problem, key)), calls)
 
 
 def _request(cells: Cells) -> Request:
@@ -73,7 +75,7 @@ def _request(cells: Cells) -> Request:
             raise ArgumentError(f"{name}: given twice")
     target = target_named(fields.pop("operation", ""))
     calls = _count(fields.pop("calls", "1"))
-    return Request(target, problem_from_texts(target, fields), calls)
+    return Request(target, Case(problem_from_texts(target, fields)), calls)
 
 
 def _count(text: str) -> int:

@@ -4,24 +4,23 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import wait
-from contextlib import closing
 from pathlib import Path
 
-from tuner import settings
+import torch
+
 from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.operation import Target
 from tuner.core.problem import Problem
-from tuner.prediction.plans import try_plan
-from tuner.runtime.devices import current_location, running_device
-from tuner.targets.operation.call import Call
-from tuner.targets.operation.dispatcher import made
-from tuner.workers.compilers import Compilers
-from tuner.workers.roster import Roster
+from tuner.core.target import Target
+from tuner.dispatch.selection import configured_database, select
+from tuner.runtime.devices import current_location
+from tuner.targets.operation.call import OperationCall
+from tuner.targets.operation.dispatcher import Dispatcher, made
+from tuner.workers.executor import default_executor
 from tuner.workloads.reading import read_workload
 
 # About what starting the workers costs. Binaries that Triton's cache holds are loaded well within it.
-ALONE_SECONDS = 5.0
+_ALONE_SECONDS = 5.0
 
 
 def warmup(workload: str | os.PathLike[str]) -> None:
@@ -31,26 +30,33 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     policy `error` it raises here, and under `tune` it is tuned here.
     """
     location = current_location()
-    device = running_device(location)
-    calls = [
-        (dispatcher, Call(request.problem, location, (), ()))
+    left = [
+        (dispatcher, OperationCall(dispatcher._target, request.case.problem, location))
         for request in read_workload(Path(workload))
         for dispatcher in made
-        if dispatcher.operation is request.target.operation
+        if dispatcher._target.definition is request.target.definition
     ]
-    left = [(dispatcher, call, dispatcher._choose(call)) for dispatcher, call in calls]
-    deadline = time.monotonic() + ALONE_SECONDS
+    deadline = time.monotonic() + _ALONE_SECONDS
     while left and time.monotonic() < deadline:
-        dispatcher, call, selection = left.pop()
-        dispatcher._warm(call, selection)
-    compile_all([(each._target, call.problem, selection.instance) for each, call, selection in left], device)
-    for dispatcher, call, selection in left:
-        dispatcher._warm(call, selection)
+        _load(*left.pop(0))
+    if left:
+        database, device = configured_database(), left[0][1].device
+        choices = [
+            (call.target, call.problem, select(call.target, call.problem, device, database).instance)
+            for _, call in left
+        ]
+        compile_all(choices, device, location)
+    for dispatcher, call in left:
+        _load(dispatcher, call)
 
 
-def compile_all(choices: Sequence[tuple[Target, Problem, Instance]], device: Device) -> None:
+def _load(dispatcher: Dispatcher, call: OperationCall) -> None:
+    """The dispatcher keeps to its choice, though another process may change the predictions."""
+    call.load(dispatcher._choice(call).selection.instance)
+
+
+def compile_all(choices: Sequence[tuple[Target, Problem, Instance]], device: Device, location: torch.device) -> None:
     """Leave the binaries in Triton's cache, on all cores. One that fails here is reported when it is loaded."""
-    with closing(Roster()) as roster:
-        compilers = Compilers(roster, settings.workers())
-        plans = [(problem, try_plan(target, problem, instance, device)) for target, problem, instance in choices]
-        wait([future for problem, plan in plans if plan for future in compilers.compile(problem, plan, device)])
+    with default_executor().pool([location], {target for target, _, _ in choices}) as pool:
+        plans = [(problem, target.try_plan(problem, instance, device)) for target, problem, instance in choices]
+        wait([future for problem, plan in plans if plan for future in pool.compile(problem, plan, device)])

@@ -1,1 +1,1 @@
-"""`tuner.autotune`: a user's kernel and configs, made into an operation for the same pipeline."""
+"""`tuner.autotune`: a user's kernel and its configs as a target, and as the object that users launch."""

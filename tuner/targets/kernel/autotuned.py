@@ -1,7 +1,6 @@
 """The decorator, and the kernel that it returns."""
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,16 +9,18 @@ import torch
 import triton
 from torch.compiler import is_dynamo_compiling
 
-from tuner import settings
+from tuner.core.device import Device
+from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.errors import ArgumentError
 from tuner.runtime.triton_api import KernelInterface, is_interpreted, through_triton, triton_autotune
-from tuner.targets.kernel.choosing import Choice, choose
-from tuner.targets.kernel.kernel import Kernel
-from tuner.targets.kernel.launcher import Describer, Entry, describer, entry_for, hooked_entry, remember
-from tuner.targets.kernel.tracing import Pins, Traceable, traced_launch
+from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.kernel.choosing import ConfigChooser, ConfigSelection, TunedConfig, config_of
+from tuner.targets.kernel.launcher import Describer, Entry, describer, entry_for, hooked_entry
+from tuner.targets.kernel.target import KernelTarget
+from tuner.targets.kernel.tracing import Traceable, TracedConfigs, traced_launch
 from tuner.tuning.options import TIMEOUT_SECONDS, Options
 
-_everyone: "weakref.WeakSet[Autotuned]" = weakref.WeakSet()
+_LONGEST_NAME = 200
 
 
 def autotune(
@@ -41,6 +42,7 @@ def autotune(
     verify: bool = True,
     trials: int | None = None,
     timeout: float = TIMEOUT_SECONDS,
+    name: str | None = None,
 ) -> Callable[[Any], "Autotuned"]:
     """`triton.autotune`, with a search, verification on copies in other processes, a database and a faster launch.
 
@@ -49,8 +51,13 @@ def autotune(
     verify: False skips the comparison, for configs that are meant to differ.
     trials: how many configs to time. By default all of up to 32, and of more until the search stops gaining.
     timeout: the seconds that one config may run.
+    name: what its results are stored under, in place of its module and its own name.
     """
-    Options(trials=trials, timeout=timeout)
+    options = Options(trials=trials, timeout=timeout)
+    if name is not None and not (
+        isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= _LONGEST_NAME
+    ):
+        raise ArgumentError(f"name: expected printable text of 1 to {_LONGEST_NAME} characters, got {name!r:.60}")
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise ArgumentError(f"tolerance: expected a number from 0 up, got {tolerance!r}")
     if reference is not None and not callable(reference):
@@ -65,9 +72,8 @@ def autotune(
     def decorator(fn: Any) -> Autotuned:
         if not hasattr(fn, "arg_names"):
             raise ArgumentError(f"autotune: expected @triton.jit below it, got a {type(fn).__name__}")
-        return Autotuned(
-            Kernel(theirs(fn), reference=reference, tolerance=tolerance, verify=verify, trials=trials, timeout=timeout)
-        )
+        target = KernelTarget(theirs(fn), name=name, reference=reference, tolerance=tolerance, verify=verify)
+        return Autotuned(target, options)
 
     return decorator
 
@@ -77,27 +83,30 @@ class Autotuned(KernelInterface):
 
     best_config: triton.Config
 
-    def __init__(self, kernel: Kernel) -> None:
-        own = kernel.autotuner
+    def __init__(self, target: KernelTarget, options: Options) -> None:
+        own = target.autotuner
         self.fn, self.base_fn, self.arg_names, self.keys = own.fn, own.base_fn, own.arg_names, own.keys
-        self.cache: dict[Hashable, triton.Config] = {}
-        self._kernel, self._pins = kernel, Pins(kernel, self)
-        self._entries: dict[Hashable, tuple[triton.Config, Entry]] = {}
-        self._provisional: dict[Hashable, Choice] = {}
-        _everyone.add(self)
+        self._target, self._chooser = target, ConfigChooser(target, options)
+        self._traced = TracedConfigs(self._chooser, self)
+        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
+        self._launches = self._cache.launches
+
+    @property
+    def cache(self) -> dict[Hashable, triton.Config]:
+        return {key: config_of(each) for key, each in list(self._cache.choices.items()) if not each.provisional}
 
     @property
     def configs(self) -> list[triton.Config]:
-        return self._kernel.autotuner.configs
+        return self._target.autotuner.configs
 
     @configs.setter
     def configs(self, configs: list[triton.Config]) -> None:
-        self._kernel.autotuner.configs = configs
-        self._forget()
+        self._target.autotuner.configs = configs
+        self._cache.forget()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
-            return functools.partial(traced_launch, self._pins, self._launch, grid)
+            return functools.partial(traced_launch, self._traced, self._launch, grid)
         return functools.partial(self._launch, grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
@@ -106,34 +115,46 @@ class Autotuned(KernelInterface):
 
     def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
         """Compile each config that pruning leaves, and launch nothing."""
-        configs = self._kernel.pruned(self._kernel.call(grid, args, kwargs))
+        configs = self._target.pruned(self._target.arguments(grid, args, kwargs))
         return [self.fn.warmup(*args, grid=grid, **kwargs, **config.all_kwargs()) for config in configs]
 
+    def select(self, /, *args: Any, grid: Any, **kwargs: Any) -> ConfigSelection:
+        """What the database now says for these arguments. Nothing is tuned or launched."""
+        arguments = self._target.arguments(grid, args, kwargs)
+        self._launches.clear()  # any number of them may have this key
+        self._cache.choices.pop(self._key(arguments, self._target.place()[0]), None)
+        return self._chooser.select(arguments)
+
+    def tune(
+        self, /, *args: Any, grid: Any, trials: int | None = None, force: bool = False, **kwargs: Any
+    ) -> TunedConfig:
+        """Search for the fastest config, store it, and use it from now on. The arguments stay as they are."""
+        try:
+            return self._chooser.tune(self._target.arguments(grid, args, kwargs), trials, force)
+        finally:
+            forget_choices(self._target.name)
+
     def __repr__(self) -> str:
-        return f"<Autotuned {self._kernel.name}>"
+        return f"<Autotuned {self._target.name}>"
 
     @functools.cached_property
     def _describe(self) -> Describer:
-        return describer(self._kernel.jit, self.keys)
+        return describer(self._target.jit, self.keys)
 
     def _wrapped(self, wrap_triton: Callable[[Any], Any]) -> Any:
         """What `torch.library.wrap_triton` gives under `patch()`. It returns its argument while nothing is traced."""
         if (
             is_dynamo_compiling()
-            or is_interpreted(self._kernel.jit)
-            or wrap_triton(self._kernel.jit) is self._kernel.jit
+            or is_interpreted(self._target.jit)
+            or wrap_triton(self._target.jit) is self._target.jit
         ):
             return self
-        return Traceable(self._pins, wrap_triton)
-
-    def _forget(self) -> None:
-        for cache in (self._entries, self.cache, self._provisional):
-            cache.clear()
+        return Traceable(self._traced, wrap_triton)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key, values, named = self._describe(*args, **kwargs)
         try:
-            hit = self._entries.get(key)
+            hit = self._launches.get(key)
         except TypeError:  # an argument has no hash
             key = hit = None
         if hit is None:
@@ -150,50 +171,26 @@ class Autotuned(KernelInterface):
         values: list[Any],
         named: dict[str, Any],
     ) -> Any:
-        kernel, choice = self._kernel, self._choice(grid, args, kwargs)
-        config = self.best_config = choice.config
+        target, arguments = self._target, self._target.arguments(grid, args, kwargs)
+        device, location = target.place()
+        choice = self._cache.choice(self._key(arguments, device), location, lambda: self._chooser.choose(arguments))
+        config = self.best_config = config_of(choice)
         added = config.all_kwargs()
         if choice.tuned_now:  # as in Triton, which has the caller's own tensors to clean up at this point
             everything = dict(zip(self.arg_names, args, strict=False)) | kwargs | added
-            if kernel.setup.pre_hook:
-                kernel.setup.pre_hook(everything, reset_only=True)
-            for name in kernel.setup.reset_to_zero:
+            if target.checks.pre_hook:
+                target.checks.pre_hook(everything, reset_only=True)
+            for name in target.checks.reset_to_zero:
                 if everything.get(name) is not None:
                     everything[name].zero_()
-        if config.pre_hook or kernel.heuristics:
-            entry = hooked_entry(kernel.jit, config, kernel.heuristics, kwargs, named)
+        if config.pre_hook or target.heuristics:
+            entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named)
             compiled = entry(grid, args, kwargs, values, named)
         else:
-            compiled = through_triton(kernel.jit, grid, args, dict(kwargs, **added))
-            entry = entry_for(kernel.jit, compiled, added, named)
-        if key is not None and not choice.provisional:
-            remember(self._entries, key, (config, entry))
+            compiled = through_triton(target.jit, grid, args, dict(kwargs, **added))
+            entry = entry_for(target.jit, compiled, added, named)
+        self._cache.keep(key, (config, entry), choice)
         return compiled
 
-    def _choice(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Choice:
-        kernel = self._kernel
-        call, (device, _) = kernel.call(grid, args, kwargs), kernel.place()
-        key = (*kernel.key_values(call).values(), *call.tensor_kinds(), device.name)
-        try:
-            if key not in self.cache:
-                with kernel.lock:  # other threads' hits go on meanwhile
-                    if key in self._provisional and device.is_gpu and torch.cuda.is_current_stream_capturing():
-                        return self._provisional[key]
-                    if key not in self.cache:
-                        choice = choose(kernel, call)
-                        if choice.provisional:
-                            self._provisional[key] = choice
-                        else:
-                            self.cache[key] = choice.config
-                        return choice
-            return Choice(self.cache[key])
-        finally:
-            call.release()
-
-
-def _forget_all() -> None:
-    for each in list(_everyone):
-        each._forget()
-
-
-settings.on_configure(_forget_all)
+    def _key(self, arguments: Arguments, device: Device) -> Hashable:
+        return *self._target.key_values(arguments).values(), *arguments.tensor_kinds(), device.name

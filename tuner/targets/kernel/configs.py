@@ -9,7 +9,8 @@ from typing import Any
 
 import triton
 
-from tuner.core.fingerprint import shallow_fingerprint
+from tuner.core.code import code_digest
+from tuner.core.fingerprint import named_files
 from tuner.errors import ArgumentError
 
 MOST_CONFIGS = 100_000
@@ -54,15 +55,17 @@ def refuse_too_many(listed: list[Any]) -> None:
 class Namer:
     """Gives the values that stand for a config in the database. They are the same in every process."""
 
-    def __init__(self) -> None:
-        # A hook's fingerprint covers its state, which may change once it has run.
+    def __init__(self, digest: Callable[..., str] = code_digest, *, files: bool = True) -> None:
+        self._digest, self._files = digest, files
         self._known: dict[int, tuple[Any, str]] = {}
 
     def settings(self, config: triton.Config) -> dict[str, Any]:
         given = config.all_kwargs()
         if config.pre_hook is not None:
             given["pre_hook"] = config.pre_hook
-        return {name: self.plain(value) for name, value in given.items() if name != "num_ctas" or value != 1}
+        settings = {name: self.plain(value) for name, value in given.items() if name != "num_ctas" or value != 1}
+        files = named_files(given) if self._files else {}  # they count by their contents, wherever they are
+        return settings | {name: f"file@{contents}" for name, contents in files.items()}
 
     def plain(self, value: Any) -> Any:
         """A number as it is, and anything else as text that fits into an instance's name."""
@@ -72,11 +75,11 @@ class Namer:
             return value
         if callable(value) and hasattr(value, "__name__"):
             if id(value) not in self._known:
-                self._known[id(value)] = value, f"{value.__name__}@{shallow_fingerprint(value)[:8]}"
+                self._known[id(value)] = value, f"{value.__name__}@{self._digest(value)[:8]}"
             return self._known[id(value)][1]
         text = "none" if value is None else str(value)
         if " at 0x" in text:
-            return f"{type(value).__name__}@{shallow_fingerprint(value, getattr(value, '__dict__', None))[:8]}"
+            return f"{type(value).__name__}@{self._digest(value, getattr(value, '__dict__', None))[:8]}"
         if re.fullmatch(r"[A-Za-z_][\w.]*", text) and not (type(value) is str and text in _TAKEN):
             return text
         return f"{'_'.join(re.findall(r'[A-Za-z0-9.-]+', text))[:40]}@{zlib.crc32(repr(value).encode()):08x}"

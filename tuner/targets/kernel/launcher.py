@@ -1,12 +1,13 @@
 """Launching a compiled kernel directly, for calls that Triton would specialise alike."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import triton
 
-from tuner.runtime.arguments import is_holder, leaves
+from tuner.dispatch.cache import remember
+from tuner.runtime.arguments import is_tensor_wrapper, leaves
 from tuner.runtime.executable import current_device, current_stream
 from tuner.runtime.triton_api import (
     constant_names,
@@ -16,13 +17,11 @@ from tuner.runtime.triton_api import (
     parameters_of,
     through_triton,
 )
-from tuner.settings import CACHED_CALLS
-from tuner.targets.kernel.call import Heuristics, layout
+from tuner.targets.kernel.arguments import Heuristics, layout
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
-Value = TypeVar("Value")
 
 _UNSET = object()
 
@@ -87,7 +86,7 @@ def _kind(value: Any) -> Any:
         return type(value), *map(_kind, value)
     if isinstance(value, torch.Tensor):
         return value.dtype, not value.data_ptr() & 15, value.is_cuda, layout(value.stride())
-    if is_holder(value):
+    if is_tensor_wrapper(value):
         fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
         return _kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
     if hasattr(value, "data_ptr"):
@@ -138,7 +137,7 @@ def hooked_entry(
     added, hook = config.all_kwargs(), config.pre_hook
     known = {name: each for name, each in given.items() if name not in named} | added
     absent = {name: _UNSET for name, each in named.items() if each is _UNSET and name not in added}
-    holders = [name for name, each in named.items() if hook and (is_holder(each) or isinstance(each, tuple))]
+    wrappers = [name for name, each in named.items() if hook and (is_tensor_wrapper(each) or isinstance(each, tuple))]
     variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
     moving = [(name, variables[name]) for name, _ in heuristics if name in variables]
     entries: dict[Hashable, Entry] = {}
@@ -153,8 +152,8 @@ def hooked_entry(
         for name, heuristic in heuristics:
             named[name] = found[name] = heuristic(named)
         kinds = found
-        if moving or holders:
-            kinds = found | {name: _kind(named[name]) for name in holders}
+        if moving or wrappers:
+            kinds = found | {name: _kind(named[name]) for name in wrappers}
             for name, at in moving:
                 values[at], kinds[name] = found[name], _kind(found[name])
             kwargs = kwargs | found
@@ -166,10 +165,3 @@ def hooked_entry(
         return compiled
 
     return entry
-
-
-def remember(entries: dict[Any, Value], key: Hashable, value: Value) -> Value:
-    if len(entries) >= CACHED_CALLS:
-        entries.clear()
-    entries[key] = value
-    return value

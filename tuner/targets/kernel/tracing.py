@@ -11,84 +11,85 @@ from typing import Any
 import torch
 import triton
 
-from tuner.core.problem import problem_key
 from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.triton_api import is_interpreted, triton_autotune
-from tuner.targets.kernel.call import Call
-from tuner.targets.kernel.choosing import choose
-from tuner.targets.kernel.kernel import Kernel
+from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.kernel.choosing import ConfigChooser, config_of
+from tuner.targets.kernel.target import KernelTarget
 
 _UNKNOWN_LENGTH = 4096  # stands for one that depends on data
 
 _latest = threading.local()
 
 
-class Pins:
+class TracedConfigs:
     """For each config that a graph uses, an attribute with a `triton.autotune` of that config alone."""
 
-    def __init__(self, kernel: Kernel, owner: Any) -> None:
-        self.kernel, self._owner = kernel, owner
+    def __init__(self, chooser: ConfigChooser, owner: Any) -> None:
+        self.target, self._chooser, self._owner = chooser.target, chooser, owner
 
-    def pin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    def attribute_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """The attribute for a call with fake tensors and symbolic numbers, or None if no graph can hold it."""
-        kernel = self.kernel
-        if is_interpreted(kernel.jit) or any(config.pre_hook for config in kernel.autotuner.configs):
+        target = self.target
+        if is_interpreted(target.jit) or any(config.pre_hook for config in target.autotuner.configs):
             return None
-        traced = kernel.call(None, args, kwargs)
-        with kernel.lock, torch.utils._python_dispatch._disable_current_modes():
+        traced = target.arguments(None, args, kwargs)
+        with torch.utils._python_dispatch._disable_current_modes():
             example = map_leaves(traced.given, lambda _, leaf: _example(leaf))
-            call = kernel.call(None, list(example.values())[: len(args)], {name: example[name] for name in kwargs})
-            config = self._owner.best_config = choose(kernel, call).config
-            if len(kernel.autotuner.configs) > 1:
-                _guard(kernel, traced, call, config)
+            call = target.arguments(None, list(example.values())[: len(args)], {name: example[name] for name in kwargs})
+            config = self._owner.best_config = config_of(self._chooser.choose(call))
+            if len(target.autotuner.configs) > 1:
+                _guard(target, traced, call, config)
         name = f"config_{id(config)}"
         if not hasattr(self, name):
-            setattr(self, name, triton_autotune([config], [])(kernel.autotuner.fn))
+            setattr(self, name, triton_autotune([config], [])(target.autotuner.fn))
         return name
 
 
 class Traceable:
     """The kernel inside a `torch.library.triton_op`, which is traced by running it."""
 
-    def __init__(self, pins: Pins, wrap_triton: Callable[[Any], Any]) -> None:
-        self._pins, self._wrap_triton = pins, wrap_triton
+    def __init__(self, configs: TracedConfigs, wrap_triton: Callable[[Any], Any]) -> None:
+        self._configs, self._wrap_triton = configs, wrap_triton
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **kwargs: Any) -> Any:
-            if (name := self._pins.pin(args, kwargs)) is None:
-                raise ArgumentError(f"wrap_triton: no graph can hold {self._pins.kernel.name}, for its configs' hooks")
-            return self._wrap_triton(getattr(self._pins, name))[grid](*args, **kwargs)
+            if (name := self._configs.attribute_for(args, kwargs)) is None:
+                raise ArgumentError(
+                    f"wrap_triton: no graph can hold {self._configs.target.name}, for its configs' hooks"
+                )
+            return self._wrap_triton(getattr(self._configs, name))[grid](*args, **kwargs)
 
         return launch
 
 
-def traced_launch(pins: Pins, eager: Callable[..., Any], grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo traces this. `comptime` runs its function at once, with what Dynamo knows of the arguments."""
     from torch._dynamo.comptime import comptime
 
-    comptime(_pin)
-    if (name := _pinned()) is None:
+    comptime(_choose)
+    if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(grid, *args, **kwargs)
-    return getattr(pins, name)[grid](*args, **kwargs)
+    return getattr(configs, name)[grid](*args, **kwargs)
 
 
-def _pin(context: Any) -> None:
-    pins, args, kwargs = (
+def _choose(context: Any) -> None:
+    configs, args, kwargs = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-        for name in ("pins", "args", "kwargs")
+        for name in ("configs", "args", "kwargs")
     )
     named = {key.vt.as_python_constant(): _value(each) for key, each in kwargs.items.items()}
-    _latest.name = pins.value.pin(_value(args), named)
+    _latest.name = configs.value.attribute_for(_value(args), named)
 
 
-def _pinned() -> str | None:
+def _chosen() -> str | None:
     return _latest.name
 
 
 # What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
-_pinned._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_chosen._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _value(variable: Any) -> Any:
@@ -116,22 +117,25 @@ def _example(value: Any) -> Any:
     return storage.as_strided(shape, strides, _example(value.storage_offset()))
 
 
-def _guard(kernel: Kernel, traced: Call, example: Call, config: triton.Config) -> None:
+def _guard(target: KernelTarget, traced: Arguments, example: Arguments, config: triton.Config) -> None:
     """Lengths stay dynamic, but the graph is traced again for a key that has another winner or is pruned otherwise."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    values = {f"key_{name}": traced.arguments.get(name) for name in kernel.autotuner.keys}
+    values = {f"key_{name}": traced.arguments.get(name) for name in target.autotuner.keys}
     symbols = {name: value for name, value in values.items() if isinstance(value, torch.SymInt)}
     if not symbols:
         return
-    if prune := kernel.autotuner.early_config_prune:
-        positional = dict(zip(kernel.autotuner.arg_names, traced.args, strict=False))
-        prune(kernel.autotuner.configs, positional, **traced.kwargs)
-    problem = kernel.problem(example, [config])
-    own, device = json.loads(problem_key(problem)), kernel.place()[0]
-    for subject, winner in configured_database().winners():
-        if (subject.operation, subject.device, winner.fingerprint) == (kernel.name, device.name, kernel.fingerprint):
-            other = json.loads(subject.problem)
-            alike = other | {name: own[name] for name in symbols} == own and other.keys() == own.keys()
-            if alike and winner.instance not in problem.candidates:
+    if prune := target.autotuner.early_config_prune:
+        positional = dict(zip(target.autotuner.arg_names, traced.args, strict=False))
+        prune(target.autotuner.configs, positional, **traced.kwargs)
+    problem, device = target.problem(example, [config]), target.place()[0]
+    keys = [json.loads(text) for text in (target.key(problem), target.released_key(problem))]
+    chosen = target.default(problem, device)
+    for key, winner in configured_database().winners():
+        if (key.operation, key.device) == (target.name, device.name) and target.existing(winner.instance) != chosen:
+            other = json.loads(key.problem)
+            alike = any(
+                other | {name: own[name] for name in symbols} == own and other.keys() == own.keys() for own in keys
+            )
+            if alike and target.change(winner.fingerprint, problem, chosen, device.name, any_launches=True) != "source":
                 guard_or_false(functools.reduce(operator.and_, [each == other[name] for name, each in symbols.items()]))

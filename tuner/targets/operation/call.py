@@ -1,27 +1,54 @@
 """Checking a call's arguments and describing them as a problem. A hit never comes here."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from tuner.core.operation import Operation
+from tuner.core.case import Case
+from tuner.core.family import Instance
 from tuner.core.problem import Problem
+from tuner.dispatch.call import Call
 from tuner.errors import ArgumentError
+from tuner.runtime.devices import running_device
+from tuner.runtime.executable import load
 from tuner.targets.operation.destinations import refuse_self_overlap
+from tuner.targets.operation.target import OperationTarget
+from tuner.workers.executor import Executor
 
 
-@dataclass(frozen=True)
-class Call:
-    problem: Problem
-    location: torch.device
-    given: tuple[str, ...]  # the outputs that the caller supplies
-    order: tuple[int, ...]  # where the problem's inputs, then those outputs, are among the call's tensors
+class OperationCall(Call):
+    """`given` are the outputs that the caller supplies.
+
+    `order` says where the problem's inputs, and then those outputs, are among the call's tensors.
+    """
+
+    def __init__(
+        self,
+        target: OperationTarget,
+        problem: Problem,
+        location: torch.device,
+        given: tuple[str, ...] = (),
+        order: tuple[int, ...] = (),
+    ) -> None:
+        self.target, self.problem, self.location, self.given, self.order = target, problem, location, given, order
+        self.device = running_device(location)
+
+    @property
+    def key(self) -> Hashable:
+        return self.target.key(self.problem), self.device
+
+    def load(self, instance: Instance) -> None:
+        load(self.problem, self.target.plan(self.problem, instance, self.device), self.device, self.location)
+
+    def case(self, executor: Executor) -> AbstractContextManager[Case]:
+        return nullcontext(Case(self.problem))
 
 
-def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OperationCall:
+    operation = target.operation
     signature = inspect.signature(operation.problem.from_call)
     try:
         signature.bind(*args, **kwargs)
@@ -49,4 +76,5 @@ def parse_call(operation: Operation, args: Sequence[Any], kwargs: Mapping[str, A
             raise ArgumentError(f"{name}: expected device {location}, like the other tensors, got {tensor.device}")
     for name in given:
         refuse_self_overlap(name, problem.outputs[name])
-    return Call(problem, location, given, tuple(list(tensors).index(name) for name in (*problem.inputs, *given)))
+    order = tuple(list(tensors).index(name) for name in (*problem.inputs, *given))
+    return OperationCall(target, problem, location, given, order)

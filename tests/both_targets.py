@@ -1,0 +1,88 @@
+"""One kernel as an operation and under the decorator, behind the same few calls."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+from user_kernels import RIGHT, add_one, launch, over, vector
+
+import tuner
+from tuner import Buffer, Launch, TensorSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vector(tuner.Problem):
+    x: TensorSpec
+
+    @classmethod
+    def from_call(cls, x):
+        return cls(x=TensorSpec.of(x))
+
+    @property
+    def outputs(self):
+        return {"y": self.x}
+
+    @property
+    def flops(self):
+        return 0
+
+
+def plus_one(x):
+    return x + 1
+
+
+class AsOperation:
+    """`faults` gives some blocks a fault of `add_one`. The first block is the default."""
+
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+        def plan(problem, config, device):
+            block, n = config["BLOCK"], problem.x.span
+            args = {"x": Buffer(name="x"), "y": Buffer(name="y"), "n": n, "BLOCK": block}
+            args["FAULT"] = (faults or {}).get(block, RIGHT)
+            return tuner.Plan(launches=[Launch(kernel=kernel, grid=(triton.cdiv(n, block),), args=args)])
+
+        family = tuner.Family(
+            name="f", parameters={"BLOCK": blocks}, default=lambda *_: {"BLOCK": blocks[0]}, plan=plan
+        )
+        self.function = tuner.Dispatcher(
+            tuner.Operation(
+                name="add", problem=Vector, reference=lambda _, x: expected(x.double()), families=[family], **options
+            )
+        )
+
+    def run(self, x):
+        return self.function(x)
+
+    def select(self, n=100):
+        selection = self.function.select(vector(n))
+        return selection.instance.config["BLOCK"], selection.source, selection.stale
+
+    def tune(self, n=100, **options):
+        return self.function.tune(vector(n), quiet=True, **options)
+
+    def call(self, n=100):
+        assert torch.equal(self.run(vector(n)), vector(n) + 1)
+
+
+class AsKernel:
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+        configs = [triton.Config({"BLOCK": each, "FAULT": (faults or {}).get(each, RIGHT)}) for each in blocks]
+        checked = tuner.autotune(configs, ["n"], reference=lambda a: {"y": expected(a["x"])}, name="add", **options)
+        self.kernel = checked(kernel)
+
+    def run(self, x):
+        self.kernel[over(len(x))](x, y := torch.empty_like(x), len(x))
+        return y
+
+    def select(self, n=100):
+        selection = self.kernel.select(vector(n), vector(n), n, grid=over(n))
+        return selection.config.kwargs["BLOCK"], selection.source, selection.stale
+
+    def tune(self, n=100, **options):
+        x, y = vector(n), vector(n)
+        tuned = self.kernel.tune(x, y, n, grid=over(n), **options)
+        assert torch.equal(y, x) and tuned.config.kwargs["BLOCK"] == tuned.instance.config["BLOCK"]
+        return tuned
+
+    def call(self, n=100):
+        launch(self.kernel, vector(n))

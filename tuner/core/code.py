@@ -1,0 +1,278 @@
+"""A digest of values and functions, with all that the functions refer to: helpers, classes and constants.
+
+Where code lives and what it is called do not count. Neither does state that the code itself changes, such as a
+memo dict, nor the inside of torch, Triton, NumPy, the standard library and our own pipeline.
+"""
+
+import ast
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import numbers
+import os
+import sys
+from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tuner.core.syntax import MISSING, Source, outer_names, tree_of
+
+_LIBRARIES = ("torch", "triton", "numpy", "tuner")
+_FOLLOWED = ("tuner.instances.", "tuner.kernels.")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_MOST_FOREIGN_CALLS = 3  # host code in another package may lead into all of it
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range)
+
+
+@dataclass
+class Code:
+    """What reading some code has found."""
+
+    digest: str = ""
+    kernels: set[str] = field(default_factory=set)  # the digests of the device functions in it
+    triton_names: set[str] = field(default_factory=set)  # what it uses of Triton, such as "dot"
+    has_while: bool = False
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def code_digest(*values: Any, members_of: type | None = None) -> str:
+    return read_code(*values, members_of=members_of).digest
+
+
+def read_code(*values: Any, members_of: type | None = None) -> Code:
+    """`members_of` is the class of an argument that the functions get. Those of its methods that they use count."""
+    usage = _Usage()
+    while True:  # which values are state shows only once all the code has been read
+        reader, before = _Reader(usage, members_of), usage.size()
+        reader.code.digest = digest(reader.describe(values))
+        if usage.size() == before:
+            return reader.code
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_kernel(function: FunctionType, options: str) -> Code:
+    """Device code changes nothing on the host, so it is read once."""
+    reader = _Reader(_Usage(), None, function)
+    reader.code.digest = digest(options + reader.describe_function(function, on_device=True))
+    reader.code.kernels.add(reader.code.digest)
+    return reader.code
+
+
+def device_code(kernel: Any) -> Code:
+    """Of a `@triton.jit` function, compiled or interpreted."""
+    return _read_kernel(kernel.fn, _jit_options(kernel))
+
+
+def _jit_options(kernel: Any) -> str:
+    options = vars(kernel).get("kwargs", vars(kernel))
+    return repr(
+        [
+            list(each) if isinstance(each, list | tuple) else each
+            for each in (options.get(n) or None for n in _JIT_OPTIONS)
+        ]
+    )
+
+
+def _is_device_function(value: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(value).__mro__}
+    return type(value).__module__.startswith("triton.") and not kinds.isdisjoint({"JITFunction", "InterpretedFunction"})
+
+
+@dataclass
+class _Usage:
+    changed: dict[int, Any] = field(default_factory=dict)  # containers, by id
+    changed_attributes: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)  # that are read, of any object
+
+    def size(self) -> int:
+        return len(self.changed) + len(self.changed_attributes) + len(self.attributes)
+
+
+class _Reader:
+    def __init__(self, usage: _Usage, members_of: type | None, kernel: FunctionType | None = None) -> None:
+        self.code = Code()
+        self._usage, self._members_of, self._in_kernel = usage, members_of, kernel is not None
+        self._open: list[int] = [id(kernel)] if kernel else []  # the values that are being described
+        self._packages: list[str] = []  # of the host functions among those
+        self._known: dict[int, tuple[Any, str]] = {}
+
+    def describe(self, value: Any) -> str:
+        if type(value) in _PLAIN:
+            return ascii(value)
+        if id(value) in self._usage.changed:
+            return "state"
+        if id(value) in self._open:
+            return f"@{len(self._open) - self._open.index(id(value))}"
+        if id(value) not in self._known:
+            self._open.append(id(value))
+            text = self._parts(value)
+            self._known[self._open.pop()] = value, text if len(text) < 40 else digest(text)
+        return self._known[id(value)][1]
+
+    def _parts(self, value: Any) -> str:
+        if isinstance(value, enum.Enum):
+            return self.describe([value.name, value.value])
+        if isinstance(value, (*_PLAIN, numbers.Number)):  # NumPy's too
+            return str(value)
+        if isinstance(value, tuple | list):
+            return f"{getattr(value, '_fields', '')}[{','.join(map(self.describe, value))}]"
+        if isinstance(value, set | frozenset):
+            return f"{{{','.join(sorted(map(self.describe, value)))}}}"
+        if isinstance(value, Mapping):
+            return "environ" if value is os.environ else self.describe(list(value.items()))
+        if isinstance(value, ModuleType):
+            return value.__name__ if _is_library(vars(value)) else "module"
+        if isinstance(value, functools.partial):
+            return self.describe([value.func, value.args, value.keywords])
+        if isinstance(value, MethodType):
+            return self.describe([value.__func__, value.__self__])
+        if _is_device_function(value) and not _is_library(value.fn.__globals__):
+            return self._device_function(value)
+        if isinstance(value, FunctionType) and not _is_library(value.__globals__):
+            return self._host_function(value)
+        if isinstance(value, type):
+            return self._library_name(value) if _is_library_class(value) else self._class(value)
+        return self._object(value)
+
+    def _object(self, value: Any) -> str:
+        kind = type(value)
+        if any(each.__name__ == "dtype" for each in kind.__mro__):
+            return str(value)
+        if kind.__name__ == "constexpr":
+            return f"constexpr {self.describe(value.value)}"
+        if dataclasses.is_dataclass(value):
+            names = [each.name for each in dataclasses.fields(value) if _is_set(getattr(value, each.name, None), each)]
+        elif _is_library_class(kind):
+            inner = _unwrapped(value)
+            return self._library_name(value) if inner is value else self.describe(inner)
+        else:
+            names = sorted(getattr(value, "__dict__", {}).keys() & self._usage.attributes)
+        settings = {name: getattr(value, name, None) for name in names if name not in self._usage.changed_attributes}
+        return self.describe([kind, settings])
+
+    def _library_name(self, value: Any) -> str:
+        """Loggers, locks and tensors have only their type's: their state is not code."""
+        named = value if isinstance(getattr(value, "__name__", None), str) else type(value)
+        module = str(getattr(named, "__module__", ""))
+        if module.startswith("triton."):
+            self.code.triton_names.add(named.__name__)
+        # Triton moves its functions between modules, but libdevice's are other functions with the same names.
+        return f"{module.partition('.')[0]}:{'extra.' * ('.extra.' in module)}{named.__name__}"
+
+    def _device_function(self, kernel: Any) -> str:
+        if self._in_kernel:  # it may call back, so it is read with the others
+            if id(kernel.fn) in self._open:
+                return "@kernel"
+            return _jit_options(kernel) + self.describe_function(kernel.fn, on_device=True)
+        code = device_code(kernel)
+        self.code.kernels |= code.kernels
+        return code.digest
+
+    def _host_function(self, function: FunctionType) -> str:
+        self._packages.append(str(function.__globals__.get("__name__")).partition(".")[0])
+        foreign = sum(each != self._packages[0] for each in self._packages)
+        text = function.__name__ if foreign > _MOST_FOREIGN_CALLS else self.describe_function(function, on_device=False)
+        self._packages.pop()
+        return text
+
+    def describe_function(self, function: FunctionType, *, on_device: bool) -> str:
+        if (tree := tree_of(function)) is None:
+            text = self._bytecode(function.__code__, outer_names(function))
+        else:
+            text = Source(function, self, on_device=on_device).text(tree)
+            self.code.has_while |= on_device and any(isinstance(node, ast.While) for node in ast.walk(tree))
+        return text + self.describe([function.__defaults__, function.__kwdefaults__])
+
+    def _bytecode(self, code: CodeType, outer: Mapping[str, Any]) -> str:
+        """For a function typed at a prompt. Unlike a syntax tree, this depends on the Python version."""
+        constants = [self._bytecode(each, outer) if isinstance(each, CodeType) else each for each in code.co_consts]
+        used = [outer.get(name) for name in (*code.co_names, *code.co_freevars)]
+        return self.describe([code.co_code, code.co_names, constants, used])
+
+    def _class(self, kind: type) -> str:
+        members = {name: each for name, each in vars(kind).items() if _is_written_by_hand(name, each)}
+        settings = {name: each for name, each in members.items() if name not in self._usage.changed_attributes}
+        return self.describe([[base for base in kind.__bases__ if not _is_library_class(base)], settings])
+
+    # What `Source` asks
+
+    def reference(self, value: Any, attributes: Sequence[str]) -> str:
+        """What `name`, `module.name` or `settings.name` refers to."""
+        if isinstance(value, ModuleType) and _is_library(vars(value)) and value.__name__.partition(".")[0] != "tuner":
+            self.code.triton_names.update(attributes[-1:] if value.__name__.startswith("triton") else ())
+            return ".".join([value.__name__, *attributes])
+        if attributes and attributes[0] in self._usage.changed_attributes and not isinstance(value, ModuleType):
+            return "state"
+        if attributes and (member := _member(value, attributes[0])) is not MISSING:
+            return self.reference(member, attributes[1:])
+        return ".".join([self.describe(value), *map(self.attribute, attributes)])
+
+    def attribute(self, name: str) -> str:
+        self._usage.attributes.add(name)
+        for kind in self._members_of.__mro__ if self._members_of else ():
+            member = vars(kind).get(name)
+            if hasattr(member, "__get__") and not _is_library_class(kind):
+                return f"<{self.describe(member)}>"
+        return name
+
+    def shadowed(self, value: Any, *, called: bool) -> str:
+        is_constant = type(value).__name__ == "constexpr"
+        return f"|{self.describe(value)}" if is_constant or (called and callable(value)) else ""
+
+    def changes(self, value: Any, attributes: Sequence[str]) -> None:
+        while attributes and isinstance(value, ModuleType) and not _is_library(vars(value)):
+            value, attributes = getattr(value, attributes[0], MISSING), attributes[1:]
+        if attributes and not isinstance(value, ModuleType):
+            self._usage.changed_attributes.add(attributes[-1])
+        elif isinstance(value, MutableMapping | MutableSequence | MutableSet):
+            self._usage.changed[id(value)] = value
+
+
+def _is_set(value: Any, field: dataclasses.Field[Any]) -> bool:
+    """A field that a library adds in a later version has its default, or is empty."""
+    return not (type(value) in (*_PLAIN, list) and value in (field.default, []))
+
+
+def _member(value: Any, name: str) -> Any:
+    if isinstance(value, ModuleType):
+        return getattr(value, name, MISSING)
+    return MISSING if isinstance(value, type) else getattr(value, "__dict__", {}).get(name, MISSING)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The function that a library's decorator holds."""
+    if isinstance(value, property):
+        return value.fget
+    if isinstance(value, functools.cached_property):
+        return value.func
+    if type(value).__module__.startswith(("triton.", "tuner.")):
+        return getattr(value, "fn", value)
+    return getattr(value, "__wrapped__", value)
+
+
+def _is_library(names: Mapping[str, Any]) -> bool:
+    """Of a module's globals. A user's module may have the name of one in the standard library."""
+    name, file = f"{names.get('__name__')}.", str(names.get("__file__") or _STANDARD_LIBRARY)
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return file.startswith(_STANDARD_LIBRARY)
+    return package in _LIBRARIES and not name.startswith(_FOLLOWED)
+
+
+def _is_library_class(kind: type) -> bool:
+    return _is_library(getattr(sys.modules.get(kind.__module__), "__dict__", {"__name__": kind.__module__}))
+
+
+def _is_written_by_hand(name: str, member: Any) -> bool:
+    """False for what Python, `NamedTuple` and `dataclass` add to a class, which differs between versions."""
+    if not name.startswith("__"):
+        return name not in ("_abc_impl", "_is_protocol", "_make", "_replace", "_asdict")
+    function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
+    return function is not None and not _is_library(function.__globals__) and tree_of(function) is not None

@@ -1,0 +1,95 @@
+"""The miss policy: what runs a call that this process has not seen."""
+
+import itertools
+import zlib
+from typing import NamedTuple
+
+from tuner import settings
+from tuner.dispatch.call import Call
+from tuner.dispatch.selection import MEASURED, Lookup, Selection, configured_database, select
+from tuner.errors import NotEnoughMemory, NotTunedError, TuningError
+from tuner.measure.host_lock import host_lock
+from tuner.runtime.devices import is_capturing
+from tuner.runtime.triton_api import UNFIT, error_summary
+from tuner.storage.database import Database
+from tuner.workers.timing import in_timing_thread
+
+_LOCKS = 256  # files, which all targets and keys of a host share
+
+
+class Choice(NamedTuple):
+    selection: Selection
+    tuned_now: bool = False
+    provisional: bool = False  # a later call with this key may be able to tune
+
+
+def choose(call: Call) -> Choice:
+    """The first selection that compiles, after a tuning if the policy asks for one."""
+    policy, database = settings.on_miss(call.target.miss_policy), configured_database()
+    if call.device.backend == "cpu":
+        return Choice(select(call.target, call.problem, call.device, database))
+    lookup, provisional = _lookup(call, database), False
+    if policy == "tune" and lookup.needs_tuning:
+        if is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned():
+            provisional = True
+        elif not database.read_only:
+            tuned_now = _tune_once(call, lookup, database)
+            lookup = _lookup(call, database)
+            if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
+                return Choice(selection, tuned_now=True)
+        elif not lookup.history.best:
+            call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
+    return Choice(_first_that_loads(call, lookup, only_measured=policy == "error"), provisional=provisional)
+
+
+def _lookup(call: Call, database: Database) -> Lookup:
+    return Lookup(call.target, call.problem, call.device, database)
+
+
+def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
+    """The processes of a host wait for the first of them. False if that was another, or the case does not fit."""
+    from tuner.dispatch.tuning import tune_call  # so that a process which only dispatches never loads Optuna
+
+    key = lookup.history.key
+    with host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}"):
+        lookup = _lookup(call, database)
+        if not lookup.needs_tuning:
+            return False
+        best = lookup.history.best
+        try:
+            if best and best.stale == "toolchain":
+                finalists = [each.instance.name for each in lookup.history.measured()]
+                try:
+                    tune_call(call, call.options, recheck=finalists)
+                    return True
+                except TuningError:
+                    pass  # none of them works any more, so the search starts again
+            tune_call(call, call.options)
+            return True
+        except NotEnoughMemory as error:
+            call.target.warn(f"a miss is predicted and not tuned: {error}", topic="memory")
+            return False
+
+
+def _first_that_loads(call: Call, lookup: Lookup, *, only_measured: bool) -> Selection:
+    """No rule can tell whether a binary compiles and fits the GPU, so neither a guess nor a stale winner fails a call."""
+    name, label, reasons = call.target.name, call.problem.label, []
+    for selection in lookup.measured() if only_measured else lookup.selections():
+        try:
+            call.load(selection.instance)
+            return selection
+        except Exception as error:
+            reasons.append(error_summary(error))
+            if selection.source != "default":
+                was = f"the {selection.source} winner" if selection.source in MEASURED else "predicted"
+                call.target.warn(
+                    f"{selection.instance} was {was} but cannot run, so the next candidate does: {reasons[-1]}"
+                )
+            elif not isinstance(error, UNFIT):  # a mistake in the kernel or the call, which no other would avoid
+                raise
+    if only_measured:
+        cause = f"none of its stored finalists can run ({reasons[0]})" if reasons else lookup.miss
+        raise NotTunedError(f"{name} is not tuned for {label}: {cause}")
+    reasons += [trial.reason or "" for trial in lookup.history.faulty.values()]
+    listed = "; ".join(itertools.islice(dict.fromkeys(reasons), 3))
+    raise TuningError(f"{name}: {label}: every config has failed ({listed})")

@@ -1,0 +1,40 @@
+"""Tuning one live call, in the workers or, where it cannot be sent to them, in this process."""
+
+from collections.abc import Sequence
+
+from tuner.core.case import Case
+from tuner.dispatch.call import Call
+from tuner.dispatch.selection import configured_database
+from tuner.errors import TuningError
+from tuner.runtime import triton_api
+from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
+from tuner.tuning.run import tune
+from tuner.tuning.task import Request
+from tuner.workers.executor import Executor, InProcessExecutor, default_executor
+from tuner.workers.worker import CannotSend
+
+
+def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
+    """Raises `NotEnoughMemory`, having stored no failure that is due to it, if the case does not fit."""
+
+    def tune_on(executor: Executor, case: Case) -> Tuned | TuningError:
+        request = Request(call.target, case, recheck=recheck)
+        return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
+
+    executor, cause = default_executor(), call.needs_this_process()
+    if not cause:
+        executor.start(call.location)  # the helper imports torch while the copies are made
+    with call.case(executor) as case:
+        if call.device.is_gpu:
+            triton_api.warm_up()  # the winner's first launch would wait for it
+        outcome = CannotSend(cause) if cause else tune_on(executor, case)
+        if isinstance(outcome, CannotSend) and call.device == executor.device(call.location):
+            call.target.warn(
+                f"it is tuned in this process, where a crash or a hang is not contained, because {outcome}"
+            )
+            outcome = tune_on(InProcessExecutor(), case)
+    if isinstance(outcome, TuningError):
+        raise TuningError(f"{call.target.name}: {outcome}")
+    call.report(outcome)
+    return outcome

@@ -1,0 +1,109 @@
+"""What one tuned problem tells of others: its trials, as multiples of the best time, with what their plans launched."""
+
+import itertools
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
+
+from tuner.core.device import Device
+from tuner.core.target import Target
+from tuner.history.history import History
+from tuner.history.plans import grid_of, run_time_parameters
+from tuner.history.similarity import Features, describe_problem
+from tuner.storage.database import Database
+from tuner.storage.schema import KILLED, Trial
+
+FORMAT = 1  # evidence of another is ignored, and made again from the trials
+WORST = 3.0  # times the best: a failure counts as this, and so does anything slower
+
+_BEST_TRIALS, _OTHER_TRIALS = 64, 32
+_LARGEST = 2**62  # of any number in evidence: its square still fits a float32
+_MOST_ADDED = 64  # problems whose missing evidence one run makes
+
+
+class Outcome(NamedTuple):
+    instance: str
+    slowdown: float
+    programs: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    default: str
+    flops: float
+    min_bytes: int
+    run_time: Mapping[str, Mapping[str, float]]  # for each family, as from `run_time_parameters`
+    outcomes: Sequence[Outcome]  # the winner, then the others from the fastest on
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """None if it is damaged. The text may be anyone's."""
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            fields = json.loads(text)
+            own = cls(**fields | {"outcomes": [Outcome(*each) for each in fields["outcomes"]]})
+            if (
+                all(type(name) is str for name in (own.default, *(each.instance for each in own.outcomes)))
+                and len(own.outcomes) <= _BEST_TRIALS + _OTHER_TRIALS
+                and all(_within(1, each.slowdown, each.programs, each.warps) for each in own.outcomes)
+                and _within(0, own.flops, own.min_bytes)
+                and _within(-_LARGEST, *(power for each in own.run_time.values() for power in each.values()))
+            ):
+                return own
+        return None
+
+
+def parse_features(text: str) -> Features | None:
+    """None if they are damaged."""
+    with suppress(ValueError, TypeError, AttributeError):
+        if _within(-_LARGEST, *(features := json.loads(text)).values()):
+            return features
+    return None
+
+
+def _within(least: float, *numbers: Any) -> bool:
+    return all(type(each) in (int, float) and least <= each < _LARGEST for each in numbers)
+
+
+def store_evidence(history: History, winner: str) -> None:
+    target, problem, device = history.target, history.problem, history.device
+    slowdowns = _slowdowns(history.trials)
+    ranked = sorted(slowdowns, key=lambda name: (name != winner, slowdowns[name], name))
+    others = ranked[_BEST_TRIALS:]
+    outcomes, run_time = [], {}
+    for name in ranked[:_BEST_TRIALS] + others[:: len(others) // _OTHER_TRIALS + 1]:
+        instance = history.usable(name)
+        if instance and (plan := target.try_plan(problem, instance, device)):
+            outcomes.append(Outcome(instance.name, round(slowdowns[name], 4), *grid_of(problem, plan)))
+            if instance.family not in run_time:
+                run_time[instance.family] = run_time_parameters(target, problem, instance, device)
+    default = target.default(problem, device)
+    features = {name: round(value, 3) for name, value in describe_problem(target, problem, default.family).items()}
+    evidence = Evidence(default.name, problem.flops, problem.min_bytes, run_time, outcomes)
+    history.database.evidence.add(history.key, FORMAT, json.dumps(features), json.dumps(asdict(evidence)))
+
+
+def add_missing_evidence(database: Database, target: Target, device: Device) -> None:
+    """For problems that were stored without any, as far as their keys give them back."""
+    restored = (
+        (key, target.restore(key.problem)) for key in database.evidence.lacking(target.name, device.name, FORMAT)
+    )
+    for key, problem in itertools.islice((pair for pair in restored if pair[1]), _MOST_ADDED):
+        assert problem is not None
+        with suppress(Exception):  # it may make no sense to the code as it is now
+            history = History(target, problem, device, database, key)
+            if history.trials and history.winners:
+                store_evidence(history, history.winners[0].instance.name)
+
+
+def _slowdowns(trials: Sequence[Trial]) -> dict[str, float]:
+    """A final's times are the better ones, and put the search's on their scale."""
+    search, final = ({t.instance: t.time_us for t in trials if t.stage == s and t.time_us} for s in ("search", "final"))
+    scale = statistics.median([final[name] / search[name] for name in final if name in search] or [1])
+    failed = {trial.instance for trial in trials if trial.reason and trial.status != KILLED}
+    times = {name: time * scale for name, time in search.items()} | final
+    best = min((time for name, time in times.items() if name not in failed), default=1)
+    return {name: min(time / best, WORST) for name, time in times.items()} | dict.fromkeys(failed, WORST)

@@ -1,0 +1,142 @@
+"""Ranking candidates for a problem that was never tuned, by how they did on the nearest tuned ones."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tuner.core.family import Instance
+from tuner.history.evidence import Outcome
+from tuner.history.history import History
+from tuner.history.neighbours import faults, neighbours
+from tuner.history.plans import binary_of, grid_of
+from tuner.history.similarity import FAR, describe_problem
+
+_NEIGHBOURS = 8
+_UNTRIED = 1.2  # times the best: what a binary counts as on a problem whose search passed it over
+_MARGIN = 0.03  # by which another binary must seem faster than the default, since each costs some call a compile
+_MOST_RANKED = 16
+
+
+@dataclass(frozen=True)
+class Ranked:
+    instance: Instance
+    slowdown: float  # the expected time, over that of the best instance
+    is_default: bool
+
+
+class Ranking:
+    """Iterating gives valid instances, the most promising first, or none if no tuned problem is near.
+
+    `histories` are those of the problem in each database that may know others, the user's first.
+    """
+
+    def __init__(self, histories: Sequence[History]) -> None:
+        self._histories = histories
+        self._target, self._problem, self._device = histories[0].target, histories[0].problem, histories[0].device
+        self.default = self._target.default(self._problem, self._device)
+        features = describe_problem(self._target, self._problem, self.default.family)
+        self.neighbours = neighbours(histories, features, _NEIGHBOURS, any_device=False)
+        self._near = [each for each in self.neighbours if each.distance <= FAR]
+        # A problem on which a parameter has a single valid value tells nothing of it, so any one that found it counts.
+        self._run_time: dict[str, dict[str, float]] = defaultdict(dict)
+        for each in reversed(self._near):
+            for family, powers in each.evidence.run_time.items():
+                self._run_time[family] |= powers
+
+    def is_suspect(self, instance: Instance) -> bool:
+        """Whether its binary has been wrong or has crashed on any problem, with the same code and checks."""
+        return any(
+            not self._target.change(fingerprint, self._problem, instance, self._device.name, any_launches=True)
+            for fingerprint in self._faults.get(binary_of(instance.name, self._run_time), ())
+        )
+
+    @functools.cached_property
+    def _faults(self) -> dict[Hashable, list[str]]:
+        found = defaultdict(list)
+        for name, fingerprint in (each for history in self._histories for each in faults(history)):
+            if instance := self._target.existing(name):
+                found[binary_of(instance.name, self._run_time)].append(fingerprint)
+        return found
+
+    def __iter__(self) -> Iterator[Ranked]:
+        seen = set()
+        for loss, outcome in self._losses():
+            instance = self._adapted(outcome) if outcome else self.default
+            if instance and instance not in seen and not self.is_suspect(instance):
+                seen.add(instance)
+                yield Ranked(instance, math.exp(loss), outcome is None)
+
+    def _losses(self) -> list[tuple[float, Outcome | None]]:
+        """For each binary the mean logarithm of its slowdowns, and its best on the nearest problem. None is the default."""
+        if not self._near:
+            return []
+        total = sum(math.exp(-each.distance) for each in self._near)
+        untried, free = math.log(_UNTRIED), tuple((family, tuple(own)) for family, own in self._run_time.items())
+        losses: dict[Hashable, float] = defaultdict(lambda: untried)
+        outcomes: dict[Hashable, Outcome] = {}
+        default = 0.0
+        for each in self._near:
+            weight, evidence = math.exp(-each.distance) / total, each.evidence
+            own = next(
+                (outcome.slowdown for outcome in evidence.outcomes if outcome.instance == evidence.default), _UNTRIED
+            )
+            default += weight * math.log(own)
+            for binary, outcome in _best_of_each_binary(tuple(evidence.outcomes), free).items():
+                losses[binary] += weight * (math.log(outcome.slowdown) - untried)
+                outcomes.setdefault(binary, outcome)
+        best = sorted(losses, key=losses.__getitem__)[:_MOST_RANKED]
+        ranked: list[tuple[float, Outcome | None]] = [
+            (default, None),
+            *((losses[each], outcomes[each]) for each in best),
+        ]
+        return sorted(ranked, key=lambda pair: pair[0] + _MARGIN * bool(pair[1]))
+
+    def _adapted(self, outcome: Outcome) -> Instance | None:
+        """Its binary, with the run-time values that launch about as many programs here. None if that is not valid."""
+        target, theirs = self._target, self._target.existing(outcome.instance)
+        if theirs is None or target.listed(self._problem) is not None:
+            return theirs if theirs and self._suits(theirs) else None
+        family = target.families[theirs.family]
+        powers = {name: power for name, power in self._run_time[family.name].items() if name in family.parameters}
+        with suppress(Exception):  # a family that does not apply here may have no default
+            usual = family.default(self._problem, self._device) if powers else {}
+            instance = replace(theirs, config={**theirs.config, **{name: usual[name] for name in powers}})
+            if self._suits(instance):
+                for name, power in powers.items():
+                    values = self._values(instance, name, power, outcome.programs) or [theirs.config[name]]
+                    variants = (replace(instance, config={**instance.config, name: value}) for value in values)
+                    instance = next(filter(self._suits, variants), instance)
+                return instance
+        return None
+
+    def _values(self, instance: Instance, name: str, power: float, programs: int) -> list[Any]:
+        """A parameter's values, from the one that comes nearest to so many programs. None if it does not scale the grid."""
+        own, values = instance.config[name], self._target.families[instance.family].parameters[name]
+        if not power or not own > 0:
+            return []
+        launched = grid_of(self._problem, self._target.plan(self._problem, instance, self._device)).programs
+        positive = (value for value in values if value > 0)
+        return sorted(positive, key=lambda value: abs(math.log(launched / programs) + power * math.log(value / own)))
+
+    def _suits(self, instance: Instance) -> bool:
+        """Preferences count too, since they are what makes a narrow vector right for one length and not for another."""
+        problem, device = self._problem, self._device
+        if self._target.refusal(problem, instance, device):
+            return False
+        return not any(
+            each.check(problem, instance.config, device) for each in self._target.families[instance.family].preferences
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _best_of_each_binary(
+    outcomes: tuple[Outcome, ...], run_time: tuple[tuple[str, tuple[str, ...]], ...]
+) -> dict[Hashable, Outcome]:
+    best: dict[Hashable, Outcome] = {}
+    for each in outcomes:
+        best.setdefault(binary_of(each.instance, dict(run_time)), each)
+    return best

@@ -1,0 +1,37 @@
+"""The tables that come with the package: a folder for each GPU model, and in it a table for each operation."""
+
+import functools
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tuner.history.history import History
+from tuner.storage.database import Database
+
+FOLDER = Path(__file__).parents[1] / "instances" / "shipped"
+SWITCH = "_TUNER_SHIPPED"  # not public: another folder, or empty for none
+
+
+def shipped_history(history: History) -> History | None:
+    """The same problem in the package's table for this GPU model, under the product that it was measured on."""
+    folder = os.environ.get(SWITCH, FOLDER)
+    if not folder or not (found := _shipped(folder, history.key.operation, history.key.device)):
+        return None
+    database, product = found
+    return History(history.target, history.problem, history.device, database, replace(history.key, device=product))
+
+
+def serves(model: str, device: str) -> bool:
+    """The folder `h100` serves each product with that word in its name. A MIG slice has too few SMs to count as one."""
+    words = re.findall(r"[a-z0-9]+", device.lower())
+    return model in words and "mig" not in words
+
+
+@functools.cache
+def _shipped(folder: str | Path, operation: str, device: str) -> tuple[Database, str] | None:
+    for path in sorted(Path(folder).glob("*/*.json")):
+        if path.stem == operation and serves(path.parent.name, device):
+            database = Database(str(path))
+            return next(((database, key.device) for key, _ in database.winners()), None)
+    return None

@@ -1,0 +1,183 @@
+"""Finding, from a sample of the configs, what every config of a user's kernel must do on one call."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tuner.core.plan import ConfigPlan
+from tuner.measure.outcomes import Comparer, Outcome, Written, bits, holds, marker
+from tuner.runtime.arguments import with_tensors
+
+_PROBED = 3  # configs. One would do, if it could not be the one that is wrong.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consensus:
+    """With the sample, all that a new worker needs to make the expected results again."""
+
+    baseline: int | None  # a position in the sample, or None if no config matches the reference
+    outputs: tuple[str, ...]  # written without being read
+    inputs: tuple[str, ...]  # read without being written
+    scratch: tuple[str, ...] = ()
+    share: float = 1.0  # of the sample, whose values are the baseline's
+    mismatches: tuple[int, ...] = ()
+
+
+class Expected:
+    """The results to match: the reference's if there is one, and else the baseline's."""
+
+    def __init__(self, comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
+        self._comparer, self.outputs, self._referenced = (
+            comparer,
+            consensus.outputs,
+            comparer.checks.reference is not None,
+        )
+        baseline = (
+            Outcome({}, False)
+            if consensus.baseline is None
+            else comparer.outcome(sample[consensus.baseline], self.outputs)
+        )
+        if self._referenced:
+            self._expected = Outcome(_reference(comparer, self.outputs, baseline), False)
+            self._names = [*self._expected.tensors, *consensus.inputs]
+        else:
+            self._expected = baseline
+            self._names = [name for name in comparer.memory.start if name not in consensus.scratch]
+
+    def fault(self, outcome: Outcome) -> str | None:
+        return self._comparer.fault(outcome, self._expected, self._names, self._referenced)
+
+
+def find_consensus(comparer: Comparer, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
+    """Each plan of the sample has run once and stayed within the tensors' storage."""
+    outputs, inputs = _roles(comparer, sample[:_PROBED], probed)
+    consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs)
+    if comparer.checks.reference is None:
+        return _by_majority(comparer, sample, consensus)
+    right, counts = Expected(comparer, sample, consensus), {}
+    for at, plan in enumerate(sample):
+        outcome = comparer.outcome(plan, outputs)
+        if not right.fault(outcome):
+            counts[at] = sum(_counts(outcome, outputs).values())
+    most = max(counts, key=counts.__getitem__, default=None)
+    mismatches = tuple(at for at in range(len(sample)) if most is None or counts.get(at) != counts[most])
+    return replace(consensus, baseline=most, mismatches=mismatches)
+
+
+def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Consensus) -> Consensus:
+    names = list(comparer.memory.start)
+    kinds: dict[str, list[Written]] = {}  # for each tensor, one result of each kind. Kind 0 is "as it was".
+    kinds_of, counts, writes_outside = [], [], []
+    for plan in sample:
+        outcome = comparer.outcome(plan, consensus.outputs)
+        for name in outcome.tensors.keys() - kinds.keys():
+            kinds[name] = [comparer.untouched(name)]
+        kinds_of.append(Counter({name: _kind(comparer, kinds[name], each) for name, each in outcome.tensors.items()}))
+        counts.append(_counts(outcome, consensus.outputs))
+        writes_outside.append(outcome.writes_outside)
+    written = [name for name in names if name in kinds]
+    scratch = [name for name in written if len(_largest([each[name] for each in kinds_of])) <= len(sample) / 2]
+    if len(scratch) == len(written):  # then they are the results, which leaves no majority
+        scratch = []
+    results = [tuple(each[name] for name in written if name not in scratch) for each in kinds_of]
+    majority = _largest(results)
+    if len(majority) <= len(sample) / 2:
+        unrepeatable = [_unrepeatable(comparer, plan, scratch) for plan in sample]
+        first = min(range(len(sample)), key=lambda at: bool(unrepeatable[at]))
+        scratch += unrepeatable[first]
+        majority = [at for at, result in enumerate(results) if result == results[first]]
+    # Of those that agree on the values, the baseline writes the elements that most of them write, and no more.
+    sizes = {at: sum(count for name, count in counts[at].items() if name not in scratch) for at in majority}
+    size = sorted(sizes.values())[len(majority) // 2]
+    may_write_outside = sum(writes_outside[at] for at in majority) > len(majority) / 2
+    complete = [at for at in majority if sizes[at] >= size and writes_outside[at] <= may_write_outside]
+    baseline = min(complete or majority, key=lambda at: (writes_outside[at] != may_write_outside, sizes[at]))
+    mismatches = tuple(at for at in range(len(sample)) if at not in complete)
+    share = len(majority) / len(sample)
+    return replace(consensus, baseline=baseline, scratch=tuple(scratch), share=share, mismatches=mismatches)
+
+
+def _kind(comparer: Comparer, kinds: list[Written], result: Written) -> int:
+    for at, kind in enumerate(kinds):
+        if not comparer.difference(result, kind):
+            return at
+    kinds.append(result)
+    return len(kinds) - 1
+
+
+def _largest(results: Sequence[Any]) -> list[int]:
+    [(commonest, _)] = Counter(results).most_common(1)
+    return [at for at, result in enumerate(results) if result == commonest]
+
+
+def _counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
+    """How many elements of each output it writes. One that it accumulates into counts in full."""
+    results = {name: outcome.tensors[name] for name in outputs}
+    return {name: int(each.mask.sum()) if each.complete else len(each.mask) for name, each in results.items()}
+
+
+def _unrepeatable(comparer: Comparer, plan: ConfigPlan, scratch: Collection[str]) -> list[str]:
+    first, second = comparer.outcome(plan), comparer.outcome(plan)
+    return [name for name in first.tensors if name not in scratch and comparer.fault(first, second, [name], False)]
+
+
+def _roles(
+    comparer: Comparer, plans: Sequence[ConfigPlan], probed: Sequence[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The outputs and the inputs, found by running with one tensor at a time filled with something else.
+
+    What a run changes does not tell: memory from `torch.empty` often holds the last call's results.
+    """
+    start, outputs, inputs = comparer.memory.start, [], []
+    for plan in plans:
+        plain = comparer.outcome(plan)
+        for name, tensor in start.items():
+            if name in outputs or not tensor.numel() or name not in probed:
+                continue
+            # An integer may be an index, a length or a lock, so 0 is tried first, and another only if it is written.
+            fills = [marker(tensor)] if tensor.is_floating_point() else [0, marker(tensor)][: 2 - comparer.checks.loops]
+            for fill in fills:
+                changes, values = comparer.run(plan, {name: fill})
+                read = comparer.fault(Outcome.of(changes, values), plain, start.keys() - {name}, False)
+                if name not in plain.tensors and holds(values[name], fill).all():
+                    inputs += [name] * bool(read)
+                    break
+            else:
+                own = plain.tensors.get(name) or comparer.untouched(name)
+                outputs += [name] * bool(fill and not read and comparer.overwritten(own, values[name]).complete)
+    return tuple(outputs), tuple(name for name in start if name in inputs and name not in outputs)
+
+
+def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> dict[str, Written]:
+    """What it returns. It too runs again over markers, since it may pass on parts of a tensor as they were."""
+    expected = {}
+    for name, values in _ask_reference(comparer, {}).items():
+        start = comparer.untouched(name).values
+        expected[name] = Written(values, bits(values.to(start.dtype)) != bits(start))
+    if marks := {name: marker(comparer.memory.start[name]) for name in outputs if name in expected}:
+        marked = _ask_reference(comparer, marks)
+        for name, mark in marks.items():
+            values, dtype = expected[name].values, comparer.memory.start[name].dtype
+            # Zeros that no right config writes are the caller's to provide.
+            needed = expected[name].mask | ~holds(values.to(dtype), 0)
+            needed |= name in baseline.tensors and baseline.tensors[name].complete and baseline.tensors[name].mask
+            expected[name] = Written(values, needed & ~holds(marked[name].to(dtype), mark), complete=True)
+    return expected
+
+
+def _ask_reference(comparer: Comparer, fills: Mapping[str, float]) -> dict[str, torch.Tensor]:
+    memory = comparer.memory
+    assert comparer.checks.reference is not None
+    memory.reset(fills)
+    results = comparer.checks.reference(with_tensors(memory.arguments, memory.tensors))
+    if not isinstance(results, Mapping) or not results:
+        raise TypeError(f"reference must return the expected tensors by name, got a {type(results).__name__}")
+    for name, result in results.items():
+        if name not in memory.tensors:
+            raise ValueError(f"reference returned {name!r}, and the call's tensors are {', '.join(memory.tensors)}")
+        if (shape := getattr(result, "shape", None)) != (wanted := memory.tensors[name].shape):
+            raise ValueError(f"reference returned {name} with shape {shape and (*shape,)}, expected {(*wanted,)}")
+    return {name: each.detach().to(memory.start[name].device).reshape(-1).clone() for name, each in results.items()}

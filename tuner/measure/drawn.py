@@ -1,0 +1,116 @@
+"""Inputs that are drawn at random, and again with values whose results are exact, each with the reference's outputs."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from tuner.core.case import Checks
+from tuner.core.device import Device
+from tuner.core.operation import as_tuple
+from tuner.core.plan import Plan, TorchPlan
+from tuner.core.problem import Fill, Problem, fill_inputs
+from tuner.measure.clock import Call, copies_to_overflow_cache
+from tuner.measure.compare import mismatch
+from tuner.measure.guarded import Guarded
+from tuner.measure.inputs import CheckedRun, Inputs, Inspect, WrongResult
+from tuner.runtime.executable import Launches, Tensors, bind
+
+_TORCH_REPEAT_SECONDS = 0.5  # `torch.cdist` can take a hundred times as long as the winner
+
+
+@dataclass(frozen=True)
+class _Values:
+    inputs: Sequence[Guarded]
+    expected: Tensors
+    exact: bool
+
+
+class DrawnInputs(Inputs):
+    def __init__(self, problem: Problem, checks: Checks, device: Device, location: torch.device) -> None:
+        self._problem, self._checks, self._device, self._location = problem, checks, device, location
+        self._values = [self._draw(problem.fill_random, False), *(self._draw(f, True) for f in problem.exact_fills())]
+        self._checksums = self._input_checksums()
+        self._copies = self._make_copies()
+        self.sets = len(self._values)
+
+    def _draw(self, fill: Fill, exact: bool) -> _Values:
+        guarded = {name: Guarded(spec, self._location) for name, spec in self._problem.inputs.items()}
+        inputs = {name: each.tensor for name, each in guarded.items()}
+        fill_inputs(self._problem, inputs, fill)
+        assert self._checks.reference is not None
+        return _Values(list(guarded.values()), as_tuple(self._checks.reference(self._problem, **inputs)), exact)
+
+    def _input_checksums(self) -> list[int]:
+        return torch.stack([each.checksum() for values in self._values for each in values.inputs]).tolist()
+
+    @contextmanager
+    def checked_runs(self, plan: Plan | TorchPlan) -> Iterator[CheckedRun]:
+        executable = bind(self._problem, plan, self._device, self._location)
+        specs = {**self._problem.outputs, **executable.workspace} if isinstance(executable, Launches) else {}
+        written = {name: Guarded(spec, self._location) for name, spec in specs.items()}
+
+        def run(number: int, inspect: Inspect) -> None:
+            values = self._values[number % self.sets]
+            inputs = [each.tensor for each in values.inputs]
+            if isinstance(executable, Launches):
+                executable.launch([*inputs, *(each.tensor for each in written.values())])
+                outputs: Tensors = [written[name].tensor for name in self._problem.outputs]
+            else:
+                outputs = executable(inputs)
+            inspect(outputs, lambda: self._fault(outputs, values, written))
+            for each in written.values():
+                each.poison()
+
+        yield run
+        self._check_memory(written)
+
+    def _fault(self, outputs: Tensors, values: _Values, written: dict[str, Guarded]) -> str | None:
+        tolerance = self._checks.tolerance_for(self._problem)
+        for (name, spec), actual, expected in zip(self._problem.outputs.items(), outputs, values.expected, strict=True):
+            if actual.dtype != spec.dtype:
+                return f"{name} has dtype {actual.dtype}, expected {spec.dtype}"
+            exact = values.exact and (name in written or not self._checks.eager_rounds)
+            if fault := mismatch(actual, expected, exact=exact, tolerance=tolerance):
+                if name in written and (unwritten := int((written[name].unwritten() & (actual != expected)).sum())):
+                    fault = f"has {unwritten} of {actual.numel()} elements left unwritten"
+                return f"{name} {fault}"
+        return None
+
+    def _check_memory(self, written: dict[str, Guarded]) -> None:
+        for name, each in written.items():
+            if not each.all_poison():
+                raise WrongResult(f"{name} was written out of bounds")
+        names = list(self._problem.inputs) * self.sets
+        for name, before, after in zip(names, self._checksums, self._input_checksums(), strict=True):
+            if before != after:
+                raise WrongResult(f"{name} is an input, and it or the memory around it was changed")
+
+    def repeat_seconds(self, plan: Plan | TorchPlan) -> float:
+        if isinstance(plan, TorchPlan):
+            return _TORCH_REPEAT_SECONDS
+        return math.inf if self._device.is_gpu else 0  # the interpreter runs one program at a time
+
+    def timed_calls(self, plan: Plan | TorchPlan) -> list[Call]:
+        executable = bind(self._problem, plan, self._device, self._location)
+        if not isinstance(executable, Launches):
+            return [functools.partial(executable, inputs) for inputs, _ in self._copies]
+        workspace = [Guarded(spec, self._location).tensor for spec in executable.workspace.values()]
+        return [
+            functools.partial(executable.launch, [*inputs, *outputs, *workspace]) for inputs, outputs in self._copies
+        ]
+
+    def _make_copies(self) -> list[tuple[Tensors, Tensors]]:
+        """Enough inputs and outputs that no timed launch finds its own in L2."""
+        problem, location = self._problem, self._location
+        count = copies_to_overflow_cache(problem.min_bytes, location) if self._device.is_gpu else 1
+        return [
+            (
+                list(problem.make_inputs(location).values()),
+                [Guarded(spec, location).tensor for spec in problem.outputs.values()],
+            )
+            for _ in range(count)
+        ]

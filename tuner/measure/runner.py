@@ -1,0 +1,115 @@
+"""One case on one device: it verifies and times plans, inside the timing worker."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tuner.core.case import Case, Checks
+from tuner.core.device import Device
+from tuner.measure.ceiling import ceiling
+from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, GraphClock, WallClock, interleave, time_once
+from tuner.measure.consensus import Consensus
+from tuner.measure.copies import InputCopies
+from tuner.measure.drawn import DrawnInputs
+from tuner.measure.inputs import Inputs
+from tuner.measure.verifier import RACE_RUNS, verify
+
+_SLOW = 1.2  # times the best so far: a candidate whose first sample is above this gets no more
+_VERY_SLOW = 10.0  # times the best so far: a candidate whose single launch is above this gets no clock
+_LAUNCH_US = 100.0  # what the host may add to a single launch
+# A sample's length. Between two replays the GPU idles for a few microseconds, which must be a small part of one.
+_SEARCH_SAMPLE_US = 400.0
+_FINAL_SAMPLE_US = 1500.0
+_FINAL_ROUNDS = 15
+_FLUSHES = 5  # times the size of L2
+_FLUSH_US = 150.0  # about what a launch's reset and flush add to it
+
+
+class TrialRunner:
+    def __init__(self, case: Case, checks: Checks, device: Device, location: torch.device) -> None:
+        self._problem, self._checks, self._device = case.problem, checks, device
+        self._best = math.inf
+        self.ceiling: float | None = None
+        self._inputs: Inputs
+        if case.snapshot:
+            self._inputs = InputCopies(case.snapshot, checks, device, location)
+            cache = torch.cuda.get_device_properties(location).L2_cache_size if device.is_gpu else 0
+            self._flush = torch.zeros(_FLUSHES * cache // 4, dtype=torch.float32, device=location)
+        else:
+            self.ceiling = ceiling(checks.arithmetic, case.problem, location) if device.is_gpu else None
+            self._inputs = DrawnInputs(case.problem, checks, device, location)
+            torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
+
+    def load(self, plan: Any) -> None:
+        self._inputs.timed_calls(plan)
+
+    def verify(self, plan: Any) -> None:
+        verify(self._inputs, plan)
+
+    def find_consensus(self, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:
+        assert isinstance(self._inputs, InputCopies)
+        return self._inputs.find_consensus(sample, probed)
+
+    def expect(self, sample: Sequence[Any], consensus: Consensus) -> None:
+        """Take over the consensus that another worker has found."""
+        assert isinstance(self._inputs, InputCopies)
+        self._inputs.expect(sample, consensus)
+
+    def trial(self, plan: Any) -> tuple[float, bool]:
+        """Verify and time. Returns the time, and whether the candidate was dropped early as slow."""
+        verify(self._inputs, plan)
+        calls = self._inputs.timed_calls(plan)
+        once = self._time_once(calls[0])
+        if once > _VERY_SLOW * self._best + _LAUNCH_US:
+            return once, True
+        clock = self._clock(calls, once, _SEARCH_SAMPLE_US)
+        samples = clock.sample(1)
+        if samples[0] > _SLOW * self._best:
+            return samples[0], True
+        time = statistics.median(samples + clock.sample(4 if self._device.is_gpu else 0))
+        self._best = min(self._best, time)
+        return time, False
+
+    def look_for_races(self, plan: Any) -> None:
+        verify(self._inputs, plan, RACE_RUNS)
+
+    def final(self, plans: Sequence[Any]) -> list[list[float]]:
+        """Interleaved samples of each plan's time. A very slow one gets two plain launches."""
+        calls = [self._inputs.timed_calls(plan) for plan in plans]  # these own the memory that the graphs use
+        samples = [[self._time_once(each[0]) for _ in range(2)] for each in calls]
+        limit = _VERY_SLOW * min(map(min, samples)) + _LAUNCH_US
+        close = [at for at, once in enumerate(samples) if min(once) <= limit]
+        clocks = [self._clock(calls[at], min(samples[at]), _FINAL_SAMPLE_US) for at in close]
+        for at, each in zip(close, interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3), strict=True):
+            samples[at] = each
+        return samples
+
+    def _time_once(self, call: Call) -> float:
+        """0 where no clock needs the estimate."""
+        if self._checks.do_bench or not self._device.is_gpu:
+            return 0.0
+        reset = self._inputs.reset
+        return ColdClock(call, reset, self._flush, 1).sample(1)[0] if reset else time_once(call)
+
+    def _clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+        """A clock whose samples last about `duration`, given the time of a single launch."""
+        reset = self._inputs.reset
+
+        def from_the_start() -> None:
+            if reset:
+                reset()
+            calls[0]()
+
+        if self._checks.do_bench:
+            return GivenClock(from_the_start, self._checks.do_bench)
+        if not self._device.is_gpu:
+            return WallClock(from_the_start)
+        if reset:
+            return ColdClock(calls[0], reset, self._flush, 1 + int(duration / 2 / (once + _FLUSH_US)))
+        estimate = max(1e6 * self._problem.min_bytes / (self.ceiling or math.inf) + 3, once - _LAUNCH_US)
+        # A kernel that is far from memory-bound gains little from L2, and need not visit every copy.
+        calls = calls[: math.ceil(10 * duration / estimate)]
+        return GraphClock(calls * math.ceil(duration / (estimate * len(calls))))

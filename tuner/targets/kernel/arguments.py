@@ -1,0 +1,87 @@
+"""The live arguments of one call of a user's kernel, and what a config makes of them."""
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tuner.core.plan import Buffer
+from tuner.core.tensors import WIDEST_ACCESS, dtype_name
+from tuner.errors import ArgumentError
+from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
+from tuner.runtime.triton_api import parameters_of
+from tuner.targets.kernel.problem import ConfigLaunch
+
+Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
+
+
+def layout(strides: tuple[int, ...]) -> str:
+    """The order of the dims in memory, and whether the innermost has gaps. It does not depend on the lengths."""
+    dims = [dim for dim, stride in enumerate(strides) if stride]
+    order = sorted(dims, key=lambda dim: -strides[dim])
+    text = "" if order == dims else f" order {','.join(map(str, order))}"
+    return text + " strided" * (min(filter(None, strides), default=1) > 1)
+
+
+class Arguments:
+    """`grid` is None while the call is traced. The tensors are then on the meta device."""
+
+    def __init__(
+        self, jit: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
+        self._parameters = parameters_of(jit.fn)
+        self.given = dict(zip(self._parameters, args, strict=False), **kwargs)
+        self.arguments = self._bound(self.given)
+        self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
+
+    def tensor_kinds(self) -> tuple[str, ...]:
+        """What the tensors add to the key: each one's dtype, layout and alignment."""
+        kinds = []
+        for name, tensor in self.tensors.items():
+            wrapper = self.arguments[name] if is_tensor_wrapper(self.arguments.get(name)) else tensor
+            dtype = getattr(wrapper, "dtype", tensor.dtype)
+            aligned = " unaligned" * bool(tensor.data_ptr() % WIDEST_ACCESS)
+            kinds.append(f"{name} {dtype_name(dtype)}{layout(tensor.stride())}{aligned}")
+        return tuple(kinds)
+
+    def portable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """With a `Buffer` for each of the call's tensors."""
+        return map_leaves(arguments, lambda name, leaf: Buffer(name=name) if name in self.tensors else leaf)
+
+    def launch(self, config: triton.Config) -> ConfigLaunch:
+        """Heuristics and the grid see the caller's arguments, as in Triton. They only read them."""
+        named = self.given | config.all_kwargs()
+        if config.pre_hook and any(map(is_tensor_wrapper, named.values())):
+            named = self._after_hook(config.pre_hook, named)
+        for name, heuristic in self._heuristics:
+            named[name] = heuristic(named | {"grid": self.grid, "warmup": False})
+        arguments = self._bound(named)
+        if missing := [name for name in self._parameters if name not in arguments]:
+            raise TypeError(f"{self._jit.fn.__name__}() needs a value for {', '.join(missing)}")
+        grid = self.grid(arguments) if callable(self.grid) else self.grid or (1,)
+        own = {
+            name: each for name, each in named.items() if name not in self.arguments or each is not self.arguments[name]
+        }
+        return ConfigLaunch(tuple(map(operator.index, grid)), self.portable(own), config.pre_hook)
+
+    def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
+        if conflicts := {name for config in configs for name in config.all_kwargs()} & self.given.keys():
+            raise ArgumentError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
+
+    def _after_hook(self, hook: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:
+        """A hook may set a descriptor's block, which decides the binary. It gets tensors that hold no memory."""
+        empty = map_leaves(named, lambda name, leaf: _on_meta(leaf) if name in self.tensors else leaf)
+        hook(dict(empty))
+        return map_leaves(empty, lambda name, leaf: self.tensors.get(name, leaf))
+
+    def _bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        values = {name: named.get(name, each.default) for name, each in self._parameters.items()}
+        return {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

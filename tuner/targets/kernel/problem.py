@@ -1,0 +1,48 @@
+"""One call of a decorated kernel as plain data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tuner.core.problem import Problem
+from tuner.core.tensors import TensorSpec
+
+
+class ConfigLaunch(NamedTuple):
+    """What a config makes of a call, with the heuristics and the grid evaluated."""
+
+    grid: tuple[int, ...]
+    values: Mapping[str, Any]  # the arguments and options that it adds or changes
+    hook: Callable[..., Any] | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class KernelProblem(Problem):
+    key: Mapping[str, Any]  # the values of the decorator's `key`
+    tensor_kinds: tuple[str, ...]  # what the tensors add to the key
+    tensors: Mapping[str, TensorSpec]  # their lengths are no part of the key, but tell which calls are alike
+    arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
+    candidates: Mapping[str, None]  # the names of the configs that pruning has left, in order
+    # For the candidates that are to be launched. A text says what evaluating one has raised.
+    launches: Mapping[str, ConfigLaunch | str] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        return dict(self.tensors) or {"none": TensorSpec.dense((0,), torch.uint8)}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {}
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    @property
+    def label(self) -> str:
+        words = [word for kind in self.tensor_kinds for word in kind.split(" ", 1)[1:]]
+        return " ".join(
+            [*(f"{name}={value}" for name, value in self.key.items()), "/".join(dict.fromkeys(words))]
+        ).strip()

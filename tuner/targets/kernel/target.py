@@ -1,0 +1,204 @@
+"""A decorated kernel as a target, with one family whose instances are its configs."""
+
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tuner.compat import aliases
+from tuner.core.case import Checks
+from tuner.core.code import code_digest, device_code, digest
+from tuner.core.device import INTERPRETER, Device
+from tuner.core.family import Config, Instance, Rule
+from tuner.core.fingerprint import Fingerprint
+from tuner.core.listed import ListedFamily, listed_name
+from tuner.core.plan import ConfigPlan, Launch
+from tuner.core.problem import key_text
+from tuner.core.target import Target
+from tuner.core.tensors import TensorSpec
+from tuner.errors import ArgumentError
+from tuner.runtime import triton_api
+from tuner.runtime.devices import current_location, running_device
+from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.kernel.configs import OPTIONS, Namer, refuse_too_many
+from tuner.targets.kernel.problem import KernelProblem
+
+FAMILY = "config"
+_CLOCK = "events, with L2 flushed"  # another way of timing must have another name, which makes the stored times stale
+
+
+class PlanError(Exception):
+    """A config's heuristics, grid or hook raised."""
+
+
+class KernelTarget(Target):
+    """`autotuner` is Triton's own. It never runs: it holds the arguments that both decorators have, and prunes."""
+
+    miss_policy = "tune"
+    draws_inputs = False
+
+    def __init__(
+        self,
+        autotuner: triton_api.Autotuner,
+        *,
+        name: str | None,
+        reference: Any,
+        tolerance: float | None,
+        verify: bool,
+    ) -> None:
+        self.autotuner, self.jit = autotuner, autotuner.fn
+        self.heuristics: list[tuple[str, Any]] = []
+        while type(self.jit) is triton_api.Heuristics:
+            self.jit, self.heuristics = self.jit.fn, [*self.heuristics, *self.jit.values.items()]
+        if not triton_api.is_kernel(self.jit):
+            found = type(self.jit).__name__
+            raise ArgumentError(f"autotune: expected @triton.jit or @triton.heuristics below it, got a {found}")
+        function = self.jit.fn
+        super().__init__(
+            name or f"{function.__module__}.{function.__qualname__}".replace(".<locals>", ""), function.__code__
+        )
+        self.families = {}
+        self.configs: dict[str, triton.Config] = {}  # by name: all that any call has had
+        self._asked = {"reference": reference, "tolerance": tolerance, "verify": verify}
+        self.has_reference = reference is not None
+        self._namer, self._released_namer = Namer(), Namer(aliases.config_value_digest, files=False)
+        self._settings: dict[str, Config] = {}
+        self._key_values: dict[str, Any] = {}  # what each text with a digest in it stands for
+        self._released_names: dict[str, str] = {}
+
+    @functools.cached_property
+    def checks(self) -> Checks:  # type: ignore[override]
+        """Read at the first call, when all that the kernel calls is defined. Copies make `restore_value` needless."""
+        own, code = self.autotuner, device_code(self.jit)
+        return Checks(
+            **self._asked,
+            multiplies=any(name.startswith("dot") for name in code.triton_names),
+            loops=code.has_while,
+            pre_hook=own.pre_hook if own.user_defined_pre_hook else None,
+            post_hook=own.post_hook if own.user_defined_post_hook else None,
+            reset_to_zero=() if own.user_defined_pre_hook else own.reset_to_zero,  # as in Triton
+            do_bench=triton_api.given_benchmark(own),
+        )
+
+    # From a call to a problem
+
+    def place(self) -> tuple[Device, torch.device]:
+        """Triton launches on the current GPU, wherever the tensors are."""
+        if triton_api.is_interpreted(self.jit):
+            return INTERPRETER, torch.device("cpu")
+        location = current_location()
+        return running_device(location), location
+
+    def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return Arguments(self.jit, self.heuristics, grid, args, kwargs)
+
+    def key_values(self, arguments: Arguments) -> dict[str, Any]:
+        values = {name: arguments.arguments.get(name) for name in self.autotuner.keys}
+        values |= {name: tuple(value.shape) for name, value in values.items() if isinstance(value, torch.Tensor)}
+        plain = {name: self._namer.plain(value) for name, value in values.items()}
+        self._key_values |= {plain[name]: value for name, value in values.items() if "@" in str(plain[name])}
+        return plain
+
+    def pruned(self, arguments: Arguments) -> list[triton.Config]:
+        if len(self.autotuner.configs) == 1:
+            return list(self.autotuner.configs)
+        return triton_api.pruned_configs(self.autotuner, arguments.grid, arguments.args, arguments.kwargs)
+
+    def problem(self, arguments: Arguments, configs: list[triton.Config]) -> KernelProblem:
+        """From now on the family has these configs, even those that pruning has made itself."""
+        refuse_too_many(configs)
+        names = self._add(configs)
+        if FAMILY not in self.families or not self._settings.keys() <= self._family.listed.keys():
+            self._add(self.autotuner.configs)
+            self.families = {FAMILY: self._make_family()}
+            self._released_names = {}
+        self.configs |= zip(names, configs, strict=True)
+        return KernelProblem(
+            key=self.key_values(arguments),
+            tensor_kinds=arguments.tensor_kinds(),
+            tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
+            arguments=arguments.portable(arguments.arguments),
+            candidates=dict.fromkeys(names),
+        )
+
+    def _add(self, configs: Sequence[triton.Config]) -> list[str]:
+        settings = list(map(self._namer.settings, configs))
+        names = [listed_name(FAMILY, each) for each in settings]
+        self._settings |= zip(names, settings, strict=True)
+        self.configs = dict(zip(names, configs, strict=True)) | self.configs
+        return names
+
+    def _make_family(self) -> ListedFamily:
+        self._family = ListedFamily.of(
+            FAMILY,
+            self._settings.values(),
+            rules=[Rule(name="pruned", check=_is_candidate)],
+            default=lambda problem, device: self._settings[next(iter(problem.candidates))],
+            plan=self._plan,
+        )
+        return self._family
+
+    def _plan(self, problem: KernelProblem, config: Config, device: Device) -> ConfigPlan:
+        own = problem.launches[listed_name(FAMILY, config)]
+        if isinstance(own, str):
+            raise PlanError(own)
+        parameters, named = triton_api.parameters_of(self.jit.fn), {**problem.arguments, **own.values}
+        options = {name: each for name, each in own.values.items() if name not in parameters or name in OPTIONS}
+        args, options = {name: named[name] for name in parameters}, triton_api.own_options(self.jit) | options
+        return ConfigPlan(launches=[Launch(kernel=self.jit, grid=own.grid, args=args, options=options)], hook=own.hook)
+
+    # What the pipeline asks
+
+    def key_fields(self, problem: Any) -> dict[str, Any]:
+        return {"tensors": problem.tensor_kinds, **{f"key_{name}": value for name, value in problem.key.items()}}
+
+    def listed(self, problem: Any) -> Collection[str]:
+        return problem.candidates
+
+    def existing(self, name: str) -> Instance | None:
+        found = super().existing(name)
+        return found if found or name not in self._released else super().existing(self._released[name])
+
+    @property
+    def definition(self) -> Hashable:
+        return self._digests
+
+    def fingerprint(self, problem: Any, instance: Instance, device: Device) -> Fingerprint:
+        """Calls with one key differ in their grids and arguments, so the config and the heuristics stand for those.
+
+        A config's name holds the digests of its hook, of the functions among its values and of the files that it names.
+        """
+        code, checks = self._digests
+        return Fingerprint(code=code, checks=checks, launches=digest(instance.name), device=device)
+
+    @functools.cached_property
+    def _digests(self) -> tuple[str, str]:
+        own = self.checks
+        clock = _CLOCK, own.do_bench, triton_api.benchmark_options(self.autotuner)
+        checks = own.reference, own.tolerance, own.verify, own.pre_hook, own.post_hook, own.reset_to_zero
+        return code_digest(self.jit, self.heuristics), code_digest(checks, clock)
+
+    @functools.cached_property
+    def released_fingerprints(self) -> Collection[str]:
+        return {aliases.kernel_fingerprint(self.jit, self.heuristics, self.checks)}
+
+    def released_key(self, problem: Any) -> str:
+        values = {name: self._key_values[each] for name, each in problem.key.items() if each in self._key_values}
+        return key_text(
+            self.key_fields(problem) | {f"key_{n}": self._released_namer.plain(v) for n, v in values.items()}
+        )
+
+    def released_name(self, name: str) -> str:
+        return listed_name(FAMILY, self._released_namer.settings(self.configs[name]))
+
+    @property
+    def _released(self) -> dict[str, str]:
+        """Today's name of each config, by the one that earlier releases stored."""
+        self._released_names = self._released_names or {self.released_name(name): name for name in list(self.configs)}
+        return self._released_names
+
+
+def _is_candidate(problem: KernelProblem, config: Config, device: Device) -> str | None:
+    return None if listed_name(FAMILY, config) in problem.candidates else "configs: it is not among this call's"

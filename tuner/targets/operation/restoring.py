@@ -1,0 +1,87 @@
+"""From a stored key back to an operation's problem."""
+
+import inspect
+import typing
+from dataclasses import fields, is_dataclass, replace
+from types import UnionType
+from typing import Any
+
+import torch
+
+from tuner.core.problem import Problem, key_text, problem_from_key
+from tuner.core.tensors import TensorSpec
+from tuner.errors import ArgumentError
+from tuner.targets.operation.functions import function_of
+
+_MOST_DIMS = 64
+
+
+def problem_of(kind: type[Problem], key: str) -> Problem:
+    """It checks nothing, and may raise anything."""
+    return _with_functions(problem_from_key(kind, key))
+
+
+def _with_functions(problem: Problem) -> Problem:
+    values = {field.name: getattr(problem, field.name) for field in fields(problem)}
+    return replace(problem, **{name: function_of(name, value) for name, value in values.items()})
+
+
+def checked_problem_of(kind: type[Problem], key: str) -> Problem:
+    """The problem with this key, which may come from anywhere."""
+    try:
+        problem = problem_from_key(kind, key)
+        _check_value("problem", kind, problem)
+        problem = _with_functions(problem)
+        # A user's `from_call` may need real tensors, or take other arguments than its fields.
+        if kind.__module__.startswith("tuner.instances."):
+            _check_call(problem)
+        hash((problem, problem.label, problem.flops, problem.min_bytes))
+    except ArgumentError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise ArgumentError(f"problem: its fields are not those of a {kind.__name__} ({cause:.200})") from None
+    return problem
+
+
+def _check_value(name: str, hint: Any, value: Any) -> None:
+    if not _fits(hint, value):
+        raise ArgumentError(f"{name}: expected {getattr(hint, '__name__', hint)}, got {value!r:.60}")
+    if is_dataclass(value):
+        hints = typing.get_type_hints(type(value))
+        for field in fields(value):
+            _check_value(field.name, hints[field.name], getattr(value, field.name))
+    if isinstance(value, TensorSpec):
+        if len(value.shape) > _MOST_DIMS or not all(0 <= n < 2**63 for n in (*value.shape, *value.strides)):
+            raise ArgumentError(f"{name}: expected up to {_MOST_DIMS} lengths and strides from 0 to 2^63 - 1")
+        if value.alignment not in (1, 2, 4, 8, 16):
+            raise ArgumentError(f"{name}: expected an alignment of 1, 2, 4, 8 or 16, got {value.alignment}")
+
+
+def _fits(hint: Any, value: Any) -> bool:
+    """True for a hint that JSON cannot be held to, such as a function's."""
+    origin, kinds = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (UnionType, typing.Union):
+        return any(_fits(kind, value) for kind in kinds)
+    if origin is tuple and isinstance(value, tuple):
+        kinds = kinds[:1] * len(value) if kinds[-1:] == (...,) else kinds
+        return len(kinds) == len(value) and all(map(_fits, kinds, value))
+    if hint in (bool, int, str, type(None), torch.dtype) or is_dataclass(hint):
+        return type(value) is hint
+    return type(value) in (int, float) if hint is float else origin is not tuple
+
+
+def _check_call(problem: Problem) -> None:
+    """Make the call again, on tensors with no memory. It must give the same fields."""
+    names = [name for name in inspect.signature(problem.from_call).parameters if hasattr(problem, name)]
+    values = {name: getattr(problem, name) for name in names}
+    specs = {name: spec for name, spec in values.items() if isinstance(spec, TensorSpec)}
+    outlines = {
+        name: torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+        for name, spec in specs.items()
+    }
+    called = problem.from_call(**(values | outlines))
+    for name, value in values.items():
+        wanted = replace(getattr(called, name), alignment=value.alignment) if name in specs else getattr(called, name)
+        if key_text(replace(problem, **{name: wanted})) != key_text(problem):
+            raise ArgumentError(f"{name}: no call gives {value!r:.120} here, and the nearest gives {wanted!r:.120}")

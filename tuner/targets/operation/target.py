@@ -1,0 +1,132 @@
+"""An operation as a target: its families and torch's, with drawn inputs and a reference."""
+
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from tuner.compat import aliases
+from tuner.core.case import Checks
+from tuner.core.code import code_digest, device_code, digest
+from tuner.core.device import Device
+from tuner.core.family import Config, Family, Instance, Rule
+from tuner.core.fingerprint import Fingerprint, named_files
+from tuner.core.operation import Operation, as_tuple
+from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
+from tuner.core.problem import Problem
+from tuner.core.target import TORCH, Target
+from tuner.runtime.arguments import map_leaves
+from tuner.runtime.executable import nonempty_launches, plan_specs
+from tuner.runtime.triton_api import parameters_of
+from tuner.targets.operation.restoring import problem_of
+
+_CLOCK = "graph replay"  # another way of timing must have another name, which makes the stored times stale
+
+
+class OperationTarget(Target):
+    miss_policy = "predict"
+    draws_inputs = True
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation.name, getattr(operation.problem.from_call, "__code__", None))
+        self.operation = operation
+        self.families = {family.name: family for family in (*operation.families, _torch_family(operation))}
+        self.checks = Checks(
+            reference=operation.reference,
+            tolerance=operation.tolerance,
+            eager_rounds=operation.eager_rounds,
+            arithmetic=operation.arithmetic,
+        )
+
+    def restore(self, key: str) -> Problem | None:
+        with suppress(Exception):  # a problem's class may have changed in any way since, and a key may be anyone's
+            problem = problem_of(self.operation.problem, key)
+            if key == self.key(problem) or key == self.released_key(problem):
+                return problem
+        return None
+
+    def rules(self, family: str) -> tuple[Rule, ...]:
+        own = self.families[family].rules
+        return tuple(own) if family == TORCH.family else (Rule(name="triton", check=_triton_runs), *own)
+
+    @property
+    def definition(self) -> Hashable:
+        return self.operation
+
+    def fingerprint(self, problem: Problem, instance: Instance, device: Device) -> Fingerprint:
+        """The host code that made the plan is no part of it, so that code can be rewritten at will."""
+        checks, plan = self._checks_digest, self.try_plan(problem, instance, device)
+        if isinstance(plan, Plan):
+            with suppress(Exception):  # a malformed plan fails in its trial, as one that raises does
+                return _plan_fingerprint(problem, plan, checks, device)
+        # With no binary, the host code is all that a verdict rests on.
+        source = plan.function if isinstance(plan, TorchPlan) else self.families[instance.family].plan
+        checks = digest(checks + code_digest(source, members_of=self.operation.problem))
+        return Fingerprint(code="", checks=checks, launches=digest(instance.name), device=device)
+
+    @cached_property
+    def _checks_digest(self) -> str:
+        checks, kind = self.checks, self.operation.problem
+        parts = checks.reference, checks.tolerance, checks.eager_rounds, kind.fill_random, kind.exact_fills, _CLOCK
+        return code_digest(*parts, members_of=kind)
+
+    @cached_property
+    def released_fingerprints(self) -> Collection[str]:
+        return aliases.operation_fingerprints(self.operation)
+
+    def released_key(self, problem: Problem) -> str:
+        return aliases.problem_key(problem)
+
+
+def _plan_fingerprint(problem: Problem, plan: Plan, checks: str, device: Device) -> Fingerprint:
+    places = {name: at for at, name in enumerate(plan_specs(problem, plan))}
+
+    def described(launch: Launch) -> Any:
+        args = map_leaves(
+            launch.args, lambda _, leaf: {"tensor": places[leaf.name]} if isinstance(leaf, Buffer) else leaf
+        )
+        options = sorted({**launch.options, **named_files(launch.options)}.items())
+        return launch.grid, [args.get(name) for name in parameters_of(launch.kernel.fn)], options
+
+    launches = nonempty_launches(plan)
+    written = [(spec.shape, spec.strides, spec.dtype) for spec in (*problem.outputs.values(), *plan.workspace.values())]
+    return Fingerprint(
+        code=digest(" ".join(device_code(launch.kernel).digest for launch in launches)),
+        checks=checks,
+        launches=code_digest(list(map(described, launches)), written),
+        device=device,
+    )
+
+
+def _triton_runs(problem: Problem, config: Config, device: Device) -> str | None:
+    if device.backend == "cpu":
+        return "instance: a Triton instance needs tensors on a GPU, or TRITON_INTERPRET=1"
+    return None
+
+
+def _torch_family(operation: Operation) -> Family:
+    def competes(problem: Problem, config: Config, device: Device) -> str | None:
+        if device.backend == "interpreter":
+            return "instance: torch does not compete on Triton's interpreter"
+        if device.is_gpu and operation.eager is None:
+            return f"instance: {operation.name} has no torch implementation"
+        return None
+
+    plan = TorchPlan(operation.eager or partial(_cast_reference, operation.reference))
+    return Family(
+        name=TORCH.family,
+        parameters={},
+        rules=[Rule(name="competes", check=competes), *operation.eager_rules],
+        default=lambda problem, device: {},
+        plan=lambda problem, config, device: plan,
+    )
+
+
+def _cast_reference(reference: Callable[..., Any], problem: Problem, **tensors: torch.Tensor) -> list[torch.Tensor]:
+    results = as_tuple(reference(problem, **{name: tensors[name] for name in problem.inputs}))
+    return [
+        tensors[name].copy_(result) if name in tensors else result.to(spec.dtype)
+        for result, (name, spec) in zip(results, problem.outputs.items(), strict=True)
+    ]

@@ -1,0 +1,132 @@
+"""The caller's end of one GPU's timing worker. A worker that a candidate may have damaged is replaced."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from tuner.core.case import Case, Checks
+from tuner.core.device import Device
+from tuner.core.plan import Plan, TorchPlan
+from tuner.errors import NotEnoughMemory, TuningError
+from tuner.measure.consensus import Consensus
+from tuner.measure.runner import TrialRunner
+from tuner.workers import jobs
+from tuner.workers.worker import Failure, InProcessWorker, Result, Worker, once_more_if_killed
+
+_SET_UP_SECONDS = 600.0
+_THREAD = "tuner-time"
+
+AnyPlan = Plan | TorchPlan
+
+
+def in_timing_thread() -> bool:
+    """Whether a reference or a hook is calling, for a case that is tuned in this process."""
+    return threading.current_thread().name.startswith(_THREAD)
+
+
+class TimingWorker:
+    """Every method returns at once, with a future. Those that take a plan are `TrialRunner`'s."""
+
+    def __init__(
+        self, device: Device, location: torch.device, start_worker: Callable[[bool], Worker | InProcessWorker]
+    ) -> None:
+        self.device, self.thread = device, ThreadPoolExecutor(1, _THREAD)
+        self._location, self._start_worker = location if device.is_gpu else torch.device("cpu"), start_worker
+        # Only the thread touches these.
+        self._worker: Worker | InProcessWorker | None = None
+        self._case: tuple[Case, Checks] | None = None
+        self._consensus: tuple[Sequence[AnyPlan], Consensus] | None = None
+        self._is_set_up = False
+        self.ceiling: float | None = None
+
+    def set_up(self, case: Case, checks: Checks) -> Future[None]:
+        """Make the inputs for the jobs that follow."""
+
+        def switch() -> None:
+            self._case, self._consensus, self._is_set_up = (case, checks), None, False
+            self._ready_worker()
+
+        return self.thread.submit(switch)
+
+    def clear(self) -> Future[None]:
+        """Give the case's memory back."""
+
+        def clear() -> None:
+            self._case = self._consensus = None
+            if self._worker is not None and not self._worker.stopped:
+                try:
+                    self._worker.call(_SET_UP_SECONDS, jobs.clear)
+                except Failure:
+                    self._worker.stop()
+
+        return self.thread.submit(clear)
+
+    def load(self, plan: AnyPlan) -> Future[None]:
+        """The first builds Triton's launcher, which must not count towards a candidate's timeout."""
+        return self.thread.submit(self._run, _SET_UP_SECONDS, TrialRunner.load, plan)
+
+    def verify(self, plan: AnyPlan, timeout: float) -> Future[None]:
+        return self.thread.submit(self._run, timeout, TrialRunner.verify, plan)
+
+    def find_consensus(self, sample: Sequence[AnyPlan], probed: Sequence[str], timeout: float) -> Future[Consensus]:
+        def find() -> Consensus:
+            self._consensus = None
+            self._consensus = sample, self._run(timeout, TrialRunner.find_consensus, sample, probed)
+            return self._consensus[1]
+
+        return self.thread.submit(find)
+
+    def trial(self, plan: AnyPlan, timeout: float) -> Future[tuple[float, bool]]:
+        return self.thread.submit(self._run, timeout, TrialRunner.trial, plan)
+
+    def look_for_races(self, plan: AnyPlan, timeout: float) -> Future[None]:
+        return self.thread.submit(self._run, timeout, TrialRunner.look_for_races, plan)
+
+    def final(self, plans: Sequence[AnyPlan], timeout: float) -> Future[list[list[float]]]:
+        return self.thread.submit(self._run, timeout, TrialRunner.final, plans)
+
+    def _run(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return once_more_if_killed(lambda: self._ready_worker().call(timeout, jobs.on_runner, method, *arguments))
+        except Failure as failure:
+            # A candidate that ran and failed may have damaged the context, the inputs or the references.
+            if not failure.harmless:
+                self._stop()
+            self._refuse_lack_of_memory(failure)
+            raise
+
+    def _ready_worker(self) -> Worker | InProcessWorker:
+        assert self._case is not None
+        try:
+            return once_more_if_killed(self._set_up_worker)
+        except Failure as failure:
+            self._stop()
+            self._refuse_lack_of_memory(failure)
+            label = self._case[0].problem.label
+            raise TuningError(f"{label}: its inputs and reference could not be made: {failure.reason}") from None
+
+    def _set_up_worker(self) -> Worker | InProcessWorker:
+        assert self._case is not None
+        if self._worker is None or self._worker.stopped:
+            self._worker, self._is_set_up = self._start_worker(not self.device.is_gpu), False
+            self._worker.call(_SET_UP_SECONDS, jobs.attach, self._location)
+        if not self._is_set_up:
+            self.ceiling = self._worker.call(_SET_UP_SECONDS, jobs.set_up, *self._case, self.device)
+            if self._consensus:
+                self._worker.call(_SET_UP_SECONDS, jobs.on_runner, TrialRunner.expect, *self._consensus)
+            self._is_set_up = True
+        return self._worker
+
+    def _refuse_lack_of_memory(self, failure: Failure) -> None:
+        """A config allocates nothing, so with a call's copies it is the copies that do not fit."""
+        if self._case and self._case[0].snapshot and "out of memory" in failure.reason:
+            raise NotEnoughMemory(
+                f"{self._case[0].problem.label}: the worker ran out of memory ({failure.reason[:120]})"
+            )
+
+    def _stop(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()
