@@ -6,6 +6,7 @@ Each tuning runs in a new process, with an empty database and an empty Triton ca
 import argparse
 import contextlib
 import csv
+import dataclasses
 import functools
 import json
 import multiprocessing
@@ -81,9 +82,12 @@ def started(decorator):
 def compile_one(at, device):
     """All five shapes share this binary."""
     a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    call = example.matmul_kernel._kernel.call((1,), (a, a, a, 4096, 4096, 4096, 4096, 1, 4096, 1), {})
+    target, config = example.matmul_kernel._target, example.CONFIGS[at]
+    arguments = target.arguments((1,), (a, a, a, 4096, 4096, 4096, 4096, 1, 4096, 1), {})
+    problem = target.problem(arguments, [config])
+    problem = dataclasses.replace(problem, launches=dict.fromkeys(problem.candidates, arguments.launch(config)))
     with contextlib.suppress(*UNFIT):
-        [launch] = call.plan(example.CONFIGS[at]).launches
+        [launch] = target.plan(problem, target.default(problem, device), device).launches
         Binary(launch, dict.fromkeys("abc", tuner.TensorSpec.of(a)), device).compile()
 
 

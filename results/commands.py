@@ -20,11 +20,11 @@ from pathlib import Path
 from sqlalchemy import create_engine, insert
 
 from tuner.core.space import ValidInstances
+from tuner.history.history import case_key
 from tuner.registry import target_named
 from tuner.runtime.devices import default_location, tuning_device
 from tuner.storage import schema
 from tuner.storage.database import Database
-from tuner.tuning.entries import describe
 from tuner.workloads.flags import problem_from_texts
 
 PROBLEMS, TRIALS = 1000, 100
@@ -39,7 +39,7 @@ SHAPES = {
 
 
 def fill(path: Path) -> None:
-    chance, subjects, trials, winners = random.Random(0), [], [], []
+    chance, keys, trials, winners = random.Random(0), [], [], []
     for name, flags in SHAPES.items():
         target = target_named(name)
         own = [
@@ -48,11 +48,12 @@ def fill(path: Path) -> None:
         ]
         valid = [each for each in chance.sample(ValidInstances(target, own[-1], DEVICE), 1000) if each.config]
         for problem in own:
-            subjects.append(describe(target, problem, DEVICE))
+            keys.append(case_key(target, problem, DEVICE))
             floor, timed = problem.min_bytes / 3e6, []
             for at, instance in enumerate(chance.sample(valid, TRIALS)):
-                row = {"problem_id": len(subjects), "instance": instance.name}
-                row |= {"fingerprint": target.fingerprints[instance.family], "time_us": None, "reason": None}
+                row = {"problem_id": len(keys), "instance": instance.name}
+                fingerprint = str(target.fingerprint(problem, instance, DEVICE))
+                row |= {"fingerprint": fingerprint, "time_us": None, "reason": None}
                 if at % 10 == 9:
                     row |= {"status": "compile_error", "reason": "".join(chance.choices(string.ascii_letters, k=400))}
                 else:
@@ -63,7 +64,7 @@ def fill(path: Path) -> None:
             winners.append(best | times | {"ceiling_bytes_per_s": 3e12})
     Database(str(path)).begin([])
     with create_engine(f"sqlite:///{path}").begin() as connection:
-        connection.execute(insert(schema.problems), list(map(asdict, subjects)))
+        connection.execute(insert(schema.problems), list(map(asdict, keys)))
         connection.execute(insert(schema.trials), trials)
         connection.execute(insert(schema.winners), winners)
 

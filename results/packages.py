@@ -121,9 +121,9 @@ def compare(package, folder):
         pairs = zip(*map(torch.load, files), strict=True)
         error = max(float((own.double() - other).norm() / other.double().norm()) for own, other in pairs)
         database = Database(f"{folder}/{name}.db")
-        for subject, winner in reversed(database.winners()):
-            trials = database.history(subject, [winner.fingerprint]).trials
-            kernel, tried = re.sub(r".*\.", "", subject.operation), sum(each.stage == "search" for each in trials)
+        for key, _ in reversed(database.winners()):
+            trials = database.find(key)[0].trials
+            kernel, tried = re.sub(r".*\.", "", key.operation), sum(each.stage == "search" for each in trials)
             yield (
                 package,
                 version(package),

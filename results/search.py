@@ -25,44 +25,36 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from finals import DEVICE, LOCATION, final_times, tune_here
 
-from tuner import Instance, Rule
-from tuner.core.operation import Target
-from tuner.core.problem import problem_key
+from tuner import Rule
 from tuner.core.space import Space
 from tuner.csv_files import csv_rows
-from tuner.dispatch.selection import Selector
+from tuner.dispatch.selection import select
 from tuner.errors import TuningError
 from tuner.history.evidence import FORMAT
-from tuner.history.fitting import refit
+from tuner.history.shipped import SWITCH
 from tuner.history.similarity import describe_problem
-from tuner.runtime.devices import default_location, toolchain, tuning_device
+from tuner.runtime.devices import toolchain
 from tuner.search.pool import Pool
 from tuner.search.rounds import Search
 from tuner.storage.database import Database
-from tuner.tuning.options import Options
+from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.result import Tuned
-from tuner.tuning.run import tune
 from tuner.tuning.task import Request
-from tuner.history.shipped import SWITCH
-from tuner.workers.compilers import Compilers
-from tuner.workers.crew import Crew
-from tuner.workers.helper import helper
-from tuner.workers.roster import Roster
+from tuner.workers.executor import local_executor
 from tuner.workloads.flags import problem_from_texts
 from tuner.workloads.reading import read_workload
 
 HERE = Path(__file__).parent
 COLUMNS = ("part", "operation", "problem", "measure", "value", "instance", "device", "toolchain")
 SHAPES = 3  # of each operation, for cold and exhaustive
-LOCATION = default_location()
-DEVICE = tuning_device(LOCATION)
 
 Row = tuple[str, str, float] | tuple[str, str, float, str]  # a problem's label, a measure, its value, an instance
 
 
 def requests_of(path: Path, name: str) -> list[Request]:
-    return [request for request in read_workload(path) if request.target.operation.name == name]
+    return [request for request in read_workload(path) if request.target.name == name]
 
 
 def new_database(arguments: argparse.Namespace, name: str, kind: str, copy_of: str | None = None) -> Path:
@@ -74,26 +66,10 @@ def new_database(arguments: argparse.Namespace, name: str, kind: str, copy_of: s
 
 
 def tuned(requests: Sequence[Request], database: Path, **options: object) -> list[Tuned]:
-    outcomes = tune(requests, [LOCATION], Database(str(database)), Options(seed=0, **options), quiet=True)
+    outcomes = tune_here(requests, Database(str(database)), **options)
     if errors := [each for each in outcomes if isinstance(each, TuningError)]:
         raise errors[0]
     return outcomes
-
-
-def race(entries: Sequence[tuple[Request, Sequence[Instance]]]) -> Iterator[list[float]]:
-    """For each problem, its instances' times in one final. An instance that is named twice is timed once."""
-    with closing(Roster()) as roster:
-        crew = Crew(DEVICE, LOCATION, roster, Compilers(roster, len(os.sched_getaffinity(0))))
-        plans = [{each: r.target.plan(r.problem, each, DEVICE) for each in instances} for r, instances in entries]
-        pairs = [(r.problem, plan) for (r, _), own in zip(entries, plans, strict=True) for plan in own.values()]
-        for binary in [binary for pair in pairs for binary in crew.compilers.compile(*pair, DEVICE)]:
-            binary.result()
-        for (request, instances), own in zip(entries, plans, strict=True):
-            crew.prepare(request.target.operation, request.problem)
-            for plan in own.values():
-                crew.trial(plan, 60).result()  # verifies it, and loads its binaries before they are captured
-            samples = dict(zip(own, crew.final(list(own.values()), 120).result(), strict=True))
-            yield [statistics.median(samples[each]) for each in instances]
 
 
 def space(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -102,13 +78,13 @@ def space(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     parameters = {letter: tuple(2**n for n in range(10)) for letter in "abcdef"}
     rule = Rule(name="all", check=lambda problem, config, device: None if sum(config.values()) % 7 else "a: refused")
     worst = replace(request.target.operation.families[0], parameters=parameters, rules=[rule], preferences=())
-    cases = {request.problem.label: request.target}
+    cases = {request.case.problem.label: request.target}
     if name == "reduce":  # any one operation will do to hold it
-        cases["one rule over a million"] = Target(replace(request.target.operation, families=[worst]))
+        cases["one rule over a million"] = OperationTarget(replace(request.target.operation, families=[worst]))
     for label, target in cases.items():
         start, pools, combinations = time.perf_counter(), [], 0
         for family in target.operation.families:
-            valid = Space(target, family.name, request.problem, DEVICE)
+            valid = Space(target, family.name, request.case.problem, DEVICE)
             valid.narrow()
             combinations += valid.combinations
             if valid.size:
@@ -139,7 +115,7 @@ def exhaustive(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     """It goes on from the trials of `cold`, so only the rest are run. The two winners then meet in a final."""
     requests = requests_of(arguments.shapes, name)[:SHAPES]
     database = Database(str(arguments.folder / f"{name}.cold.db"))
-    ours = [Selector(each.target).select(each.problem, DEVICE, database) for each in requests]
+    ours = [select(each.target, each.case.problem, DEVICE, database) for each in requests]
     if any(each.source != "tuned" for each in ours):
         raise SystemExit(f"{name}: run the part `cold` first")
     best = tuned(requests, new_database(arguments, name, "exhaustive", "cold"), sampler="exhaustive")
@@ -147,10 +123,10 @@ def exhaustive(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     for request, own, each in zip(requests, ours, best, strict=True):
         # Not its stored winner, which would stay ours unless another led by more than the noise.
         final = {trial.instance: trial.time_us or math.inf for trial in each.trials if trial.stage == "final"}
-        entries.append((request, (own.instance, request.target.resolve(min(final, key=final.__getitem__)))))
-    for (found, optimum), (request, (_, fastest)), each in zip(race(entries), entries, best, strict=True):
-        yield request.problem.label, "trials", each.summary()["trials"], fastest.name
-        yield request.problem.label, "share", optimum / found
+        entries.append((request, (own.instance.name, min(final, key=final.__getitem__))))
+    for (found, optimum), (request, (_, fastest)), each in zip(final_times(entries), entries, best, strict=True):
+        yield request.case.problem.label, "trials", each.summary()["trials"], fastest
+        yield request.case.problem.label, "share", optimum / found
 
 
 def predict(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -159,18 +135,18 @@ def predict(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
     held_out, path = requests[2::3], new_database(arguments, name, "trained")
     training = [each for each in requests if each not in held_out]
     for request, each in zip(training, tuned(training, path), strict=True):
-        yield request.problem.label, "tune_s", each.seconds, each.instance.name
+        yield request.case.problem.label, "tune_s", each.seconds, each.instance.name
     target = requests[0].target
-    guesses = [Selector(target).select(each.problem, DEVICE, Database(str(path))) for each in held_out]
+    guesses = [select(target, each.case.problem, DEVICE, Database(str(path))) for each in held_out]
     winners = tuned(held_out, new_database(arguments, name, "held_out", "trained"))
     entries = [
-        (request, (winner.instance, guess.instance, target.default(request.problem, DEVICE)))
+        (request, (winner.instance.name, guess.instance.name, target.default(request.case.problem, DEVICE).name))
         for request, winner, guess in zip(held_out, winners, guesses, strict=True)
     ]
-    for (best, predicted, default), request, guess in zip(race(entries), held_out, guesses, strict=True):
-        yield request.problem.label, "predicted", guess.source == "predicted"
-        yield request.problem.label, "share", best / predicted, guess.instance.name
-        yield request.problem.label, "default_share", best / default
+    for (best, predicted, default), request, guess in zip(final_times(entries), held_out, guesses, strict=True):
+        yield request.case.problem.label, "predicted", guess.source == "predicted"
+        yield request.case.problem.label, "share", best / predicted, guess.instance.name
+        yield request.case.problem.label, "default_share", best / default
 
 
 def misses(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -189,7 +165,7 @@ def misses(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
 def pad(path: Path, requests: Sequence[Request], count: int) -> None:
     """Store `count` problems in all: the tuned ones again, with up to twice the rows, and their finals as trials."""
     target, choose = requests[0].target, random.Random(0)
-    by_key = {problem_key(each.problem): each.problem for each in requests}
+    by_key = {target.key(each.case.problem): each.case.problem for each in requests}
     families = {key: target.default(problem, DEVICE).family for key, problem in by_key.items()}
     with closing(sqlite3.connect(path)) as connection, connection:
         originals = connection.execute("select id, problem from problems").fetchall()
@@ -199,15 +175,14 @@ def pad(path: Path, requests: Sequence[Request], count: int) -> None:
             (rows, columns), dims = by_key[like].x.shape, str(by_key[like].dims[0])
             shape = f"{choose.randint(rows // 2 + 1, 2 * rows)}x{columns}"
             problem = problem_from_texts(target, {"shape": shape, "dims": dims, "dtype": "bf16"})
-            if (key := problem_key(problem)) not in keys:
+            if (key := target.key(problem)) not in keys:
                 keys.add(key)
                 row = copy_rows(connection, "problems", f"id = {source}", id=None, problem=key, label=problem.label)
-                features = json.dumps(describe_problem(problem, families[like]))
+                features = json.dumps(describe_problem(target, problem, families[like]))
                 own = f"problem_id = {source}"
                 copy_rows(connection, "winners", own, problem_id=row)
                 copy_rows(connection, "trials", f"{own} and stage = 'final'", id=None, problem_id=row)
                 copy_rows(connection, "evidence", own, problem_id=row, revision=row, features=features, format=FORMAT)
-    refit(Database(str(path)), target, DEVICE)
 
 
 def copy_rows(connection: sqlite3.Connection, table: str, where: str, **changes: object) -> int | None:
@@ -244,14 +219,14 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     if arguments.parts != ["cold"]:
-        helper(interpret=not DEVICE.is_gpu)
+        local_executor.start(LOCATION)
     with (arguments.folder / "search.csv").open("a", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         if not file.tell():
             writer.writerow(COLUMNS)
         for part in (part for part in PARTS if part in arguments.parts):
             shapes = arguments.shapes if part in ("space", "cold", "exhaustive") else arguments.prediction_shapes
-            for name in dict.fromkeys(request.target.operation.name for request in read_workload(shapes)):
+            for name in dict.fromkeys(request.target.name for request in read_workload(shapes)):
                 if name in (arguments.only or [name]):
                     # An operation's parts share a compile cache, which `cold` empties.
                     os.environ["TRITON_CACHE_DIR"] = f"{tempfile.gettempdir()}/tuner-search-{os.getuid()}/{name}"

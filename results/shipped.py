@@ -20,22 +20,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.dispatch.selection import Selector
+from finals import DEVICE, LOCATION, final_times, tune_here
+
+from tuner.dispatch.selection import select
 from tuner.errors import TuningError
-from tuner.registry import targets
-from tuner.runtime.devices import default_location, toolchain, tuning_device
-from tuner.storage.database import Database
-from tuner.storage.table import Table, read_table
-from tuner.tuning.entries import describe
-from tuner.history.inspection import Inspector
-from tuner.tuning.learning import learn
-from tuner.tuning.options import TIMEOUT_SECONDS, Options
-from tuner.tuning.rematch import Rematch, hold_rematches
-from tuner.tuning.run import tune
-from tuner.tuning.task import Request
+from tuner.history.history import History
 from tuner.history.shipped import SWITCH, serves
 from tuner.history.tables import export_table
-from tuner.workers.helper import helper
+from tuner.registry import inspector
+from tuner.runtime.devices import toolchain
+from tuner.storage.database import Database
+from tuner.storage.table import read_table
+from tuner.tuning.task import Request
+from tuner.workers.executor import local_executor
 from tuner.workloads.reading import read_workload
 
 WORKLOADS = Path(__file__).parent / "workloads"
@@ -45,8 +42,6 @@ COLUMNS = (
 )
 EXPORT_EVERY = 60  # seconds
 STARTED = time.monotonic()
-LOCATION = default_location()
-DEVICE = tuning_device(LOCATION)
 
 
 def say(text: str) -> None:
@@ -59,7 +54,7 @@ def by_operation(arguments: argparse.Namespace) -> dict[str, list[Request]]:
     requests: dict[str, dict[object, Request]] = {}
     for path in (*arguments.workloads, own):
         for each in read_workload(path):
-            requests.setdefault(each.target.operation.name, {}).setdefault(each.problem, each)
+            requests.setdefault(each.target.name, {}).setdefault(each.case.problem, each)
     return {name: list(own.values()) for name, own in requests.items()}
 
 
@@ -67,25 +62,24 @@ def database_in(scratch: Path, name: str) -> Database:
     return Database(str(scratch / f"{name}.db"))
 
 
-def is_tuned(request: Request, database: Database) -> bool:
-    subject, current = describe(request.target, request.problem, DEVICE), request.target.fingerprints.values()
-    return any(
-        each.toolchain == subject.toolchain and won.fingerprint in current for each, won in database.winners(subject)
-    )
+def winner_of(request: Request, database: Database) -> str | None:
+    """The name of its winner under the present source and toolchain."""
+    winners = History(request.target, request.case.problem, DEVICE, database).winners
+    return next((each.instance.name for each in winners if not each.stale), None)
 
 
 def tune_one(arguments: argparse.Namespace) -> None:
     """One operation's problems, in a process that `tune_each` has started."""
-    helper(interpret=not DEVICE.is_gpu)
+    local_executor.start(LOCATION)
     name, scratch = arguments.child
     database = database_in(Path(scratch), name)
-    requests, options = by_operation(arguments)[name], Options(seed=0, trials=arguments.trials)
-    while requests := [each for each in requests if not is_tuned(each, database)]:
+    requests = by_operation(arguments)[name]
+    while requests := [each for each in requests if not winner_of(each, database)]:
         try:
-            outcomes = tune(requests, [LOCATION], database, options, quiet=True)
+            outcomes = tune_here(requests, database, trials=arguments.trials)
         except Exception:  # a problem that breaks the run must not cost those after it
             traceback.print_exc()
-            requests = [each for each in requests if not is_tuned(each, database)][1:]
+            requests = [each for each in requests if not winner_of(each, database)][1:]
             continue
         for outcome in outcomes:
             if isinstance(outcome, TuningError):
@@ -94,7 +88,7 @@ def tune_one(arguments: argparse.Namespace) -> None:
 
 
 def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callable[[str], None]) -> None:
-    """A process for each operation, so that one has the GPU while others compile or think. They take turns by its lock.
+    """A process for each operation, so that one has the GPU while others compile or search. They take turns by its lock.
 
     `save` is called from time to time, and when a process has ended or been stopped.
     """
@@ -124,21 +118,20 @@ def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callabl
 
 def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
     os.environ[SWITCH] = ""
-    requests, inspector = by_operation(arguments), Inspector(targets())
+    requests, known = by_operation(arguments), inspector(local_executor)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in requests:
         if (path := arguments.folder / f"{name}.json").exists():
-            current = [each for each in read_table(path).entries if not inspector.staleness(each.subject, each.winner)]
-            database_in(scratch, name).merge(Table(current, {}), {})
+            current = [each for each in read_table(path) if not known.staleness(each.key, each.winner)]
+            database_in(scratch, name).merge(current)
 
     def save(name: str) -> None:
         database, path = database_in(scratch, name), arguments.folder / f"{name}.json"
         try:
-            learn(database, requests[name][0].target, DEVICE)
-            table, left_out = export_table(database, path, inspector)
+            entries, left_out = export_table(database, path, known)
         except Exception as error:  # the other operations go on
             return say(f"{name} is not saved: {error!r}")
-        say(f"{name}: {len(table.entries)} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
+        say(f"{name}: {len(entries)} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
         for sentence in left_out:
             say(sentence)
 
@@ -150,34 +143,32 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     os.environ[SWITCH] = str(arguments.folder.absolute().parent)
     requests, picks = by_operation(arguments), {}
     for own in requests.values():
-        selector, empty = Selector(own[0].target), database_in(scratch, "empty")
+        empty = database_in(scratch, "empty")
         for request in own:
             start = time.perf_counter()
-            picks[request] = selector.select(request.problem, DEVICE, empty), 1e3 * (time.perf_counter() - start)
+            pick = select(request.target, request.case.problem, DEVICE, empty)
+            picks[request] = pick, 1e3 * (time.perf_counter() - start)
     if all(pick.source == "default" for pick, _ in picks.values()):
         raise SystemExit(f"the tables in {arguments.folder} predict nothing")
-    helper(interpret=not DEVICE.is_gpu)
+    local_executor.start(LOCATION)
     tune_each(list(requests), scratch, arguments.seconds or 95, lambda name: None)
-    rematches = {}
+    entries = []
     for request, (pick, _) in picks.items():
-        database = database_in(scratch, request.target.operation.name)
-        winners = database.winners(describe(request.target, request.problem, DEVICE))
-        if pick.source == "shipped" or not winners:
-            say(f"{request.problem.label} is left out: it {'is in the table' if winners else 'was not tuned'}")
+        winner = winner_of(request, database_in(scratch, request.target.name))
+        if pick.source == "shipped" or not winner:
+            say(f"{request.case.problem.label} is left out: it {'is in the table' if winner else 'was not tuned'}")
         else:
-            winner = winners[0][1]
-            rematches[request] = Rematch(request.target, request.problem, winner, {pick.instance.name: winner.time_us})
+            entries.append(
+                (request, (pick.instance.name, winner, request.target.default(request.case.problem, DEVICE).name))
+            )
     shares: dict[str, list[float]] = {}
     with arguments.out.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(COLUMNS)
-        results = hold_rematches(list(rematches.values()), DEVICE, LOCATION, TIMEOUT_SECONDS)
-        for result, (request, rematch) in zip(results, rematches.items(), strict=True):
-            (pick, select_ms), name, label = picks[request], result.subject.operation, request.problem.label
-            names = pick.instance.name, rematch.holder.instance, request.target.default(request.problem, DEVICE).name
-            picked, tuned, default = map(result.times.get, names)
+        for (picked, tuned, default), (request, names) in zip(final_times(entries), entries, strict=True):
+            (pick, select_ms), name, label = picks[request], request.target.name, request.case.problem.label
             if not (picked and tuned and default):
-                say(f"{label} is left out: {[each for each in result.trials if each.reason] or result.error}")
+                say(f"{label} is left out: one of {names} has failed")
                 continue
             figures = (round(each, 4) for each in (tuned / picked, tuned / default, picked, tuned, default, select_ms))
             writer.writerow([name, label, pick.source, *figures, *names[:2], DEVICE.name, toolchain(DEVICE)])

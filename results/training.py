@@ -126,7 +126,7 @@ def compare(theirs: Trainer, ours: Trainer) -> dict[str, Any]:
     }
 
 
-def race(trainers: dict[str, Trainer], rounds: int) -> dict[str, Any]:
+def time_steps(trainers: dict[str, Trainer], rounds: int) -> dict[str, Any]:
     samples: dict[str, list[tuple[float, float]]] = {side: [] for side in trainers}
     for turn in range(rounds + 1):
         for side in sorted(trainers, reverse=bool(turn % 2)):
@@ -174,7 +174,7 @@ def main() -> int:
                 side: Trainer(each, loss, precision, device) for side, each in models.items()
             }
             about = {"model": name, "precision": precision, "device": hardware, "torch": torch.__version__}
-            rows.append(about | compare(*trainers.values()) | race(trainers, 2 if arguments.tiny else ROUNDS))
+            rows.append(about | compare(*trainers.values()) | time_steps(trainers, 2 if arguments.tiny else ROUNDS))
             with arguments.out.open("w", newline="") as file:
                 writer = csv.DictWriter(file, rows[0], lineterminator="\n")
                 writer.writeheader()

@@ -77,7 +77,7 @@ def plan(problem, config, device):
 
 
 def dispatcher(*faults, efforts=(1,)):
-    """The first fault is the default. `effort` multiplies the time that the sound kernel wastes."""
+    """The first fault is the default. `effort` multiplies the time that the correct kernel wastes."""
     family = tuner.Family(
         name="planted",
         parameters={"fault": faults, "effort": efforts},

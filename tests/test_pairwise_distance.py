@@ -140,7 +140,7 @@ def test_a_wrong_argument_is_named(name, arguments):
     "shape", [(1024, 1024, 32), (1024, 32, 1024), (32, 1024, 1024), (1024, 1024, 1024), (1021, 1021, 1021)], ids=str
 )
 def test_cuvs_shapes(shape, column_major):
-    """scipy judges the float64 reference on some rows, and that judges every distance."""
+    """scipy checks the float64 reference on some rows, and that checks every distance."""
     m, n, k = shape
     a, b = (randn(k, rows).T if column_major else randn(rows, k) for rows in (m, n))
     for metric in METRICS:

@@ -45,7 +45,7 @@ def test_budgets_count_stored_trials_and_a_faster_instance_takes_over(db, capsys
     assert more.summary()["speedup_over_default"] > 2
     assert function.select(*arguments).instance == more.instance
 
-    # A forced search that has room for the default alone still has to beat the stored winner.
+    # A forced search that may try the default alone still has to beat the stored winner.
     forced = function.tune(*arguments, trials=1, force=True, quiet=True)
     assert (forced.new_trials, forced.instance) == (1, more.instance)
     assert sqlite3.connect(db).execute("select count(*) from trials where stage = 'search'").fetchone() == (4,)

@@ -206,7 +206,7 @@ def arithmetic(problem: ConvProblem) -> tuple[str, int]:
 
 
 def reference(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
-    """One tap and a few images at a time. It shares nothing with cuDNN, which it has to judge too."""
+    """One tap and a few images at a time. It shares nothing with cuDNN, which is verified against it too."""
     groups, (rows, columns), (height, width) = problem.groups, problem.weight_shape[2:], dy.shape[2:]
     dw = x.new_zeros(rows, columns, groups, problem.group_out, problem.group_in, dtype=torch.float64)
     images = max(_PIECE // max(math.prod(x.shape[1:]), math.prod(dy.shape[1:]), 1), 1)

@@ -42,7 +42,7 @@ class TensorSpec:
         return _dense(cls, tuple(shape), dtype)  # type: ignore[arg-type]  # mypy doubts that a class is hashable
 
     def broadcast_to(self, shape: Sequence[int], *, name: str) -> Self:
-        """This tensor as `Tensor.expand` would see it; `name` is the argument that an error blames."""
+        """This tensor as `Tensor.expand` would see it; `name` is the argument that an error names."""
         missing = len(shape) - len(self.shape)
         if missing < 0 or any(n not in (1, full) for n, full in zip(self.shape, shape[missing:], strict=True)):
             raise ArgumentError(f"{name}: shape {self.shape} does not broadcast to {tuple(shape)}")

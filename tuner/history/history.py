@@ -1,4 +1,4 @@
-"""What a database holds of one problem on one device, judged against the code and the candidates as they are now.
+"""What a database holds of one problem on one device, checked against the code and the candidates as they are now.
 
 The winner follows from this. A final that saw a shorter list of candidates therefore cannot hide a better result.
 """

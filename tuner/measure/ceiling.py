@@ -51,7 +51,7 @@ def _least_seconds(call: Call) -> float:
 
 @functools.cache
 def _memory_rates(location: torch.device) -> tuple[float, float]:
-    """Over 2 GiB of random data, where there is room."""
+    """Over 2 GiB of random data, if that much is free."""
     free, _ = torch.cuda.mem_get_info(location)
     programs = min(2**31, free // 4) // (4 * _READ_BLOCK)
     data = torch.empty(programs * _READ_BLOCK, dtype=torch.int32, device=location).random_()

@@ -64,7 +64,7 @@ class _SqliteFile(Connector):
         self._engine = create_engine("sqlite://", creator=self._open, poolclass=NullPool)
 
     def _open(self) -> sqlite3.Connection:
-        # "rw" never creates the file and settles for reading a protected one. Unlike "ro", it can
+        # "rw" never creates the file and opens a protected one for reading. Unlike "ro", it can
         # roll back what a killed writer left half done.
         return sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=BUSY_SECONDS, isolation_level=None)
 

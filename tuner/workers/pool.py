@@ -1,6 +1,6 @@
 """The workers: one for each core that compiles, and one for each GPU that verifies and times.
 
-Each has a thread that waits for it, so that a run deals only in futures. They start when they are first needed.
+Each has a thread that waits for it, so that a run sees only futures. They start when they are first needed.
 """
 
 import threading
