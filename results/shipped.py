@@ -88,7 +88,7 @@ def tune_one(arguments: argparse.Namespace) -> None:
 
 
 def tune_each(names: Sequence[str], scratch: Path, seconds: float, save: Callable[[str], None]) -> None:
-    """A process for each operation, so that one has the GPU while others compile or search. They take turns by its lock.
+    """A process for each operation, so that one has the GPU while others compile or search. Its lock orders them.
 
     `save` is called from time to time, and when a process has ended or been stopped.
     """

@@ -63,7 +63,7 @@ def done(work, *arguments):
 
 
 class Simulator:
-    """An executor. `time` gives a plan's time or raises its failure, and `timed` and `binaries` record what was asked."""
+    """An executor. `time` gives a plan's time or raises its failure. `timed` and `binaries` record the requests."""
 
     isolated, closed = True, False
 

@@ -125,7 +125,7 @@ def test_it_is_the_same_on_every_python_and_in_every_release(tmp_path):
 HIDDEN = {
     "an import inside the function": "def root(x):\n    from {helpers} import helper\n    return helper(x)",
     "a module imported inside it": "def root(x):\n    import {helpers} as own\n    return own.helper(x)",
-    "a nested parameter of that name": "from {helpers} import helper\nroot = lambda x: (lambda helper: helper)(helper(x))",
+    "an inner parameter": "from {helpers} import helper\nroot = lambda x: (lambda helper: helper)(helper(x))",
     "a comprehension's variable": "from {helpers} import helper\nroot = lambda x: [helper for helper in helper(x)]",
     "a helper that wraps a library's": "from {helpers} import like_sin\nroot = lambda x: like_sin(x)",
     "a callable object": "from {helpers} import Scale\nroot = Scale(2)",

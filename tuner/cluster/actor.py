@@ -71,7 +71,7 @@ class _Relay:
 
 
 class TuningActor:
-    """Ray gives an actor no way to call the driver. So the run has a thread, whose database calls are the methods' results.
+    """A Ray actor cannot call the driver. So the run has a thread, whose database calls are the methods' results.
 
     The search waits for each answer, and so never gets ahead of what is stored.
     """

@@ -72,7 +72,7 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
 
 
 def _first_that_loads(call: Call, lookup: Lookup, *, only_measured: bool) -> Selection:
-    """No rule can tell whether a binary compiles and fits the GPU, so neither a guess nor a stale winner fails a call."""
+    """No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call."""
     name, label, reasons = call.target.name, call.problem.label, []
     for selection in lookup.measured() if only_measured else lookup.selections():
         try:

@@ -201,7 +201,7 @@ class History:
         return [(case.key, each) for case in self._cases for each in case.winners]
 
     def store_winner(self, winner: Winner | None, timed: Collection[str]) -> bool:
-        """It replaces the winners that were timed beside it or are faulty. False if another run has stored one since."""
+        """It replaces the winners that were timed beside it or are faulty. False if another run has stored one."""
         replaced = {*timed, *self.faulty}
         own = [(each, self.usable(each.instance)) for each in self._own.winners]
         beaten = [

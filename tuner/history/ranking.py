@@ -71,7 +71,7 @@ class Ranking:
                 yield Ranked(instance, math.exp(loss), outcome is None)
 
     def _losses(self) -> list[tuple[float, Outcome | None]]:
-        """For each binary the mean logarithm of its slowdowns, and its best on the nearest problem. None is the default."""
+        """For each binary its mean log slowdown, and its best on the nearest problem. None is the default."""
         if not self._near:
             return []
         total = sum(math.exp(-each.distance) for each in self._near)
@@ -114,7 +114,7 @@ class Ranking:
         return None
 
     def _values(self, instance: Instance, name: str, power: float, programs: int) -> list[Any]:
-        """A parameter's values, from the one that comes nearest to so many programs. None if it does not scale the grid."""
+        """A parameter's values, the nearest to so many programs first. None if it does not scale the grid."""
         own, values = instance.config[name], self._target.families[instance.family].parameters[name]
         if not power or not own > 0:
             return []

@@ -15,7 +15,7 @@ def is_tensor_wrapper(value: Any) -> bool:
 
 
 def map_leaves(arguments: Mapping[str, Any], change: Change) -> dict[str, Any]:
-    """The arguments with `change(name, leaf)` for each leaf. Wrappers are copied, and `x`'s items are named `x[0]`..."""
+    """The arguments with `change(name, leaf)` for each leaf. Wrappers are copied. `x`'s first item is `x[0]`."""
     return {name: _mapped(name, value, change) for name, value in arguments.items()}
 
 

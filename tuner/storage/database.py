@@ -104,7 +104,7 @@ class Database:
         return [found[each] for each in dict.fromkeys([*(row.id for row in won), *found])]
 
     def faults(self, operation: str, device: str) -> list[tuple[str, str]]:
-        """The instances that have given a wrong result or broken their process on any problem, with their fingerprints."""
+        """The instances that were wrong or broke their process on any problem, with their fingerprints."""
         query = select(trials.c.instance, trials.c.fingerprint).distinct().join_from(problems, trials)
         query = query.where(problems.c.operation == operation, problems.c.device == device)
         query = query.where(trials.c.status.in_(FAULTS), _STILL_COUNTS)

@@ -13,7 +13,7 @@ def possible_saving(calls: int, best_us: float | None, floor_us: float) -> float
 
 
 class Budget:
-    """Gives each problem, as its turn comes, a part of the time left in proportion to its weight, the possible saving."""
+    """Gives each problem, as its turn comes, a part of the time left in proportion to its possible saving."""
 
     def __init__(self, deadline: float, weights: Iterable[float], gpus: int) -> None:
         self._deadline, self._gpus = deadline, gpus

@@ -102,7 +102,7 @@ class _Run:
         self._deadline = time.monotonic() + (options.seconds or math.inf)
 
     def tune_all(self) -> None:
-        """With a time budget: time the defaults, share the time by what can be saved, and give the rest to the unfinished."""
+        """With a budget: time the defaults, share the time by possible saving, and give the rest to the unfinished."""
         shares_time = self._options.seconds and len(self.jobs) > 1
         for job in self.jobs:  # the compile workers can start on what is known to be needed
             if shares_time or job.request.recheck:
