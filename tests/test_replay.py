@@ -101,13 +101,13 @@ def test_values_come_back_as_they_were_and_text_is_no_formula(tmp_path):
     assert set(times) == {1.5}
 
 
-def test_an_exhaustive_tune_writes_a_space_whose_optimum_is_its_winner(db, tmp_path, monkeypatch, capsys, replay):
+def test_an_exhaustive_tune_writes_a_space_whose_optimum_is_its_winner(simulator, tmp_path, capsys, replay):
     def time(problem, plan, device):
         if getattr(plan, "launches", None) and plan.launches[0].options["num_warps"] == 8:
             raise Failure("resources", "planted")
         return simulated.cost(problem, plan)
 
-    simulated.Simulator(db, time)
+    simulator.time = time
     command = f"tune reduce --shape 2048x64 --dims 0 --sampler exhaustive --json --save-space {tmp_path}/saved.csv"
     assert main(command.split()) == 0
     [tuned] = json.loads(capsys.readouterr().out)

@@ -119,7 +119,7 @@ def _database(db):
 def trials(db, stage="search"):
     """Those of the current searches, of all kernels."""
     database = _database(db)
-    cases = [case for key in dict.fromkeys(key for key, _ in database.winners()) for case in database.find(key)]
+    cases = {case.key: case for key, _ in database.winners() for case in database.find(key)}.values()
     return [trial for case in cases for trial in case.trials if trial.stage == stage]
 
 

@@ -127,10 +127,11 @@ class Lookup:
         if not history.stored_winners:
             return f"{history.database.name} has no winner for this problem on {self._device.name}"
         _, winner = history.stored_winners[0]
+        if not history.usable(winner.instance):
+            return f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
         if history.is_of_other_source(winner):
             return "the stored winner is stale, since the source of its family has changed"
-        cause = "has failed since" if history.usable(winner.instance) else "is no longer a valid instance"
-        return f"the stored winner {cause}: {one_line(winner.instance)}"
+        return f"the stored winner has failed since: {one_line(winner.instance)}"
 
 
 def _measured(measured: Measured, source: str, where: str) -> Selection:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from tuner.report.frames import Stored
-from tuner.report.section import Section, geometric_mean
+from tuner.report.section import Section, counted, geometric_mean
 
 _COLUMNS = [
     *("id", "operation", "problem", "time_us", "spread_us", "speedup_over_default", "speedup_over_torch"),
@@ -17,8 +17,8 @@ _COLUMNS = [
 def gains(stored: Stored) -> Section:
     won = stored.won
     on_gpu = won[~won.interpreted.astype(bool)]
-    counted = on_gpu if len(on_gpu) else won
-    means = {"the default": counted.speedup_over_default, "torch": counted.speedup_over_torch}
+    shown = on_gpu if len(on_gpu) else won
+    means = {"the default": shown.speedup_over_default, "torch": shown.speedup_over_torch}
     ratios = [f"{mean:.2f}x as fast as {name}" for name, each in means.items() if (mean := geometric_mean(each))]
     sentences = [f"Tuning has found a winner for {len(won):,} of {counted(len(stored.problems), 'problem')}."]
     if ratios:
