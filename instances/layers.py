@@ -11,19 +11,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tuner.instances.common import FLOATS
+from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage
 
 INPUT_ALONE = (True, False, False)  # the mask of the gradients that torch's backward kernel computes
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def takes_over(x: Tensor, weight: Tensor | None) -> bool:
     """Whether a weight's gradient is wanted, and the operations take these tensors."""
     return (
         torch.is_grad_enabled()
-        and type(x) in _PLAIN
+        and type(x) in PLAIN_TENSORS
         and weight is not None
-        and type(weight) in _PLAIN
+        and type(weight) in PLAIN_TENSORS
         and weight.requires_grad
         and x.dtype in FLOATS
         and weight.dtype in FLOATS
@@ -33,6 +32,11 @@ def takes_over(x: Tensor, weight: Tensor | None) -> bool:
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def leaves_to_torch(dy: Tensor, x: Tensor) -> bool:
+    """Whether a backward pass is all torch's: it is itself differentiated, or a tensor has no storage."""
+    return torch.is_grad_enabled() or not (torch.compiler.is_dynamo_compiling() or (has_storage(dy) and has_storage(x)))
 
 
 def autocast_inputs(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any, Any]:

@@ -65,7 +65,7 @@ def done(work, *arguments):
 class Simulator:
     """An executor. `time` gives a plan's time or raises its failure. `timed` and `binaries` record the requests."""
 
-    isolated, closed = True, False
+    closed = False
 
     def __init__(self, db, time=cost, devices=(GPU,), cores=16):
         self.database, self.time, self.devices, self.cores = Database(str(db)), time, devices, cores
@@ -116,6 +116,8 @@ class Simulator:
 
 
 class _Timer:
+    isolated = True
+
     def __init__(self, simulator, device, index):
         self._simulator, self._device, self._index = simulator, device, index
         self.ceiling = CEILING if device.is_gpu else None

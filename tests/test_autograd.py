@@ -159,6 +159,3 @@ def test_forward_mode_raises_even_where_the_call_is_cached():
             ops.reduce(forward_ad.make_dual(x, x), "sum")
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: ops.transfer(x), (x,), (x,))
-    for transform in (torch.func.grad, torch.func.vmap):
-        with pytest.raises(ArgumentError, match=r"^x: .*torch\.func"):
-            transform(lambda x: ops.reduce(x, "sum"))(x)

@@ -400,6 +400,7 @@ def test_a_hook_may_refer_to_values_that_contain_themselves():
 def test_a_direct_launch_passes_what_triton_would(heuristics, monkeypatch):
     """With no GPU, a stand-in for the compiled kernel records it."""
     slow, direct = [], []
+    monkeypatch.setattr(scaled, "debug", None, raising=False)  # an interpreted kernel has none
     compiled = SimpleNamespace(run=lambda *arguments: direct.append(arguments), function=7, packed_metadata=8)
     for module in (launcher, autotuned):
         monkeypatch.setattr(module, "through_triton", lambda *arguments: slow.append(arguments) or compiled)

@@ -136,3 +136,32 @@ def test_descriptors_and_triton_ops_are_traced(monkeypatch):
 @triton.jit
 def from_descriptor(source, y, BLOCK: tl.constexpr):
     tl.store(y + tl.arange(0, 32), source.load([0]) + BLOCK)
+
+
+def test_a_tensor_in_the_key_is_traced_again_for_a_shape_with_another_winner(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(KernelTarget, "place", lambda self: (INTERPRETER, LOCATION))
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    kernel = tuned(blocks(16, 32, 64), reveal, key=["x"], **nearest_block())
+    for n in (30, 60):
+        kernel.tune(vector(n), vector(n), n, grid=over(n))
+
+    def backend(graph, inputs):
+        block = kernel.best_config.kwargs["BLOCK"]
+        return lambda *inputs: [block]
+
+    compiled = torch.compile(wrapped(kernel), backend=backend, fullgraph=True, dynamic=True)
+    assert [compiled(vector(n)) for n in (30, 31, 60, 30)] == [32, 32, 64, 32]
+
+
+@pytest.mark.parametrize("below", [reveal, reveal.fn], ids=["heuristics", "jit"])
+def test_triton_op_finds_the_kernel_for_its_cache_key(below):
+    from torch._library.triton import get_inner_triton_kernels
+    from torch.library import wrap_triton
+
+    kernel = tuned(blocks(16, 32), below)
+
+    def operation(x):
+        wrap_triton(kernel)[(1,)](x, x, 1)
+
+    assert get_inner_triton_kernels(operation) == [reveal.fn]

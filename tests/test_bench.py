@@ -78,7 +78,7 @@ def test_what_torch_compile_is_given_computes_the_operation(target, flags):
     own = problem(target, **flags)
     inputs = own.make_inputs(LOCATION)
     actual = as_tuple(plain_expression(own)(*as_passed(own, inputs)))[-1]
-    assert mismatch(actual, as_tuple(target.operation.reference(own, **inputs))[-1], exact=False) is None
+    assert mismatch(actual, as_tuple(target.operation.reference(own, **inputs))[-1]) is None
     assert actual.is_contiguous() and actual.dtype == list(own.outputs.values())[-1].dtype
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 from commanding import Terminal
 
-from tuner import registry
+from tuner import ArgumentError, registry
 from tuner.cli.main import main
 from tuner.storage.database import Database
 
@@ -68,3 +68,13 @@ def test_an_address_that_is_malformed_or_closed_is_refused(workload, capsys, db)
         assert "refused" in run.refuses(f"tune --workload {workload} --ray 127.0.0.1:{closed.getsockname()[1]}")
     assert "expected HOST:PORT" in run.refuses(f"tune --workload {workload} --ray local")
     assert not db.exists()
+
+
+def test_an_actor_that_was_given_a_gpu_never_falls_back_to_the_interpreter(monkeypatch):
+    from tuner.cluster.actor import assigned_location
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(ArgumentError, match="was given GPU 1, but"):
+        assigned_location([1])
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "1"

@@ -5,16 +5,21 @@ The tests that take `source` are its contract. They run on SQLite, and on the se
 
 import multiprocessing
 import os
+import re
 import secrets
 import socket
 import sqlite3
+import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
-from sqlalchemy import NullPool, create_engine, make_url
+from commanding import Terminal
+from made_up import grid, store
+from sqlalchemy import NullPool, create_engine, event, make_url
 from support import ROOT, output_of, python
 
 from tuner import DatabaseError
@@ -312,3 +317,99 @@ def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_
         assert sorted(int(trial.instance) for trial in database.find(KEY)[0].trials) == list(range(16))
         assert sorted(int(key.problem) for key, _ in database.winners()) == list(range(16))
         assert [each.revision for each in database.evidence.tuned_cases("op", 1)] == list(range(16, 0, -1))
+
+
+@pytest.mark.parametrize("form", ["file:{}?mode=ro&uri=true", "file:{}?uri=true&immutable=1&mode=ro", "{}?mode=ro"])
+def test_a_sqlite_urls_query_is_obeyed(db, form):
+    filled(str(db))
+    before, database = db.read_bytes(), Database(f"sqlite:///{form.format(db)}")
+    assert database.winners() == [(KEY, WINNER)]
+    with pytest.raises(DatabaseError, match="readonly"):
+        database.begin([KEY])
+    with pytest.raises(DatabaseError, match="No such file"):
+        Database(f"sqlite:///{form.format(db.with_name('absent.db'))}").winners()
+    assert db.read_bytes() == before and list(db.parent.iterdir()) == [db]
+
+
+@pytest.mark.parametrize(
+    ("query", "words"), [("mode=memory&uri=true", "in memory"), ("mdoe=ro", "'mdoe'"), ("timeout=long", "seconds")]
+)
+def test_a_query_that_cannot_be_obeyed_is_refused(db, query, words):
+    with pytest.raises(DatabaseError, match=words):
+        Database(f"sqlite:///file:{db}?{query}")
+
+
+def test_a_locked_file_is_waited_for_once(db):
+    filled(str(db))
+    database, statements = Database(f"sqlite:///{db}?timeout=0.05"), []
+    event.listen(database._connector._engine, "handle_error", lambda context: statements.append(context.statement))
+    with sqlite3.connect(db, isolation_level=None) as holder, pytest.raises(DatabaseError, match="locked"):
+        holder.execute("begin exclusive")
+        database.find(KEY)
+    assert len(statements) == 1
+
+
+def as_another_user(work):
+    """Root may read and write anything."""
+    if not (child := os.fork()):
+        try:
+            if not os.geteuid():
+                os.setuid(65534)
+            work()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture
+def folder():
+    """One that every user can reach. A first use imports what the other user could not read."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        filled(f"{name}/tuner.db").find(KEY)
+        yield Path(name)
+        os.chmod(name, 0o755)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("closed", ["tuner.db", ""], ids=["the file", "its folder"])
+def test_a_database_that_may_not_be_read_is_an_error_and_not_empty(folder, closed):
+    def read():
+        database = Database(f"{folder}/tuner.db")
+        for question in (database.winners, lambda: database.find(KEY)):
+            with pytest.raises(DatabaseError, match="cannot be used"):
+                question()
+
+    (folder / closed).chmod(0)
+    as_another_user(read)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_default_file_that_cannot_be_written_goes_on_in_memory_with_its_winners(folder):
+    def write():
+        database = Database(f"{folder}/tuner.db", or_memory=True)
+        with pytest.warns(UserWarning, match="kept in memory"):
+            database.begin([other := replace(KEY, problem="other")])
+        database.store_winner(other, WINNER)
+        assert {key for key, _ in database.winners()} == {KEY, other}
+
+    (folder / "tuner.db").chmod(0o444)
+    as_another_user(write)
+    assert Database(f"{folder}/tuner.db").winners() == [(KEY, WINNER)]
+
+
+def test_another_programs_table_further_on_the_search_path_is_left_alone(server):
+    ours, theirs = server(), server()
+    on_server(theirs, "create table trials (theirs int); create table evidence (theirs int)")
+    own, other = (re.search(r"test_\w{16}", each)[0] for each in (ours, theirs))
+    assert Database(both := ours.replace(own, f"{own},{other}")).winners() == []
+    filled(both)
+    assert Database(ours).find(KEY)[0].trials == [TRIAL]
+
+
+def test_optuna_studies_go_to_postgresql_through_the_driver_of_our_extra(server, db, capsys):
+    store(db, trials=grid()[:3])
+    said = Terminal(capsys)(f"report --json --optuna {server()}").err
+    assert "3 new trials for: optuna-dashboard postgresql+psycopg://tuner:***@" in said

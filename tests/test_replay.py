@@ -53,9 +53,10 @@ def test_it_loads_no_torch(tmp_path):
         "Our kernel, on Monday\n\n# time_ms, the median\n" + CLEAN.replace("\n64", "\n,,,\n\n64"),
         CLEAN.replace(",\n", "\n").replace(",", "\t"),
         CLEAN.replace(",\n", ",NaN\n").replace("\n", ",,\n").replace("\n16,", "\n 16.0 ,"),
-        CLEAN + CLEAN,
+        "\ufeff" + CLEAN + "\ufeff" + CLEAN,
+        "".join(f"{at or str()},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
     ],
-    ids=["bom", "semicolons", "title", "trimmed", "padded", "joined"],
+    ids=["bom", "semicolons", "title", "trimmed", "padded", "joined", "index"],
 )
 def test_every_form_replays_like_the_clean_one(replay, content):
     assert replay(content) == replay(CLEAN)
@@ -73,6 +74,9 @@ def test_every_form_replays_like_the_clean_one(replay, content):
         (CLEAN + "8,1,mk,1,5\n", "", "line 26: the cell '5' has no heading"),
         (CLEAN + '"1,024",1,mk,1\n', "", "line 26: BM: write '1,024' with no thousands separator"),
         (CLEAN.replace(",", ";").replace(".", ",") + "8;1;mk;1.250\n", "", "line 26: time_ms: write '1.250'"),
+        (CLEAN + '"1,048,576",1,mk,1\n', "", "line 26: BM: write '1,048,576'"),
+        (CLEAN + "1 024,1,mk,1\n", "", "line 26: BM: write '1 024'"),
+        ('BM,time_ms\n512,3\n"1,024",2\n', "", "line 3: BM: write '1,024'"),
         (CLEAN + "8,,mk,1\n", "", "line 26: unroll:"),
         (CLEAN + "16,0.5,mk,99\n", "", "line 26: this config has another time on line 2"),
         (CLEAN.encode("utf-16"), "", "UTF-8"),

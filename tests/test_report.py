@@ -11,6 +11,7 @@ from made_up import CEILING, grid, store
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from support import REDUCE, ROOT
 
+from tuner.csv_files import from_text
 from tuner.report import failures, parameters
 
 
@@ -182,7 +183,7 @@ def test_against_pairs_a_gpu_with_itself_and_takes_the_newest_toolchain(tuner, d
 
 
 def test_every_format_has_the_same_tables_and_keeps_text_as_text(tuner, db, tmp_path):
-    names = ["=1+1", "<script>", "@a|b\n*c*;=2", "-x_y_"]
+    names = ["=1+1", "<script>", "@a|b\n*c*;=2", "-x_y_", 'a; "+1\n=3']
     for name in names:
         store(db, name, trials=[*grid()[:6], ("config:n=1", "error", f" {name}")])
     for ending in ("json", "CSV", "md"):
@@ -196,11 +197,11 @@ def test_every_format_has_the_same_tables_and_keeps_text_as_text(tuner, db, tmp_
         rows = list(csv.DictReader(file))
     expected = [{"table": name} | row for name, own in tables.items() for row in own]
     for row, wanted in zip(rows, expected, strict=True):
-        assert {k: v.removeprefix("'") for k, v in row.items() if v} == {
-            k: str(v) for k, v in wanted.items() if v is not None
-        }
+        assert {k: from_text(v) for k, v in row.items() if v} == {k: str(v) for k, v in wanted.items() if v is not None}
         assert not any(cell.lstrip().startswith(("=", "+", "-", "@")) for cell in row.values())
-    assert '"\'@a|b\n*c*;=2"' in (tmp_path / "r.CSV").read_text()
+    for delimiter in ";\t":  # as a spreadsheet of another country splits it
+        split = csv.reader((tmp_path / "r.CSV").read_text().splitlines(), delimiter=delimiter, quoting=csv.QUOTE_NONE)
+        assert not any(cell.lstrip(' "').startswith(("=", "+", "-", "@")) for row in split for cell in row)
 
     page = (tmp_path / "r.md").read_text()
     assert sum(line.startswith("| ") for line in page.splitlines()) == len(expected) + 2 * len(tables)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import simulated
 from commanding import column_sum
+from optuna import samplers
 from simulated import GPU, OTHER_GPU
 from support import NORM, REDUCE, problem
 
@@ -189,3 +190,20 @@ def test_force_tries_an_instance_that_crashed_and_clears_it_for_other_problems(s
     simulator.time = simulated.cost
     assert default.name in searched(simulator.tune(REDUCE, first, trials=3, force=True)[0])
     assert simulator.select(REDUCE, second).instance == default
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("name", ["NSGAIISampler", "NSGAIIISampler", "QMCSampler", "RandomSampler"])
+def test_optunas_samplers_guide_a_search(simulator, name):
+    options = {"population_size": 6} if "NSGA" in name else {}
+    [tuned] = simulator.tune(NORM, SHAPE, trials=40, sampler=getattr(samplers, name)(seed=0, **options))
+    assert tuned.new_trials == 40
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_those_that_fix_the_points_are_refused_before_any_trial(simulator, db):
+    fixed = samplers.PartialFixedSampler({"split": 2}, samplers.RandomSampler())
+    for sampler in (samplers.GridSampler({"split": [1, 2]}), samplers.BruteForceSampler(), fixed):
+        with pytest.raises(tuner.ArgumentError, match=f"sampler: {type(sampler).__name__} cannot be used, since"):
+            simulator.tune(NORM, SHAPE, sampler=sampler)
+    assert not db.exists()

@@ -20,14 +20,14 @@ def test_rounding_passes_and_zeros_fail_at_any_scale(dtype):
     for scale in (1e-3, 1, 1e3):
         expected = torch.randn(1000, dtype=torch.float64) * scale
         assert mismatch(expected.to(dtype), expected, exact=True) is None
-        assert "error bound" in mismatch(torch.zeros(1000, dtype=dtype), expected, exact=False)
+        assert "error bound" in str(mismatch(torch.zeros(1000, dtype=dtype), expected))
 
 
 def test_a_small_error_everywhere_fails_the_rms_bound_unless_tolerated():
     expected = torch.randn(1000, dtype=torch.float64)
     actual = (expected * 1.00015).float()
-    assert "RMS" in mismatch(actual, expected, exact=False)
-    assert mismatch(actual, expected, exact=False, tolerance=1e-3) is None
+    assert "RMS" in str(mismatch(actual, expected))
+    assert mismatch(actual, expected, tolerance=1e-3) is None
 
 
 def test_nan_and_infinity_pass_only_where_expected():
@@ -36,7 +36,7 @@ def test_nan_and_infinity_pass_only_where_expected():
     for at, value in enumerate([float("nan"), 1.0, 1.0, 1.0]):
         actual = expected.half()
         actual[at] = value
-        assert f"[{at}]" in mismatch(actual, expected, exact=False)
+        assert f"[{at}]" in str(mismatch(actual, expected))
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,22 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tuner.errors import ArgumentError
 
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
+GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,\s'\u2019])\d{3}(\1\d{3})*([.,]\d+)?")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # its mark may be a decimal one, or group the digits
 
 _COMMENT = ("#", '"#')
-_FORMULA = ("=", "+", "-", "@", "'")  # a spreadsheet runs a cell that starts so, unless an apostrophe precedes it
+_INDEX = ("", "unnamed:_0")  # the headings of pandas' index column
+# A spreadsheet may split at any of these, even inside quotes, and it runs a cell that starts as a formula does.
+_CELL_START = r"(^|[;\t\r\n])"
+_FORMULA = re.compile(rf"""{_CELL_START}(?=[ "]*[=+\-@'#])""")
 
 
 class BadLine(Exception):
@@ -27,19 +32,6 @@ def naming_file(path: Path) -> Iterator[None]:
         yield
     except BadLine as error:
         raise ArgumentError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
-
-
-def read_text(path: Path, what: str, most_bytes: int) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(most_bytes + 1)
-    except OSError as error:
-        raise ArgumentError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{path}: expected UTF-8 text, so save it as CSV UTF-8") from None
-    if len(text) > most_bytes:
-        raise ArgumentError(f"{path}: {what} may have at most {most_bytes >> 20} MiB")
-    return text
 
 
 def field_name(text: str) -> str:
@@ -58,29 +50,53 @@ def csv_rows(text: str, column: str) -> tuple[list[str], Iterator[tuple[int, lis
                 if delimiter in line and column in (
                     field_name(cell.strip().strip('"')) for cell in line.split(delimiter)
                 ):
-                    rows = _rows(itertools.chain([line], lines), delimiter, start)
+                    rows = _rows(itertools.chain([line], lines), delimiter, start, column)
                     return next(rows)[1], rows
     return [], iter(())
 
 
-def _rows(lines: Iterator[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """The header comes once, even where files were joined."""
+def is_header(row: Iterable[str], column: str) -> bool:
+    return column in map(field_name, row)
+
+
+def _rows(lines: Iterator[str], delimiter: str, start: int, column: str) -> Iterator[tuple[int, list[str]]]:
+    """Without pandas' index. Where files were joined, a header comes again only if it is another."""
     reader = csv.reader(
         ("" if line.startswith(_COMMENT) else line for line in lines), delimiter=delimiter, skipinitialspace=True
     )
+    header, skipped, word = None, 0, column.partition("_")[0]
     try:
-        header = next(reader)
-        yield start + reader.line_num, header
         for row in reader:
-            if row != header and "".join(row).strip():
-                yield start + reader.line_num, row
+            text = "".join(row)
+            if header is None or (word in text.lower() and is_header(row, column)):
+                skipped = next((at for at, cell in enumerate(row) if field_name(cell) not in _INDEX), 0)
+                if row[skipped:] == header:
+                    continue
+                header = row[skipped:]
+            if text.strip():
+                yield start + reader.line_num, row[skipped:] if skipped else row
     except csv.Error as error:
         raise BadLine(start + reader.line_num, error) from None
 
 
 def as_text(text: str) -> str:
-    """With an apostrophe before it, if it would be taken for a formula or a comment."""
-    return f"'{text}" if text.lstrip().startswith((*_FORMULA, "#")) else text
+    """With an apostrophe wherever a spreadsheet could find a formula, or a reader a comment."""
+    return _FORMULA.sub(r"\1'", text)
+
+
+def from_text(cell: str) -> str:
+    """The reverse of `as_text`."""
+    return re.sub(f"{_CELL_START}'", r"\1", cell)
+
+
+def refuse_grouped_digits(columns: Mapping[str, Collection[str]], line_of: Callable[[str, str], int]) -> None:
+    """Given each column's texts. 1,024 is a fraction only where the file's other numbers show a decimal comma."""
+    numbers = (text for texts in columns.values() for text in texts if NUMBER.fullmatch(text))
+    marks = {mark for text in numbers if not THOUSANDS.fullmatch(text) for mark in ".," if mark in text} or {"."}
+    for name, texts in columns.items():
+        for found in filter(None, map(GROUPED.fullmatch, texts)):
+            if found[1] not in marks or not THOUSANDS.fullmatch(found[0]):
+                raise BadLine(line_of(name, found[0]), f"{name}: write {found[0]!r} with no thousands separator")
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
@@ -92,10 +108,3 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
             row
         )
     return lines.getvalue()
-
-
-def write_text(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="replace", newline="")
-    except OSError as error:
-        raise ArgumentError(f"{path}: {error.strerror}") from None

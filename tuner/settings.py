@@ -40,8 +40,12 @@ def on_configure(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
 
 
+def named_database() -> str:
+    return _setting("TUNER_DB")
+
+
 def database() -> str:
-    return _setting("TUNER_DB") or str(user_data_path("instance-tuner") / "tuner.db")
+    return named_database() or str(user_data_path("instance-tuner") / "tuner.db")
 
 
 def on_miss(default: str) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuner.instances.conv2d_bwd_weight.torch_operator import layer_conv2d_bwd_weight
-from tuner.instances.layers import INPUT_ALONE, autocast_inputs, memory_format_of, takes_over
+from tuner.instances.layers import INPUT_ALONE, autocast_inputs, leaves_to_torch, memory_format_of, takes_over
 from tuner.instances.reduce.torch_operator import reduce
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
@@ -57,7 +57,7 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, weight), wanted, window, groups = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.window, ctx.groups
         rest = weight.shape[:1], *window, False, (0, 0), groups
-        if torch.is_grad_enabled():
+        if leaves_to_torch(dy, x):
             return *_convolution_backward(dy, x, weight, *rest, wanted), None, None, None, None
         # torch would make these same copies, and made here they serve all three gradients.
         layout = torch.channels_last if ctx.channels_last else torch.contiguous_format

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuner.instances.layers import INPUT_ALONE, autocast_inputs, memory_format_of, takes_over
+from tuner.instances.layers import INPUT_ALONE, autocast_inputs, leaves_to_torch, memory_format_of, takes_over
 from tuner.instances.norm_bwd_gamma_beta.torch_operator import norm_bwd_gamma_beta
 
 _layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
@@ -54,7 +54,7 @@ class LayerNormalisation(torch.autograd.Function):
         (x, mean, inv_std, weight, bias), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         dy = dy.contiguous()
         arguments = dy, x, weight.shape, mean, inv_std, weight, bias
-        if torch.is_grad_enabled():
+        if leaves_to_torch(dy, x):
             return *_layer_norm_backward(*arguments, wanted), None, None
         dx = _layer_norm_backward(*arguments, INPUT_ALONE)[0] if wanted[0] else None
         columns = weight.numel()
@@ -78,10 +78,11 @@ class GroupNormalisation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, mean, inv_std, weight, bias), wanted, groups = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.groups
-        if torch.is_grad_enabled():  # torch's backward kernel has no derivative either
-            y = torch.nn.functional.group_norm(x, groups, weight, bias, ctx.eps)
+        if leaves_to_torch(dy, x):  # through autograd, since torch's backward kernel has no derivative either
+            with torch.enable_grad():
+                y = torch.nn.functional.group_norm(x, groups, weight, bias, ctx.eps)
             sources = [each for each, needed in zip((x, weight, bias), wanted, strict=True) if needed]
-            found = iter(torch.autograd.grad(y, sources, dy, create_graph=True))
+            found = iter(torch.autograd.grad(y, sources, dy, create_graph=torch.is_grad_enabled()))
             return *(next(found) if needed else None for needed in wanted), None, None
         dy, planes = dy.contiguous(memory_format=memory_format_of(x)), _planes(x)
         dx = None

@@ -150,7 +150,7 @@ def eager(
     """torch's fused kernels where the call is one of theirs, and the plain expression elsewhere."""
     shape, rank, columns = problem.x.shape, x.dim(), problem.m.length
     fused = x.is_cuda and x.numel() and x.is_contiguous() and dy.is_contiguous()
-    fused = fused and dy.dtype == x.dtype == problem.out_dtype
+    fused = fused and dy.dtype == x.dtype == problem.out_dtype and type(x) is type(dy) is torch.Tensor
 
     def stats_span(leading: int, dtype: torch.dtype) -> bool:
         dense = TensorSpec.dense(shape[:leading] + (1,) * (rank - leading), dtype).broadcast_to(shape, name="mean")

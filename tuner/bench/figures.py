@@ -6,8 +6,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuner.csv_files import BadLine, as_text, csv_rows, csv_text, field_name, naming_file, read_text, write_text
+from tuner.csv_files import (
+    BadLine,
+    as_text,
+    csv_rows,
+    csv_text,
+    field_name,
+    from_text,
+    naming_file,
+    refuse_grouped_digits,
+)
 from tuner.errors import ArgumentError
+from tuner.files import read_text, write_text
 
 MOST_BYTES = 4 * 2**20
 SIDES = ("tuner", "eager", "compiled")
@@ -42,8 +52,10 @@ def read_figures(path: Path) -> list[Figure]:
         names = list(map(field_name, header))
         if missing := [name for name in Figure._fields if name not in names]:
             raise ArgumentError(f"{path}: expected a file of `tuner bench --out`, but it has no column `{missing[0]}`")
-        for line, row in rows:
-            cells = dict(zip(names, (cell.strip().removeprefix("'") for cell in row), strict=False))
+        table = {line: dict(zip(names, (from_text(cell.strip()) for cell in row), strict=False)) for line, row in rows}
+        values = {cells.get("value", ""): line for line, cells in reversed(table.items())}
+        refuse_grouped_digits({"value": values}, lambda _, text: values[text])
+        for line, cells in table.items():
             figure = _figure(line, *(cells.get(name, "") for name in Figure._fields))
             if figures.setdefault(figure._replace(value=0, instance=""), figure) != figure:
                 raise BadLine(line, f"value: an earlier line has another {figure.measure} for this problem")

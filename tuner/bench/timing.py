@@ -73,7 +73,7 @@ def time_problem(
             continue
         calls[side] = [partial(function, *each) for each in inputs]
         pairs = zip(reversed(outputs), reversed(expected), strict=False)  # a peer's argmax returns no value
-        if fault := next(filter(None, (mismatch(*pair, exact=False, tolerance=tolerance) for pair in pairs)), None):
+        if fault := next(filter(None, (mismatch(*pair, tolerance=tolerance) for pair in pairs)), None):
             say(f"{problem.label}: the result of {side} {fault}")
             yield figure(side, "wrong", 1)
     yield figure("", "bytes", problem.min_bytes)

@@ -5,10 +5,11 @@ from collections import Counter
 from typing import Any
 
 from tuner import registry
-from tuner.cli.shared import database_of, most_slowdown, print_json
+from tuner.cli.shared import database_of, most_slowdown, print_json, say
 from tuner.core.device import INTERPRETER
 from tuner.errors import TuningError
-from tuner.storage.table import one_line, title
+from tuner.storage.table import title
+from tuner.text import one_line
 from tuner.tuning.display import INTERPRETER_NOTE
 from tuner.tuning.options import Options
 from tuner.tuning.recheck import FAILING, Finding, recheck
@@ -25,16 +26,16 @@ def run_check(arguments: Namespace) -> None:
     ):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":
-            print(_paragraph(finding), flush=True)
+            say(_paragraph(finding))
     if arguments.json:
         print_json(list(map(_summary, findings)))
     else:
         counts = ", ".join(f"{count:,} {word}" for word, count in Counter(each.verdict for each in findings).items())
-        print(f"{database.name}: {counts or 'no winners'}")
+        say(f"{database.name}: {counts or 'no winners'}")
         if timed := [each for each in findings if each.best]:
-            print("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
+            say("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
         if any(each.entry.key.device == INTERPRETER.name for each in timed):
-            print(INTERPRETER_NOTE)
+            say(INTERPRETER_NOTE)
     if failing := [each for each in findings if each.verdict in FAILING]:
         first = f"{title(failing[0].entry.key)} ({failing[0].verdict})"
         raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from tuner import registry
 from tuner.cli.flags import problem_from_arguments
-from tuner.cli.shared import database_of, print_json
+from tuner.cli.shared import database_of, print_json, say
 from tuner.core.space import Space
 from tuner.dispatch.selection import MEASURED, Lookup, select
 from tuner.errors import ArgumentError
@@ -32,14 +32,14 @@ def run_list(arguments: Namespace) -> None:
     if arguments.json:
         return print_json(operations)
     for operation in operations:
-        print(f"{operation['operation']}: {operation['summary']}\n  flags: {' '.join(operation['flags'])}")
+        say(f"{operation['operation']}: {operation['summary']}\n  flags: {' '.join(operation['flags'])}")
         for family in operation["families"]:
-            print(f"  family {family['family']}")
+            say(f"  family {family['family']}")
             if arguments.operation:
                 for name, values in family["parameters"].items():
-                    print(f"    {name}: {' '.join(map(str, values))}")
+                    say(f"    {name}: {' '.join(map(str, values))}")
                 for kind in ("rules", "preferences"):
-                    print(f"    {kind}: {', '.join(family[kind]) or 'none'}")
+                    say(f"    {kind}: {', '.join(family[kind]) or 'none'}")
 
 
 def _listing(target: OperationTarget) -> dict[str, Any]:
@@ -135,4 +135,4 @@ def run_show(arguments: Namespace) -> None:
     elif summaries:
         print_winners(console(), summaries)
     else:
-        print(f"{database.name} has no winners yet; `tuner tune` stores them.")
+        say(f"{database.name} has no winners yet; `tuner tune` stores them.")

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from tuner.cli.grammar import make_parsers
 from tuner.errors import ArgumentError, TunerError, TuningError
+from tuner.text import printable
 from tuner.workers.helper import helper
 
 # The others have a module of their own name.
@@ -16,19 +17,39 @@ _MODULES = {"list": "commands", "explain": "commands", "show": "commands", "expo
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0 on success, 1 if tuning found no winner or a check failed, 2 on bad usage or input, 130 after Ctrl-C."""
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        _run(words)
         sys.stdout.flush()
     except TunerError as error:
-        print(f"tuner: {_without_passwords(str(error))}", file=sys.stderr)
+        print(f"tuner: {printable(_without_passwords(str(error)))}", file=sys.stderr)
         return 1 if isinstance(error, TuningError) else 2
     except KeyboardInterrupt:
-        print("tuner: interrupted; finished trials are stored, and the same command goes on from them", file=sys.stderr)
+        print(f"tuner: interrupted{_after_interruption(words)}", file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _after_interruption(words: list[str]) -> str:
+    """What is left of the command's work."""
+    arguments = make_parsers()[0].parse_known_args(words)[0]
+    goes_on = "; finished trials are stored, and the same command goes on from them"
+    match arguments.command:
+        case "tune":
+            return goes_on
+        case "bench":
+            figures = "; any figures that were measured are in the file of --out" if arguments.out else ""
+            return (goes_on if arguments.db else "; no trial is kept without --db") + figures
+        case "check":
+            return "; the outcomes so far are stored" if arguments.update else "; nothing was stored"
+        case "import":
+            return "; the database has all of the table or none of it"
+        case "export" | "report":
+            return "; its file is either whole or as it was"
+    return ""
 
 
 def _without_passwords(message: str) -> str:

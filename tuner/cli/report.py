@@ -9,8 +9,8 @@ from pathlib import Path
 from tuner import registry
 from tuner.bench.figures import overview, read_figures
 from tuner.cli.shared import database_of, most_slowdown, output_file
-from tuner.csv_files import write_text
 from tuner.errors import ArgumentError
+from tuner.files import write_text
 from tuner.history.inspection import Inspector
 from tuner.report import formats
 from tuner.report.comparison import comparison
@@ -24,7 +24,7 @@ from tuner.report.searches import searches
 from tuner.report.section import Report, Section, counted, number, records
 from tuner.report.studies import write_studies
 from tuner.storage.database import Database
-from tuner.storage.table import one_line
+from tuner.text import one_line
 from tuner.workers.executor import default_executor
 
 _FORMATS: dict[str, Callable[[Report], str]] = {

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from tuner import settings
 from tuner.errors import ArgumentError
 from tuner.storage.database import Database
 from tuner.storage.table import FORMAT
+from tuner.text import printable
 
 _SQLITE = b"SQLite format 3\0"
 
@@ -30,7 +32,9 @@ def most_slowdown(arguments: Namespace) -> float:
 def output_file(option: str, name: str, inputs: Mapping[str, str | None]) -> Path:
     """A file that can be written, and that is none of the command's inputs, nor any database or table."""
     path = Path(name).expanduser()
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+    exists, is_pipe = os.path.exists(path), os.path.exists(path) and not os.path.isfile(path)
+    needed = [path] * exists + [path.resolve().parent] * (not is_pipe)  # the folder takes the file's replacement
+    if os.path.isdir(path) or not all(os.access(each, os.W_OK) for each in needed):
         raise ArgumentError(f"{option}: {path} cannot be written")
     for what, other in inputs.items():
         if other and path.resolve() == Path(other).expanduser().resolve():
@@ -41,6 +45,11 @@ def output_file(option: str, name: str, inputs: Mapping[str, str | None]) -> Pat
         if start.startswith(_SQLITE) or f'"{FORMAT}"'.encode() in start:
             raise ArgumentError(f"{option}: {path} is a database or a table, so it is left as it is")
     return path
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    """All that a command prints goes through this or through `console`, since it may quote stored text."""
+    print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 def print_json(value: Any) -> None:

@@ -1,11 +1,10 @@
 """`tuner export` and `tuner import`."""
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from tuner import registry
-from tuner.cli.shared import database_of, print_json
+from tuner.cli.shared import database_of, print_json, say
 from tuner.errors import ArgumentError
 from tuner.history.tables import export_table, import_table
 from tuner.storage.table import is_table
@@ -16,11 +15,11 @@ def run_export(arguments: Namespace) -> None:
     path = _table_file(arguments)
     entries, left_out = export_table(database_of(arguments), path, registry.inspector(default_executor()))
     for sentence in left_out:
-        print(f"tuner: left out, since {sentence}", file=sys.stderr)
+        say(f"tuner: left out, since {sentence}", stderr=True)
     if arguments.json:
         # "predictors" is a released field, of models that tables no longer hold.
         return print_json({"entries": len(entries), "predictors": 0, "left_out": left_out})
-    print(f"wrote {path}: entries {len(entries):,}")
+    say(f"wrote {path}: entries {len(entries):,}")
 
 
 def run_import(arguments: Namespace) -> None:
@@ -29,11 +28,11 @@ def run_import(arguments: Namespace) -> None:
     unknown = sorted({entry.key.operation for entry in entries} - registry.targets().keys())
     if arguments.json:
         return print_json({"entries": len(entries), "taken": taken, "unknown_operations": unknown})
-    print(f"took {taken:,} of {len(entries):,} entries into {database.name}")
+    say(f"took {taken:,} of {len(entries):,} entries into {database.name}")
     if taken < len(entries):
-        print("For the others it has a result that is as fast or as new, or has found their instance wrong.")
+        say("For the others it has a result that is as fast or as new, or has found their instance wrong.")
     if unknown:
-        print(f"Entries of operations that are not known here are validated when they are used: {', '.join(unknown)}")
+        say(f"Entries of operations that are not known here are validated when they are used: {', '.join(unknown)}")
 
 
 def _table_file(arguments: Namespace) -> Path:

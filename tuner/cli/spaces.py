@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,23 +11,23 @@ from typing import Any
 import numpy as np
 
 from tuner.csv_files import (
-    THOUSANDS,
+    NUMBER,
     BadLine,
     as_text,
     csv_rows,
     csv_text,
     field_name,
+    from_text,
     naming_file,
-    read_text,
-    write_text,
+    refuse_grouped_digits,
 )
 from tuner.errors import ArgumentError
+from tuner.files import read_text, write_text
 from tuner.search.pool import Pool
 
 MOST_BYTES = 64 * 2**20
 TIME, FAMILY = "time_ms", "family"
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _WORDS = {"true": True, "false": False, "none": None}
 _CHUNK = 256  # rows at a time; holding many more keeps the garbage collector busy
 
@@ -104,13 +103,11 @@ def _stripped(texts: Collection[str], codes: Sequence[int]) -> Column:
 
 
 def _refuse_grouped_digits(columns: Mapping[str, Column], lines: np.ndarray) -> None:
-    """1,024 is no fraction in a file whose other numbers have decimal points, nor 1.024 beside decimal commas."""
-    numbers = [text for texts, _ in columns.values() for text in texts if _NUMBER.fullmatch(text)]
-    marks = {mark for text in numbers if not THOUSANDS.fullmatch(text) for mark in ".," if mark in text}
-    for name, (texts, codes) in columns.items():
-        for at, found in enumerate(map(THOUSANDS.fullmatch, texts)):
-            if found and marks and found[1] not in marks:
-                raise BadLine(lines[codes == at][0], f"{name}: write {found[0]!r} with no thousands separator")
+    def line_of(name: str, text: str) -> int:
+        texts, codes = columns[name]
+        return int(lines[codes == texts.index(text)][0])
+
+    refuse_grouped_digits({name: texts for name, (texts, _) in columns.items()}, line_of)
 
 
 def _times(texts: list[str], codes: np.ndarray, lines: np.ndarray) -> np.ndarray:
@@ -152,8 +149,8 @@ def _pool(
 
 
 def _value(text: str) -> Any:
-    if len(text) > 40 or not _NUMBER.fullmatch(text):
-        return _WORDS.get(text.lower(), text.removeprefix("'"))
+    if len(text) > 40 or not NUMBER.fullmatch(text):
+        return _WORDS.get(text.lower(), from_text(text))
     number = int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
     return int(number) if number == int(number) else number
 
@@ -161,4 +158,5 @@ def _value(text: str) -> Any:
 def _cell(value: Any) -> str:
     if not isinstance(value, str):
         return str(value)
-    return as_text(value) if value and _value(value) == value else f"'{value}"
+    text = as_text(value)
+    return text if text and _value(text) == value else f"'{text}"

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.cli.flags import problem_from_arguments
-from tuner.cli.shared import database_of, output_file, print_json
+from tuner.cli.shared import database_of, output_file, print_json, say
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.core.case import Case
 from tuner.core.target import Target
@@ -43,7 +43,7 @@ def run_tune(arguments: Namespace) -> None:
     else:
         print_winners(console(), summaries)
         if stored := sum(not summary["new_trials"] for summary in summaries):
-            print(f"{stored} of {len(outcomes)} had no trial left to run; a larger --trials or --force searches on.")
+            say(f"{stored} of {len(outcomes)} had no trial left to run; a larger --trials or --force searches on.")
     if failures := [str(outcome) for outcome in outcomes if isinstance(outcome, TuningError)]:
         raise TuningError("\ntuner: ".join(failures))
 

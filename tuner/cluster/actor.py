@@ -13,10 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import ray
+import torch
+
 from tuner.core.case import Case
 from tuner.core.device import Device
+from tuner.errors import ArgumentError
 from tuner.history.history import case_key
 from tuner.registry import include, target_named
+from tuner.runtime.devices import gpu_id
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
 from tuner.tuning.memory import check_drawn_size
@@ -41,12 +46,23 @@ class ActorInfo(NamedTuple):
     keys: Sequence[CaseKey]
     fingerprints: Sequence[str]
     device: Device
+    gpu: str | None  # its UUID
 
 
 def default_fingerprint(request: Request, device: Device) -> str:
     """Of each family's default. Where two machines agree on it, they have the same source."""
     target, problem = request.target, request.case.problem
     return " ".join(str(target.fingerprint(problem, each, device)) for each in target.family_defaults(problem, device))
+
+
+def assigned_location(gpus: Sequence[int | str]) -> torch.device:
+    """The GPU that Ray has given to this process, which must not have used one yet, or the interpreter if none."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))  # Ray can be told to leave it alone
+    location = first_location(local_executor)
+    if gpus and not local_executor.device(location).is_gpu:
+        cause = "TRITON_INTERPRET is set there" if location.type == "cuda" else "torch finds none there"
+        raise ArgumentError(f"--ray: an actor on {socket.gethostname()} was given GPU {gpus[0]}, but {cause}")
+    return location
 
 
 class DatabaseCall(NamedTuple):
@@ -85,7 +101,7 @@ class TuningActor:
 
     def join(self, config: ActorConfig) -> ActorInfo:
         os.environ["TUNER_WORKERS"] = str(config.cores)
-        self._location = first_location(local_executor)
+        self._location = assigned_location(ray.get_gpu_ids())
         device = local_executor.device(self._location)
         local_executor.start(self._location)
         sys.path[:] = [self._folder.name, *sys.path, *config.folders]
@@ -107,6 +123,7 @@ class TuningActor:
             [case_key(each.target, each.case.problem, device) for each in self._requests],
             [default_fingerprint(each, device) for each in self._requests],
             device,
+            gpu_id(self._location) if device.is_gpu else None,
         )
 
     def start(self, numbers: Sequence[int], options: Options) -> DatabaseCall | list[Summary]:

@@ -23,6 +23,7 @@ from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, TuningActo
 from tuner.errors import ArgumentError, TunerError, TuningError
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
+from tuner.text import printable
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary
 from tuner.tuning.task import Request
@@ -94,6 +95,7 @@ class _Actor:
     handle: Any
     failed_starts: int
     name: str = "an actor"
+    gpu: str | None = None
     group: _Group | None = None
     share: Sequence[int] = ()
 
@@ -159,11 +161,13 @@ class _Driver:
         for request, theirs in zip(self._requests, info.fingerprints, strict=True):
             if theirs != default_fingerprint(request, info.device):
                 raise ArgumentError(f"--ray: {info.name} has other source for {request.target.name} than this machine")
+        if info.gpu and any(info.gpu == each.gpu for group in self._groups.values() for each in group.actors):
+            raise ArgumentError(f"--ray: {info.name} is on GPU {info.gpu}, which another actor has too")
         key = info.keys[0].device, info.keys[0].toolchain
         if key not in self._groups:
             self._database.begin(info.keys, force=self._options.force)
             self._groups[key] = _Group(info.keys, list(range(len(self._requests))))
-        actor.name, actor.group = info.name, self._groups[key]
+        actor.name, actor.gpu, actor.group = info.name, info.gpu, self._groups[key]
         actor.group.actors.append(actor)
         self._start_by = min(self._start_by, time.monotonic() + _GATHER_SECONDS)
 
@@ -209,4 +213,4 @@ class _Driver:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

@@ -49,6 +49,7 @@ class Checks:
     arithmetic: Callable[[Any], tuple[str, int]] | None = None
     multiplies: bool = False  # it has a `tl.dot`, and so may round its intermediate values to the operands' dtype
     loops: bool = False  # it has a `while`, and so may spin on an integer that it was given
+    atomics: frozenset[str] = frozenset()  # those that it uses, such as "atomic_add"
     pre_hook: Callable[..., Any] | None = None
     post_hook: Callable[..., Any] | None = None
     reset_to_zero: Sequence[str] = ()

@@ -216,6 +216,8 @@ class _Reader:
 
     def attribute(self, name: str) -> str:
         self._usage.attributes.add(name)
+        if name.startswith("atomic_"):  # also methods of pointers and descriptors
+            self.code.triton_names.add(name)
         for kind in self._members_of.__mro__ if self._members_of else ():
             member = vars(kind).get(name)
             if hasattr(member, "__get__") and not _is_library_class(kind):

@@ -41,6 +41,7 @@ class ConfigPlan(Plan):
     """The plan of a decorated kernel's config: its one launch, and its `pre_hook`."""
 
     hook: Callable[..., Any] | None = None
+    grid_is_function: bool = False  # hooks get the grid in the form that the caller gave
 
 
 @dataclass(frozen=True)

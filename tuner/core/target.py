@@ -14,6 +14,7 @@ from tuner.core.fingerprint import Fingerprint
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.problem import Problem, key_fields, key_text
 from tuner.errors import ArgumentError
+from tuner.text import printable
 
 TORCH = Instance(family="torch", config={})
 
@@ -36,7 +37,7 @@ class Target(ABC):
         if (topic or text) not in self._warned:
             self._warned.add(topic or text)
             place = (self._source.co_filename, self._source.co_firstlineno) if self._source else (self.name, 0)
-            warnings.warn_explicit(f"{self.name}: {text}", UserWarning, *place)
+            warnings.warn_explicit(printable(f"{self.name}: {text}"), UserWarning, *place)
 
     # The key
 

@@ -1,6 +1,5 @@
 """What a process remembers of one target, so that a hit is one dictionary lookup."""
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -10,6 +9,7 @@ import torch
 
 from tuner import settings
 from tuner.dispatch.policy import Choice
+from tuner.forks import ProcessLock
 from tuner.runtime.devices import is_capturing
 
 MOST_LAUNCHES = 4096
@@ -27,7 +27,8 @@ class LaunchCache(Generic[Value]):
         self.name = name
         self.launches: dict[Hashable, Value] = {}
         self.choices: dict[Hashable, Choice] = {}
-        self._lock = threading.RLock()  # held while a choice is made. Other threads' hits go on meanwhile
+        self._called: dict[Hashable, object] = {}
+        self._lock = ProcessLock()  # held while a choice is made. Other threads' hits go on meanwhile
         _caches.add(self)
 
     def choice(self, key: Hashable, location: torch.device, choose: Callable[[], Choice]) -> Choice:
@@ -42,14 +43,17 @@ class LaunchCache(Generic[Value]):
         with self._lock:
             if found := known():
                 return found
-            made = choose()
-            remember(self.choices, key, made._replace(tuned_now=False), _MOST_CHOICES)
-            return made
+            return remember(self.choices, key, choose(), _MOST_CHOICES)
 
     def keep(self, key: Hashable | None, launch: Value, choice: Choice | None) -> None:
         """`key` is None for arguments that have no hash."""
         if key is not None and not (choice and choice.provisional):
             remember(self.launches, key, launch)
+
+    def is_first_call(self, key: Hashable) -> bool:
+        """True once for a key, whatever is chosen or tuned afterwards, until `configure` is called."""
+        known = self._called.setdefault(key, mine := object())
+        return known is mine
 
     def forget(self) -> None:
         with self._lock:
@@ -71,6 +75,8 @@ def forget_choices(name: str | None = None) -> None:
     for cache in list(_caches):
         if name in (None, cache.name):
             cache.forget()
+        if name is None:
+            cache._called.clear()
 
 
 settings.on_configure(forget_choices)

@@ -34,6 +34,9 @@ class Call(ABC):
         """False where a later call with the same key would make a better case."""
         return True
 
+    def wait_for_inputs(self) -> None:  # noqa: B027
+        """Until the GPU has computed the values that `case` will copy."""
+
     def needs_this_process(self) -> str | None:
         """Why no other process can run it."""
         return None

@@ -2,16 +2,21 @@
 
 import itertools
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tuner import settings
 from tuner.dispatch.call import Call
 from tuner.dispatch.selection import MEASURED, Lookup, Selection, configured_database, select
 from tuner.errors import NotEnoughMemory, NotTunedError, TuningError
+from tuner.forks import delaying_forks
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.devices import is_capturing
+from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api import UNFIT, error_summary
 from tuner.storage.database import Database
+from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
 from tuner.workers.timing import in_timing_thread
 
 _LOCKS = 256  # files, which all targets and keys of a host share
@@ -19,10 +24,10 @@ _LOCKS = 256  # files, which all targets and keys of a host share
 
 class Choice(NamedTuple):
     selection: Selection
-    tuned_now: bool = False
     provisional: bool = False  # a later call with this key may be able to tune
 
 
+@outside_modes()
 def choose(call: Call) -> Choice:
     """The first selection that compiles, after a tuning if the policy asks for one."""
     policy, database = settings.on_miss(call.target.miss_policy), configured_database()
@@ -36,10 +41,19 @@ def choose(call: Call) -> Choice:
             tuned_now = _tune_once(call, lookup, database)
             lookup = _lookup(call, database)
             if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
-                return Choice(selection, tuned_now=True)
+                return Choice(selection)
         elif not lookup.history.best:
             call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
     return Choice(_first_that_loads(call, lookup, only_measured=policy == "error"), provisional=provisional)
+
+
+@outside_modes()
+def tune(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
+    """Whatever the policy says."""
+    with delaying_forks():
+        from tuner.dispatch.tuning import tune_call  # so that a process which only dispatches never loads Optuna
+
+    return tune_call(call, options, recheck=recheck, quiet=quiet)
 
 
 def _lookup(call: Call, database: Database) -> Lookup:
@@ -48,8 +62,7 @@ def _lookup(call: Call, database: Database) -> Lookup:
 
 def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
     """The processes of a host wait for the first of them. False if that was another, or the case does not fit."""
-    from tuner.dispatch.tuning import tune_call  # so that a process which only dispatches never loads Optuna
-
+    call.wait_for_inputs()  # they may come from another process, which needs the lock first
     key = lookup.history.key
     with host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}"):
         lookup = _lookup(call, database)
@@ -60,11 +73,11 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
             if best and best.stale == "toolchain":
                 finalists = [each.instance.name for each in lookup.history.measured()]
                 try:
-                    tune_call(call, call.options, recheck=finalists)
+                    tune(call, call.options, recheck=finalists)
                     return True
                 except TuningError:
                     pass  # none of them works any more, so the search starts again
-            tune_call(call, call.options)
+            tune(call, call.options)
             return True
         except NotEnoughMemory as error:
             call.target.warn(f"a miss is predicted and not tuned: {error}", topic="memory")

@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import select
-import shutil
 import signal
 import threading
 import warnings
@@ -21,8 +20,9 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tuner import settings
-from tuner.dispatch.records import is_record, parse_record, record_line
+from tuner.dispatch.records import COMMENT, is_record, parse_record, record_line
 from tuner.errors import ArgumentError
+from tuner.files import replace_file
 from tuner.runtime.executable import Run, Tensors
 
 SAVE_SECONDS = 5.0
@@ -152,14 +152,13 @@ def _check(path: Path) -> None:
 
 
 def _parse(path: Path, content: bytes) -> tuple[list[str], Counts]:
-    """The rows of flags, which stay as they are, and the recorded counts."""
+    """The comments and the rows of flags, which stay as they are, and the recorded counts."""
     others: list[str] = []
     counts: Counts = Counter()
     for number, line in enumerate(content.splitlines(), 1):
         try:
             if text := line.decode("utf-8-sig").strip():
-                row = json.loads(text)
-                if is_record(row):
+                if not text.startswith(COMMENT) and is_record(row := json.loads(text)):
                     operation, key, calls = parse_record(row)
                     counts[operation, key] += calls
                 else:
@@ -176,10 +175,7 @@ def _add(path: Path, counts: Counts) -> None:
         lines, stored = _parse(path, content)
         ranked = sorted((stored + counts).items(), key=lambda item: (-item[1], item[0]))
         lines += [record_line(*name, calls) for name, calls in ranked]
-        draft = path.with_name(f".{path.name}.draft")
-        draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        shutil.copymode(path, draft)
-        draft.replace(path)
+        replace_file(path, "".join(f"{line}\n" for line in lines).encode())
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 from tuner.errors import ArgumentError
 
 VERSION = 1
+COMMENT = ("#", "//")  # at the start of a line
 
 _FIELDS = ("version", "operation", "calls", "problem")
 

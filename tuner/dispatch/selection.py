@@ -11,14 +11,17 @@ from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
+from tuner.forks import cached_property
 from tuner.history.history import History, Measured
 from tuner.history.ranking import Ranking
 from tuner.history.shipped import shipped_history
 from tuner.history.similarity import FAR
 from tuner.storage.database import Database
-from tuner.storage.table import one_line, title
+from tuner.storage.table import title
+from tuner.text import one_line
 
 _opened = functools.lru_cache(maxsize=8)(Database)
+_default_opened = functools.cache(functools.partial(Database, or_memory=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +39,7 @@ MEASURED = ("tuned", "shipped")  # the sources that are no miss
 
 def configured_database() -> Database:
     """The one that the settings name. It is kept, since an exported table is read when it is first used."""
-    return _opened(settings.database())
+    return (_opened if settings.named_database() else _default_opened)(settings.database())
 
 
 def select(target: Target, problem: Problem, device: Device, database: Database) -> Selection:
@@ -59,11 +62,11 @@ class Lookup:
                     invalid = f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
                     warnings.warn(f"table {database.name}, {title(key)}: {invalid}", stacklevel=2)
 
-    @functools.cached_property
+    @cached_property
     def _shipped(self) -> History | None:
         return shipped_history(self.history)
 
-    @functools.cached_property
+    @cached_property
     def ranking(self) -> Ranking:
         return Ranking([self.history, *filter(None, [self._shipped])])
 
@@ -120,7 +123,7 @@ class Lookup:
         """Of the nearest tuned problem."""
         return "tuned" if self.ranking.neighbours[0].history is self.history else "shipped"
 
-    @functools.cached_property
+    @cached_property
     def miss(self) -> str:
         """Why the database has no winner that may run."""
         history = self.history

@@ -7,12 +7,13 @@ from tuner.dispatch.call import Call
 from tuner.dispatch.selection import configured_database
 from tuner.errors import TuningError
 from tuner.runtime import triton_api
+from tuner.tuning.final import FailedAlike
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import tune
 from tuner.tuning.task import Request
 from tuner.workers.executor import Executor, InProcessExecutor, default_executor
-from tuner.workers.worker import CannotSend
+from tuner.workers.worker import IN_PROCESS, CannotSend
 
 
 def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
@@ -30,11 +31,27 @@ def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quie
             triton_api.warm_up()  # the winner's first launch would wait for it
         outcome = CannotSend(cause) if cause else tune_on(executor, case)
         if isinstance(outcome, CannotSend) and call.device == executor.device(call.location):
-            call.target.warn(
-                f"it is tuned in this process, where a crash or a hang is not contained, because {outcome}"
-            )
+            call.target.warn(f"{IN_PROCESS}, because {outcome}")
             outcome = tune_on(InProcessExecutor(), case)
+        elif isinstance(outcome, FailedAlike) and _only_workers_may_fail(call, outcome, executor):
+            second = tune_on(InProcessExecutor(), case)
+            if isinstance(second, Tuned):
+                call.target.warn(f"{IN_PROCESS}, because in a worker every config failed with {outcome.reason}")
+                outcome = second
     if isinstance(outcome, TuningError):
         raise TuningError(f"{call.target.name}: {outcome}")
     call.report(outcome)
     return outcome
+
+
+def _only_workers_may_fail(call: Call, failed: FailedAlike, executor: Executor) -> bool:
+    """As they do if the kernel's code depends on what the program has done to a module. No GPU has run it yet."""
+    if call.device != executor.device(call.location) or failed.status != (
+        "compile_error" if call.device.is_gpu else "error"
+    ):
+        return False
+    try:
+        call.load(call.target.default(call.problem, call.device))
+    except Exception:
+        return False
+    return True

@@ -14,6 +14,7 @@ from tuner.core.family import Instance
 from tuner.core.fingerprint import Fingerprint
 from tuner.core.problem import Problem
 from tuner.core.target import Target
+from tuner.forks import cached_property
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database, StoredCase
 from tuner.storage.schema import FAULTS, KILLED, CaseKey, Trial, Winner
@@ -62,13 +63,13 @@ class History:
         self.usable = functools.cache(lambda name: target.usable(name, problem, device))
         self._change = functools.cache(self._find_change)
 
-    @functools.cached_property
+    @cached_property
     def revisions(self) -> tuple[Hashable, Hashable]:
         return self.database.revisions()
 
     # The trials
 
-    @functools.cached_property
+    @cached_property
     def trials(self) -> list[Trial]:
         """Those of the current search that still hold, of the candidates that are valid now."""
         return list(self._holding(each for each in self._own.trials if each.stage != _LIST))
@@ -77,7 +78,7 @@ class History:
     def searched(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.stage == "search"]
 
-    @functools.cached_property
+    @cached_property
     def wrong(self) -> dict[str, Trial]:
         """The candidates that are not tried again. A race may not show twice, so a forced search keeps them.
 
@@ -246,7 +247,7 @@ class History:
             for digest in re.findall(".{8}", each.instance)
         }
 
-    @functools.cached_property
+    @cached_property
     def _default(self) -> Instance:
         return self.target.default(self.problem, self.device)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.core.family import Instance
+from tuner.forks import cached_property
 from tuner.history.evidence import Outcome
 from tuner.history.history import History
 from tuner.history.neighbours import faults, neighbours
@@ -54,7 +55,7 @@ class Ranking:
             for fingerprint in self._faults.get(binary_of(instance.name, self._run_time), ())
         )
 
-    @functools.cached_property
+    @cached_property
     def _faults(self) -> dict[Hashable, list[str]]:
         found = defaultdict(list)
         for name, fingerprint in (each for history in self._histories for each in faults(history)):

@@ -8,7 +8,8 @@ from tuner.history.evidence import FORMAT, Evidence, parse_features
 from tuner.history.inspection import Inspector
 from tuner.history.neighbours import TunedCases
 from tuner.storage.database import Database
-from tuner.storage.table import TableEntry, one_line, read_table, title, write_table
+from tuner.storage.table import TableEntry, read_table, title, write_table
+from tuner.text import one_line
 
 _MOST_EVIDENCE = 256  # problems of one operation and device. Evidence is most of a table's size
 

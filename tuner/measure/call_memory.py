@@ -1,8 +1,11 @@
 """Running a user's kernel on copies of one call's tensors, and seeing what it wrote."""
 
+import copy
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 import triton
@@ -45,6 +48,18 @@ class CallMemory:
         # For descriptors that a kernel makes itself. The user's allocator is a setting of the caller's thread.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=location))
 
+    def with_drawn(self, names: Collection[str], signed: bool) -> Self:
+        """With other values at the start, which are the same in every worker. The two share the copy to run on."""
+        other = copy.copy(self)
+        other._original = self._original.clone()
+        other.start = self._stored(other._original)
+        for name in names:
+            random = torch.Generator(self._location).manual_seed(zlib.crc32(name.encode()))
+            values = torch.randn(other.start[name].shape, device=self._location, generator=random)
+            other.start[name].copy_(values if signed else values.abs_())
+        other._checksum = other._original.view(torch.int64).sum()
+        return other
+
     def reset(self, fills: Mapping[str, float] | None = None) -> None:
         self._work.copy_(self._original)
         for name, value in (fills or {}).items():
@@ -55,6 +70,7 @@ class CallMemory:
         [launch], checks = plan.launches, self._checks
         run = bind_launch(launch, self.tensors, self._device, self._location)
         named = with_tensors({**launch.options, **launch.args}, self.tensors)
+        named |= {"grid": (lambda _: launch.grid) if plan.grid_is_function else launch.grid, "warmup": False}
 
         def call(inspect: Callable[[], None] | None = None) -> None:
             for hook in (plan.hook, checks.pre_hook):

@@ -12,6 +12,7 @@ import torch
 Call = Callable[[], object]
 
 _MOST_COPIES = 64
+_LONGEST_US = 1e15  # stands for an inf or a NaN from a user's clock. It loses to every real time
 
 
 class Clock(Protocol):
@@ -72,7 +73,8 @@ class GivenClock:
     def __init__(self, call: Call, do_bench: Callable[..., Any]) -> None:
         result = do_bench(call, quantiles=(0.5, 0.2, 0.8))
         milliseconds = result if isinstance(result, Iterable) else [result]
-        self._times = itertools.cycle([max(1000 * float(each), 1e-3) for each in milliseconds])
+        times = (1000 * float(each) for each in milliseconds)
+        self._times = itertools.cycle([max(each, 1e-3) if abs(each) < _LONGEST_US else _LONGEST_US for each in times])
 
     def sample(self, count: int) -> list[float]:
         return list(itertools.islice(self._times, count))

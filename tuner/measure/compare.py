@@ -1,57 +1,146 @@
-"""Whether an output agrees with its float64 reference."""
+"""Whether an output agrees with its expected values, and if not, which tolerance would admit it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
 # What a long fp32 sum may lose, on top of the rounding of the output.
 ACCUMULATION = 1e-4
+ELEMENT_FACTOR = 2.0  # times the tolerance: what one element may be off by
 # What an exact result may still lose, in a last division or square root: two units in fp32's last place.
 _LAST_STEP = 2**-22
 # Up to here a sum of small integers is exact in fp32 whatever its order, and a difference of 1 shows.
 _EXACT_LIMIT = 2**21
+_FLUSHED = 2**-100  # a GPU may flush to zero what leads to smaller values
+
+_WINDOW = 64  # elements of a row, which share one typical size
+_SHORT_ROW = 8
+_REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
+_SCALE_RANGE = 0.75, 4.0  # times the typical size
+_SENSITIVITY_FACTOR = 4.0
+_MARGIN = 1.25  # of a suggested tolerance, since atomics and other inputs give other errors
+
+Sensitivity = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    tolerance: float = math.inf  # the least that admits it
+
+    def of(self, name: str) -> Self:
+        return replace(self, text=f"{name} {self.text}")
+
+    def __str__(self) -> str:
+        if not 0 < self.tolerance < math.inf:
+            return self.text
+        return f"{self.text}; tolerance={_MARGIN * self.tolerance:.2g} would admit it"
+
+
+def largest(differences: Iterable[Difference | None]) -> Difference | None:
+    """The one whose tolerance admits the others too."""
+    return max(filter(None, differences), key=lambda each: each.tolerance, default=None)
+
+
+def row_length(shape: Sequence[int]) -> int:
+    """That of the last dim, with those before it while it is as short as a filter's width."""
+    lengths = [n for n in shape if n > 1] or [1]
+    while len(lengths) > 2 and lengths[-1] < _SHORT_ROW:
+        lengths[-2:] = [lengths[-2] * lengths[-1]]
+    return lengths[-1]
 
 
 def mismatch(
     actual: torch.Tensor,
     expected: torch.Tensor,
     *,
-    exact: bool,
+    exact: bool = False,
+    whole_numbers: bool = False,
     tolerance: float | None = None,
+    element_factor: float = ELEMENT_FACTOR,
     among: torch.Tensor | None = None,
-) -> str | None:
+    sensitivity: Sensitivity | None = None,
+) -> Difference | None:
     """What is wrong with `actual`, or None.
 
-    Errors count relative to the reference's RMS: a fixed bound would pass zeros in place of small
-    values. With `exact`, each value that the output's dtype can hold must also be met exactly.
-    `among` masks the elements that the RMS is taken over, where the others may hold anything.
+    An element's error counts relative to its own size, or to the output's RMS if that is larger, since a sum may
+    cancel. The RMS is held near the typical size in the element's part of its row, so that neither a mask's value
+    nor a larger row hides an error. Where a whole row has cancelled, `sensitivity` admits it: it gives how far each
+    element moves when the inputs are rounded otherwise.
+
+    `whole_numbers` repeat too often to have a typical size, so the RMS stays as it is. With `exact`, each value that
+    the output's dtype can hold must be met exactly. `among` masks the elements that sizes are taken from, where the
+    others may hold anything.
     """
     if actual.shape != expected.shape:
-        return f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
+        return Difference(f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}")
+    row, actual, expected = row_length(actual.shape), actual.reshape(-1), expected.reshape(-1)
     rounded = expected.to(actual.dtype)
     differs = (actual != rounded) & ~(actual.isnan() & expected.isnan())
     if not differs.any():
         return None
     if not actual.is_floating_point():
-        return _describe(differs, actual, expected, "differ")
+        return Difference(_describe(differs.nonzero(), actual, expected, "differ"))
 
     limits = torch.finfo(actual.dtype)
     tolerance = limits.eps + ACCUMULATION if tolerance is None else tolerance
     size = expected.abs().nan_to_num(0, 0)
-    count = size.numel() if among is None else among.sum()
-    squares = size.square() if among is None else torch.where(among, size, 0).square()
-    scale = (squares.sum() / count).sqrt().clamp(min=limits.smallest_normal)
-    error = torch.where(differs, actual.double() - expected, 0).abs()
-    if (far := ~(error <= 2 * tolerance * torch.maximum(size, scale))).any():
-        return _describe(far, actual, expected, "are outside the error bound")
-    if (rms := float((error.square().sum() / count).sqrt() / scale)) > tolerance:
-        return f"has a relative RMS error of {rms:.2g}, over the bound of {tolerance:.2g}"
+    known = size if among is None else torch.where(among.reshape(-1), size, 0)
+    count, least = size.numel() if among is None else among.sum(), max(limits.smallest_normal, _FLUSHED)
+    rms = (known.square().sum() / count).sqrt().clamp(min=least)
+    error = torch.where(differs, actual.double() - expected, 0).abs().nan_to_num(math.inf, math.inf)
+    rms_error = float((error.square().sum() / count).sqrt() / rms)
+    bound = element_factor * tolerance
+    needed = max(rms_error, bound / ELEMENT_FACTOR)
+    if len(at := (error > bound * size).nonzero()[:, 0]):
+        windows, off = _Windows(at, row), error[at]
+        scale = rms if whole_numbers else windows.scale(known, rms).clamp(min=least)
+        relative = off / torch.maximum(size[at], scale)
+        needed, far = max(needed, float(relative.max()) / ELEMENT_FACTOR), relative > bound
+        if sensitivity and (doubtful := far & (off <= bound * rms.maximum(scale * _SCALE_RANGE[1]))).any():
+            moves = sensitivity().reshape(-1)
+            far &= ~doubtful | (off > _SENSITIVITY_FACTOR * moves[at].maximum(windows.typical(moves)))
+        if far.any():
+            return Difference(_describe(at[far], actual, expected, "are outside the error bound"), needed)
+    if rms_error > tolerance:
+        return Difference(f"has a relative RMS error of {rms_error:.2g}, over the bound of {tolerance:.2g}", needed)
     if exact and (inexact := (error > _LAST_STEP * size) & (rounded == expected) & (size < _EXACT_LIMIT)).any():
-        return _describe(inexact, actual, expected, "differ on inputs whose result is exact")
+        return Difference(_describe(inexact.nonzero(), actual, expected, "differ on inputs whose result is exact"))
     return None
 
 
+class _Windows:
+    """The parts of their rows that some elements lie in. `at` are their flat positions, in order."""
+
+    def __init__(self, at: torch.Tensor, row: int) -> None:
+        width, column = min(row, _WINDOW), at % row
+        starts = at - column + (column // width * width).clamp(max=row - width)
+        starts, self._of_element = starts.unique_consecutive(return_inverse=True)
+        self._members = starts[:, None] + torch.arange(width, device=at.device)
+
+    def typical(self, sizes: torch.Tensor) -> torch.Tensor:
+        """For each element, the upper quartile in its window, of the sizes that are neither 0 nor repeated."""
+        ordered = sizes[self._members].sort(1).values
+        alike = ordered[:, 1:] <= _REPEATED * ordered[:, :-1]
+        counted = ordered > 0
+        counted[:, 1:] &= ~alike
+        counted[:, :-1] &= ~alike
+        rank = counted.cumsum(1)
+        quartile = counted & (rank - 1 == (rank[:, -1:] - 1) * 3 // 4)
+        return torch.where(quartile, ordered, 0).sum(1)[self._of_element]
+
+    def scale(self, sizes: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
+        """The RMS, held near each typical size. A window of zeros tells nothing."""
+        typical, (low, high) = self.typical(sizes), _SCALE_RANGE
+        has_values = sizes[self._members].any(1)[self._of_element]
+        return torch.where(has_values, rms.clamp(low * typical, high * typical), rms)
+
+
 def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor, how: str) -> str:
-    first = int(wrong.flatten().byte().argmax())
-    got, wanted = actual.flatten()[first].item(), expected.flatten()[first].item()
-    return (
-        f"has {int(wrong.sum())} of {wrong.numel()} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
-    )
+    """`wrong` are positions."""
+    first = int(wrong[0])
+    got, wanted = actual[first].item(), expected[first].item()
+    return f"has {len(wrong)} of {len(actual)} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"

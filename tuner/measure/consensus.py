@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from tuner.core.plan import ConfigPlan
+from tuner.measure.compare import Difference
 from tuner.measure.outcomes import Comparer, Outcome, Written, bits, holds, marker
 from tuner.runtime.arguments import with_tensors
 
-_PROBED = 3  # configs. One would do, if it could not be the one that is wrong.
+PROBED = 3  # configs. One would do, if it could not be the one that is wrong.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,22 +25,27 @@ class Consensus:
     scratch: tuple[str, ...] = ()
     share: float = 1.0  # of the sample, whose values are the baseline's
     mismatches: tuple[int, ...] = ()
+    writes_nothing: bool = False
+    drawn: "Drawn | None" = None
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A second set of values, in which some of the call's tensors are drawn at random."""
+
+    names: tuple[str, ...]
+    signed: bool
+    consensus: Consensus
 
 
 class Expected:
     """The results to match: the reference's if there is one, and else the baseline's."""
 
     def __init__(self, comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
-        self._comparer, self.outputs, self._referenced = (
-            comparer,
-            consensus.outputs,
-            comparer.checks.reference is not None,
-        )
-        baseline = (
-            Outcome({}, False)
-            if consensus.baseline is None
-            else comparer.outcome(sample[consensus.baseline], self.outputs)
-        )
+        self.comparer, self.outputs = comparer, consensus.outputs
+        self._referenced, baseline = comparer.checks.reference is not None, Outcome({}, False)
+        if consensus.baseline is not None:
+            baseline = comparer.outcome(sample[consensus.baseline], self.outputs)
         if self._referenced:
             self._expected = Outcome(_reference(comparer, self.outputs, baseline), False)
             self._names = [*self._expected.tensors, *consensus.inputs]
@@ -47,13 +53,13 @@ class Expected:
             self._expected = baseline
             self._names = [name for name in comparer.memory.start if name not in consensus.scratch]
 
-    def fault(self, outcome: Outcome) -> str | None:
-        return self._comparer.fault(outcome, self._expected, self._names, self._referenced)
+    def fault(self, outcome: Outcome) -> Difference | None:
+        return self.comparer.fault(outcome, self._expected, self._names, self._referenced)
 
 
 def find_consensus(comparer: Comparer, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
     """Each plan of the sample has run once and stayed within the tensors' storage."""
-    outputs, inputs = _roles(comparer, sample[:_PROBED], probed)
+    outputs, inputs = find_roles(comparer, sample[:PROBED], probed)
     consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs)
     if comparer.checks.reference is None:
         return _by_majority(comparer, sample, consensus)
@@ -75,7 +81,9 @@ def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Co
         outcome = comparer.outcome(plan, consensus.outputs)
         for name in outcome.tensors.keys() - kinds.keys():
             kinds[name] = [comparer.untouched(name)]
-        kinds_of.append(Counter({name: _kind(comparer, kinds[name], each) for name, each in outcome.tensors.items()}))
+        kinds_of.append(
+            Counter({name: _kind(comparer, name, kinds[name], each) for name, each in outcome.tensors.items()})
+        )
         counts.append(_counts(outcome, consensus.outputs))
         writes_outside.append(outcome.writes_outside)
     written = [name for name in names if name in kinds]
@@ -96,13 +104,13 @@ def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Co
     complete = [at for at in majority if sizes[at] >= size and writes_outside[at] <= may_write_outside]
     baseline = min(complete or majority, key=lambda at: (writes_outside[at] != may_write_outside, sizes[at]))
     mismatches = tuple(at for at in range(len(sample)) if at not in complete)
-    share = len(majority) / len(sample)
-    return replace(consensus, baseline=baseline, scratch=tuple(scratch), share=share, mismatches=mismatches)
+    consensus = replace(consensus, share=len(majority) / len(sample), writes_nothing=not written)
+    return replace(consensus, baseline=baseline, scratch=tuple(scratch), mismatches=mismatches)
 
 
-def _kind(comparer: Comparer, kinds: list[Written], result: Written) -> int:
+def _kind(comparer: Comparer, name: str, kinds: list[Written], result: Written) -> int:
     for at, kind in enumerate(kinds):
-        if not comparer.difference(result, kind):
+        if not comparer.difference(name, result, kind):
             return at
     kinds.append(result)
     return len(kinds) - 1
@@ -124,7 +132,7 @@ def _unrepeatable(comparer: Comparer, plan: ConfigPlan, scratch: Collection[str]
     return [name for name in first.tensors if name not in scratch and comparer.fault(first, second, [name], False)]
 
 
-def _roles(
+def find_roles(
     comparer: Comparer, plans: Sequence[ConfigPlan], probed: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The outputs and the inputs, found by running with one tensor at a time filled with something else.
@@ -147,7 +155,7 @@ def _roles(
                     break
             else:
                 own = plain.tensors.get(name) or comparer.untouched(name)
-                outputs += [name] * bool(fill and not read and comparer.overwritten(own, values[name]).complete)
+                outputs += [name] * bool(fill and not read and comparer.overwritten(name, own, values[name]).complete)
     return tuple(outputs), tuple(name for name in start if name in inputs and name not in outputs)
 
 

@@ -1,7 +1,7 @@
 """Copies of a real call's tensors as the inputs. Each launch starts from the call's values, so it may work in place."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -10,9 +10,11 @@ from tuner.core.device import Device
 from tuner.core.plan import ConfigPlan
 from tuner.measure.call_memory import CallMemory
 from tuner.measure.clock import Call
+from tuner.measure.compare import Difference
 from tuner.measure.consensus import Consensus, Expected, find_consensus
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch
 from tuner.measure.outcomes import Comparer, Outcome
+from tuner.measure.uniform_inputs import add_drawn, with_drawn
 
 _RACE_SECONDS = 0.01
 
@@ -23,35 +25,53 @@ class InputCopies(Inputs):
     mismatch = Mismatch
 
     def __init__(self, snapshot: Snapshot, checks: Checks, device: Device, location: torch.device) -> None:
-        self._memory, self._device = CallMemory(snapshot, checks, device, location), device
-        self._comparer = Comparer(self._memory, checks)
-        self._expected: Expected | None = None
+        self._memory, self._checks, self._device = CallMemory(snapshot, checks, device, location), checks, device
+        self._expected: list[Expected] = []  # for the call's values, and for drawn ones
+        self._drawn_names: Sequence[str] = ()
         self.reset = self._memory.reset
         self._memory.changes()  # so that loading torch's kernels is no part of a candidate's timeout
 
     def find_consensus(self, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
+        comparer, self._expected = Comparer(self._memory, self._checks, sample), []
         with self._memory.protected():
-            consensus = find_consensus(self._comparer, sample, probed)
-            self.expect(sample, consensus)
+            consensus = find_consensus(comparer, sample, probed)
+            with suppress(AssertionError, ValueError, torch.linalg.LinAlgError):  # a reference may refuse drawn values
+                consensus = add_drawn(comparer, consensus, probed)
+            self._expect(comparer, consensus)
         return consensus
 
     def expect(self, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
-        self._expected = Expected(self._comparer, sample, consensus)
+        self._expect(Comparer(self._memory, self._checks, sample), consensus)
+
+    def _expect(self, comparer: Comparer, consensus: Consensus) -> None:
+        self._expected = [Expected(comparer, comparer.sample, consensus)]
+        if drawn := consensus.drawn:
+            second, self._drawn_names = with_drawn(comparer, drawn.names, drawn.signed), drawn.names
+            self._expected.append(Expected(second, comparer.sample, drawn.consensus))
+        self.sets = len(self._expected)
+
+    def describe(self, fault: Difference, number: int) -> str:
+        return f"with drawn values in {', '.join(self._drawn_names)}: " * (number % self.sets) + str(fault)
 
     @contextmanager
     def checked_runs(self, plan: ConfigPlan) -> Iterator[CheckedRun]:
-        memory, expected, launch = self._memory, self._expected, self._memory.bind(plan)
+        launch = self._memory.bind(plan)
 
         def run(number: int, inspect: Inspect) -> None:
-            if expected is None:
-                self._comparer.run(plan)
-            elif number == 0:
-                inspect([], lambda: expected.fault(self._comparer.outcome(plan, expected.outputs)))
+            if not self._expected:
+                Comparer(self._memory, self._checks).run(plan)
+                return
+            expected = self._expected[number % self.sets]
+            memory = expected.comparer.memory
+            if number < self.sets:
+                inspect([], lambda: expected.fault(expected.comparer.outcome(plan, expected.outputs)))
             else:
                 memory.reset()
                 launch(lambda: inspect([memory.checksum()], lambda: expected.fault(Outcome.of(*memory.changes()))))
 
-        with memory.protected():
+        with ExitStack() as protected:
+            for memory in [each.comparer.memory for each in self._expected] or [self._memory]:
+                protected.enter_context(memory.protected())
             yield run
 
     def repeat_seconds(self, plan: ConfigPlan) -> float:

@@ -13,10 +13,12 @@ from tuner.core.device import Device
 from tuner.core.operation import as_tuple
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.problem import Fill, Problem, fill_inputs
+from tuner.core.tensors import TensorSpec
 from tuner.measure.clock import Call, copies_to_overflow_cache
-from tuner.measure.compare import mismatch
+from tuner.measure.compare import ACCUMULATION, Difference, largest, mismatch
 from tuner.measure.guarded import Guarded
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, WrongResult
+from tuner.measure.sensitivity import perturb, sensitivity
 from tuner.runtime.executable import Launches, Tensors, bind
 
 _TORCH_REPEAT_SECONDS = 0.5  # `torch.cdist` can take a hundred times as long as the winner
@@ -36,13 +38,32 @@ class DrawnInputs(Inputs):
         self._checksums = self._input_checksums()
         self._copies = self._make_copies()
         self.sets = len(self._values)
+        self._tolerance = checks.tolerance_for(problem)
+        self._sensitivities: dict[int, torch.Tensor] = {}  # by output
 
     def _draw(self, fill: Fill, exact: bool) -> _Values:
         guarded = {name: Guarded(spec, self._location) for name, spec in self._problem.inputs.items()}
         inputs = {name: each.tensor for name, each in guarded.items()}
         fill_inputs(self._problem, inputs, fill)
+        return _Values(list(guarded.values()), self._reference(list(inputs.values())), exact)
+
+    def _reference(self, inputs: Tensors) -> Tensors:
         assert self._checks.reference is not None
-        return _Values(list(guarded.values()), as_tuple(self._checks.reference(self._problem, **inputs)), exact)
+        return as_tuple(self._checks.reference(self._problem, **dict(zip(self._problem.inputs, inputs, strict=True))))
+
+    def _sensitivity(self, output: int) -> torch.Tensor:
+        """Of the random values."""
+
+        def move(draw: int) -> torch.Tensor:
+            inputs = [each.tensor for each in self._values[0].inputs]
+            spans = [each.as_strided((TensorSpec.of(each).span,), (1,)).clone() for each in inputs]
+            perturb(spans, self._tolerance or ACCUMULATION, draw)
+            moved = [span.as_strided(each.shape, each.stride()) for span, each in zip(spans, inputs, strict=True)]
+            return self._reference(moved)[output] - self._values[0].expected[output]
+
+        if output not in self._sensitivities:
+            self._sensitivities[output] = sensitivity(move)
+        return self._sensitivities[output]
 
     def _input_checksums(self) -> list[int]:
         return torch.stack([each.checksum() for values in self._values for each in values.inputs]).tolist()
@@ -68,17 +89,22 @@ class DrawnInputs(Inputs):
         yield run
         self._check_memory(written)
 
-    def _fault(self, outputs: Tensors, values: _Values, written: dict[str, Guarded]) -> str | None:
-        tolerance = self._checks.tolerance_for(self._problem)
-        for (name, spec), actual, expected in zip(self._problem.outputs.items(), outputs, values.expected, strict=True):
+    def _fault(self, outputs: Tensors, values: _Values, written: dict[str, Guarded]) -> Difference | None:
+        found = []
+        for at, (name, spec) in enumerate(self._problem.outputs.items()):
+            actual, expected = outputs[at], values.expected[at]
             if actual.dtype != spec.dtype:
-                return f"{name} has dtype {actual.dtype}, expected {spec.dtype}"
-            exact = values.exact and (name in written or not self._checks.eager_rounds)
-            if fault := mismatch(actual, expected, exact=exact, tolerance=tolerance):
-                if name in written and (unwritten := int((written[name].unwritten() & (actual != expected)).sum())):
-                    fault = f"has {unwritten} of {actual.numel()} elements left unwritten"
-                return f"{name} {fault}"
-        return None
+                return Difference(f"{name} has dtype {actual.dtype}, expected {spec.dtype}")
+            if values.exact:
+                rounds = self._checks.eager_rounds and name not in written
+                fault = mismatch(actual, expected, tolerance=self._tolerance, whole_numbers=True, exact=not rounds)
+            else:
+                moves = functools.partial(self._sensitivity, at)
+                fault = mismatch(actual, expected, tolerance=self._tolerance, sensitivity=moves)
+            if fault and name in written and (count := int((written[name].unwritten() & (actual != expected)).sum())):
+                fault = Difference(f"has {count} of {actual.numel()} elements left unwritten")
+            found.append(fault and fault.of(name))
+        return largest(found)
 
     def _check_memory(self, written: dict[str, Guarded]) -> None:
         for name, each in written.items():

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+_open: set[int] = set()
+
 
 @contextmanager
 def host_lock(name: str) -> Iterator[None]:
@@ -17,8 +19,20 @@ def host_lock(name: str) -> Iterator[None]:
         os.fchmod(created, 0o444)
         os.close(created)
     with open(path, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        _open.add(file.fileno())
         try:
+            fcntl.flock(file, fcntl.LOCK_EX)
             yield
         finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
+            _open.discard(file.fileno())
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread has just forked
+
+
+def _leave_to_parent() -> None:
+    """Or a child would keep the lock of a parent that dies, and then wait for it itself."""
+    for descriptor in _open:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

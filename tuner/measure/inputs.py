@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tuner.measure.clock import Call
+from tuner.measure.compare import Difference
 from tuner.runtime.executable import Tensors
 
-# Is shown a run's result: tensors that are the same if the result is, and a function that says what is wrong with it.
-Inspect = Callable[[Tensors, Callable[[], str | None]], None]
+# Gets a run's result: tensors that are the same if the result is, and a function that says what is wrong with it.
+Inspect = Callable[[Tensors, Callable[[], Difference | None]], None]
 # Makes the run of this number, from the right starting values.
 CheckedRun = Callable[[int, Inspect], None]
 
@@ -26,6 +27,10 @@ class Inputs(ABC):
     sets = 1  # of values, which successive runs take in turn
     mismatch: type[WrongResult] = WrongResult
     reset: Call | None = None  # what must precede each timed launch, where a launch may change its own inputs
+
+    def describe(self, fault: Difference, number: int) -> str:
+        """The reason to give for a fault in the run of this number."""
+        return str(fault)
 
     @abstractmethod
     def checked_runs(self, plan: Any) -> AbstractContextManager[CheckedRun]:

@@ -1,7 +1,8 @@
 """What one config did to a call's tensors, and how that differs from what another did."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -9,12 +10,15 @@ import torch
 from tuner.core.case import Checks
 from tuner.core.plan import ConfigPlan
 from tuner.measure.call_memory import CallMemory, Changes
-from tuner.measure.compare import ACCUMULATION, mismatch
+from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length
 from tuner.measure.guarded import INTEGERS
+from tuner.measure.sensitivity import perturb, sensitivity
 
 _CHUNK = 2**25  # elements compared at a time, which bounds the memory of their float64 forms
 _MARKER = 0.4375  # every floating-point format holds it
 _TF32_EPSILON, _BF16_EPSILON = 2**-10, 2**-7
+# Each atomic add rounds the sum again. These allow for about 64 of them into one 16-bit element.
+_ATOMIC_EPSILONS, _ATOMIC_ELEMENT_FACTOR = 4, 4.0
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,11 @@ def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
 
 
 class Comparer:
-    def __init__(self, memory: CallMemory, checks: Checks) -> None:
-        self.memory, self.checks = memory, checks
+    """The first plans of `sample` show how sensitive the results are to rounding."""
+
+    def __init__(self, memory: CallMemory, checks: Checks, sample: Sequence[ConfigPlan] = ()) -> None:
+        self.memory, self.checks, self.sample = memory, checks, sample
+        self._sensitivities: dict[str, torch.Tensor] = {}
         self._tolerance = None if callable(checks.tolerance) else checks.tolerance
         floats = [torch.finfo(each.dtype).eps for each in memory.start.values() if each.is_floating_point()]
         self._operands = min(max([_TF32_EPSILON, *floats]), _BF16_EPSILON) if checks.multiplies else 0
@@ -70,50 +77,83 @@ class Comparer:
         if outputs:
             _, marked = self.run(plan, {name: marker(self.memory.start[name]) for name in outputs})
             for name in outputs:
-                tensors[name] = self.overwritten(tensors.get(name) or self.untouched(name), marked[name])
+                tensors[name] = self.overwritten(name, tensors.get(name) or self.untouched(name), marked[name])
         return outcome
 
-    def overwritten(self, plain: Written, marked: torch.Tensor) -> Written:
+    def overwritten(self, name: str, plain: Written, marked: torch.Tensor) -> Written:
         """It is complete unless the values depend on the markers, as they do where a kernel accumulates."""
         mark = marker(marked)
         mask = plain.mask | ~holds(marked, mark) | holds(plain.values, mark)
         merged = torch.where(mask, bits(marked), bits(plain.values)).view(marked.dtype)
-        return Written(plain.values, mask, complete=not self.difference(Written(merged, mask), plain))
+        return Written(plain.values, mask, complete=not self.difference(name, Written(merged, mask), plain))
 
     def untouched(self, name: str) -> Written:
         values = self.memory.start[name].reshape(-1)
         return Written(values, torch.zeros_like(values, dtype=torch.bool))
 
-    def difference(self, actual: Written, expected: Written, *, referenced: bool = False) -> str | None:
-        """Why the values disagree, or None. Two configs both round, so they may differ by twice what one may."""
+    def difference(
+        self, name: str, actual: Written, expected: Written, *, referenced: bool = False
+    ) -> Difference | None:
+        """Why the values disagree, or None."""
         got, wanted = actual.values, expected.values
         if got.dtype == wanted.dtype and torch.equal(bits(got), bits(wanted)):
             return None
-        tolerance = self._tolerance
-        if tolerance is None and got.is_floating_point():
-            epsilon = torch.finfo(got.dtype).eps
-            tolerance = ACCUMULATION + (epsilon if referenced else 2 * max(epsilon, self._operands))
-        among = actual.mask | expected.mask
-        for start in range(0, len(got), _CHUNK):
-            a, b, mask = (each[start : start + _CHUNK] for each in (got, wanted, among))
+        (tolerance, factor), among = self._bound(got.dtype, referenced), actual.mask | expected.mask
+        compare = partial(mismatch, tolerance=tolerance, element_factor=factor)
+        row, found = min(row_length(self.memory.start[name].shape), _CHUNK), []
+        for start in range(0, len(got), size := _CHUNK // row * row):
+            part = slice(start, start + size)
+            a, b = got[part], wanted[part]
             if not a.is_floating_point():
                 a, b = bits(a), bits(b.to(a.dtype))
-            elif a.itemsize == 1:  # torch has no arithmetic for fp8
-                a = a.float()
-            b = b.double() if a.is_floating_point() else b
-            if fault := mismatch(a, b, exact=False, tolerance=tolerance, among=mask):
-                return f"{fault} (counting from element {start})" if start else fault
-        return None
+            else:
+                a, b = a.float() if a.itemsize == 1 else a, b.double()  # torch has no arithmetic for fp8
+            shape = (-1, row) if len(a) % row == 0 else (-1,)
+            fault = compare(
+                a.view(shape), b.view(shape), among=among[part], sensitivity=partial(self._moves, name, part)
+            )
+            found.append(fault and replace(fault, text=fault.text + f" (counting from element {start})" * bool(start)))
+        return largest(found)
 
-    def fault(self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool) -> str | None:
-        """The first way in which the named tensors differ from the right ones."""
+    def fault(self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool) -> Difference | None:
+        """The worst way in which the named tensors differ from the right ones."""
+        return largest(self._faults(outcome, right, names, referenced))
+
+    def _faults(
+        self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool
+    ) -> Iterator[Difference]:
         whose = "the reference" if referenced else "the baseline"
         for name in (name for name in names if name in outcome.tensors or name in right.tensors):
             actual, expected = (each.tensors.get(name) or self.untouched(name) for each in (outcome, right))
             if actual.complete and expected.complete and (missing := int((expected.mask & ~actual.mask).sum())):
-                return f"{name} has {missing} of {len(actual.mask)} elements left unwritten, which {whose} writes"
-            if fault := self.difference(actual, expected, referenced=referenced):
-                return f"{name} {fault}"
+                yield Difference(
+                    f"{name} has {missing} of {len(actual.mask)} elements left unwritten, which {whose} writes"
+                )
+            elif fault := self.difference(name, actual, expected, referenced=referenced):
+                yield fault.of(name)
         if outcome.writes_outside and not right.writes_outside:
-            return f"it writes outside its tensors, in their storage, where {whose} does not"
-        return None
+            yield Difference(f"it writes outside its tensors, in their storage, where {whose} does not")
+
+    def _bound(self, dtype: torch.dtype, referenced: bool) -> tuple[float | None, float]:
+        """The tolerance and the factor for one element. Two configs both round, so they may differ by twice as much."""
+        if self._tolerance is not None or not dtype.is_floating_point:
+            return self._tolerance, ELEMENT_FACTOR
+        epsilon = torch.finfo(dtype).eps
+        rounding = epsilon if referenced else 2 * max(epsilon, self._operands)
+        if "atomic_add" in self.checks.atomics and dtype.itemsize == 2:
+            return ACCUMULATION + max(rounding, _ATOMIC_EPSILONS * epsilon), _ATOMIC_ELEMENT_FACTOR
+        return ACCUMULATION + rounding, ELEMENT_FACTOR
+
+    def _moves(self, name: str, part: slice) -> torch.Tensor:
+        memory, change = self.memory, max(self._tolerance or ACCUMULATION, self._operands)
+
+        def result(draw: int, perturbed: bool) -> torch.Tensor:
+            seen = []
+            memory.reset()
+            perturb(memory.now.values() if perturbed else (), change, draw)
+            memory.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(memory.now[name].clone()))
+            return seen[0].reshape(-1).to(torch.float64 if seen[0].itemsize == 8 else torch.float32)
+
+        if name not in self._sensitivities:
+            self._sensitivities[name] = sensitivity(lambda draw: result(draw, True) - result(draw, False))
+        return self._sensitivities[name][part]

@@ -41,7 +41,6 @@ class TrialRunner:
         else:
             self.ceiling = ceiling(checks.arithmetic, case.problem, location) if device.is_gpu else None
             self._inputs = DrawnInputs(case.problem, checks, device, location)
-            torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
 
     def load(self, plan: Any) -> None:
         self._inputs.timed_calls(plan)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tuner.measure.compare import Difference
 from tuner.measure.inputs import Inputs
 from tuner.runtime.executable import Tensors
 
@@ -18,11 +19,11 @@ def verify(inputs: Inputs, plan: Any, repeats: int = 0) -> None:
     """Raise `WrongResult` at the first fault. A result that equals one that has passed is not compared again."""
     passed: dict[int, Tensors] = {}
 
-    def inspect(number: int, results: Tensors, find_fault: Callable[[], str | None]) -> None:
+    def inspect(number: int, results: Tensors, find_fault: Callable[[], Difference | None]) -> None:
         known = passed.get(number % inputs.sets)
         if known is None or len(known) != len(results) or not all(map(torch.equal, results, known)):
             if fault := find_fault():
-                raise inputs.mismatch(fault if known is None else f"{fault} in run {number + 1}")
+                raise inputs.mismatch(inputs.describe(fault, number) + f", in run {number + 1}" * (known is not None))
             passed[number % inputs.sets] = [each.clone() for each in results] if repeats else []
 
     deadline = math.inf

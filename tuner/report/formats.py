@@ -9,6 +9,7 @@ import pandas as pd
 
 from tuner.csv_files import as_text, csv_text
 from tuner.report.section import Report, column, records
+from tuner.text import printable
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -35,7 +36,7 @@ def as_csv(report: Report) -> str:
 
 
 def _cell(value: Any) -> Any:
-    return as_text(value) if isinstance(value, str) else value
+    return as_text(printable(value)) if isinstance(value, str) else value
 
 
 def as_markdown(report: Report) -> str:
@@ -57,4 +58,4 @@ def _lines(frame: pd.DataFrame) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split())).translate(_ENTITIES)

@@ -15,11 +15,12 @@ from optuna.exceptions import OptunaError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState, create_trial
-from sqlalchemy import NullPool, create_engine, inspect, make_url
+from sqlalchemy import URL, NullPool, create_engine, inspect, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import ArgumentError
 from tuner.report.frames import Stored
+from tuner.storage.backends import url_name, with_driver
 from tuner.storage.schema import schema_version
 
 _NAME = re.compile(r"[:,](\w+)=")
@@ -75,10 +76,10 @@ def _open(target: str) -> tuple[BaseStorage, str]:
     path = os.path.abspath(os.path.expanduser(target))
     if "://" not in target and path.endswith(".log"):
         return JournalStorage(JournalFileBackend(path)), path
-    url = target if "://" in target else f"sqlite:///{path}"
+    url = with_driver(make_url(target)) if "://" in target else URL.create("sqlite", database=path)
     if inspect(create_engine(url, poolclass=NullPool)).has_table(schema_version.name):
         raise ArgumentError("it is a database of the tuner's, and Optuna needs one of its own")
-    return RDBStorage(url), make_url(url).set(query={}).render_as_string(hide_password=True)
+    return RDBStorage(url.render_as_string(hide_password=False)), url_name(url)
 
 
 def _trials(own: pd.DataFrame) -> list[FrozenTrial]:

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import re
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface, 
 from tuner.core.device import Device
 from tuner.core.plan import Launch
 from tuner.core.tensors import TensorSpec
+from tuner.forks import ProcessLock
 from tuner.runtime.arguments import with_tensors
 
 __all__ = ["Autotuner", "Heuristics", "KernelInterface", "OutOfResources", "triton_autotune"]
@@ -38,7 +38,7 @@ UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 _PRINTING = re.compile("DUMP|DEBUG|TIMING|DIAGNOSTICS|REPRODUCER|LINE_INFO|_LOC$")
 
 # The interpreter patches `triton.language` and keeps the current program's index in a global.
-_interpreter_lock = threading.Lock()
+_interpreter_lock = ProcessLock()
 # Triton unloads a kernel that is no longer referenced, even if a CUDA graph still launches it.
 _loaded: dict[tuple[Any, int], Any] = {}
 
@@ -59,9 +59,13 @@ def compiler_settings() -> dict[str, str]:
 
 def error_summary(error: BaseException) -> str:
     # Triton wraps an error once for each device function that it passes through.
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = getattr(error, "error_message", None) or str(error)
+    seen = {id(error)}
+    while error.__cause__ is not None and id(error.__cause__) not in seen:
+        seen.add(id(error := error.__cause__))
+    try:
+        text = str(getattr(error, "error_message", None) or error)
+    except Exception:
+        text = "(its text cannot be shown)"
     return f"{type(error).__name__}: {' '.join(text.split())[:400]}"
 
 
@@ -95,6 +99,17 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
     return inspect.signature(function).parameters
 
 
+def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    """Positional arguments by name. A `*args` parameter gets a tuple of the rest."""
+    named: dict[str, Any] = {}
+    for at, (name, each) in enumerate(parameters_of(function).items()):
+        if each.kind is each.VAR_POSITIONAL:
+            return named | {name: tuple(args[at:])}
+        if at < len(args):
+            named[name] = args[at]
+    return named
+
+
 @functools.lru_cache(maxsize=1024)
 def constant_names(function: Callable[..., Any]) -> tuple[str, ...]:
     """The parameters that Triton takes for compile-time constants."""
@@ -120,13 +135,25 @@ def benchmark_options(autotuner: Autotuner) -> tuple[Any, ...]:
 def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     own = copy.copy(autotuner)  # it keeps a call's arguments on itself
     own.nargs = dict(zip(own.arg_names, args, strict=False))
+    if isinstance(share := own.configs_top_k, float) and share <= 1:
+        own.configs_top_k = max(int(len(own.configs) * share), 1)
     return list(own.prune_configs({**kwargs, "grid": grid, "warmup": False}))
 
 
 def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
-    """A function whose result is true while a profiler or a hook expects Triton to tell it of each launch."""
-    runtime, before = triton.knobs.runtime, kernel.pre_run_hooks
-    return lambda: before or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook)
+    """A function whose result is true while a hook expects to hear of each launch, or another binary is called for."""
+    runtime, compilation, before = triton.knobs.runtime, triton.knobs.compilation, kernel.pre_run_hooks
+    debug, own_debug, mode = runtime.debug, kernel.debug, compilation.instrumentation_mode
+    stages = runtime.add_stages_inspection_hook
+    return lambda: (
+        before
+        or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook)
+        or getattr(runtime.launch_exit_hook, "calls", runtime.launch_exit_hook)
+        or runtime.debug != debug
+        or kernel.debug != own_debug
+        or compilation.instrumentation_mode != mode
+        or runtime.add_stages_inspection_hook is not stages
+    )
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
@@ -268,7 +295,11 @@ class Binary:
         # Triton's own default for fused multiply-adds changes between versions.
         self._options = {"enable_fp_fusion": True, **launch.options}
         arguments = with_tensors(launch.args, {name: _Pointer(spec) for name, spec in specs.items()})
-        self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(**arguments)
+        positional, parameters = [], self._kernel.signature.parameters
+        if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+            *before, rest = (arguments.pop(name) for name, each in parameters.items() if each.kind < each.KEYWORD_ONLY)
+            positional = [*before, *rest]
+        self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(*positional, **arguments)
         # Two functions can print alike, so those passed as arguments stand in the key as themselves.
         functions = (self._kernel, *filter(is_kernel, launch.args.values()))
         self.key = (functions, repr(self._specialisation), repr(sorted(self._options.items())))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
+from tuner.errors import ArgumentError
 from tuner.search.gaussian import Embedding, Posterior
 from tuner.search.pool import Pool
 
@@ -137,15 +139,18 @@ class GuidedSampler(PoolSampler):
 
     def choose(self, study: optuna.Study, trial: FrozenTrial, rows: np.ndarray) -> int:
         if len(self.told) >= _GUIDE_STARTS:
-            guide = self._guide
-            joint = guide.sample_relative(study, trial, guide.infer_relative_search_space(study, trial))
-            point = [
-                joint[n] if n in joint else guide.sample_independent(study, trial, n, d) for n, d in self.space.items()
-            ]
-            gaps = np.abs(self.pool.points[rows][:, self._columns] - point)
+            gaps = np.abs(self.pool.points[rows][:, self._columns] - self._proposal(study, trial))
             distances = np.square(np.minimum(gaps, self._steps)).sum(axis=1)
             rows = rows[distances == distances.min()]
         return super().choose(study, trial, rows)
+
+    def _proposal(self, study: optuna.Study, trial: FrozenTrial) -> list[Any]:
+        guide, space = self._guide, self.space.items()
+        try:
+            joint = guide.sample_relative(study, trial, guide.infer_relative_search_space(study, trial))
+            return [joint[n] if n in joint else guide.sample_independent(study, trial, n, d) for n, d in space]
+        except ImportError as error:
+            raise ArgumentError(f"sampler: {type(guide).__name__} needs a package that is missing: {error}") from None
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
         self._guide.before_trial(study, trial)
@@ -158,9 +163,15 @@ class GuidedSampler(PoolSampler):
         self._guide.after_trial(study, trial, state, values)
 
 
+def _copy(sampler: BaseSampler) -> BaseSampler:
+    """It remembers its study, and each family has one. A lock cannot be copied, so the copies share it."""
+    locks = (each for each in vars(sampler).values() if isinstance(each, type(threading.Lock())))
+    return copy.deepcopy(sampler, {id(each): each for each in locks})
+
+
 def make_sampler(sampler: str | BaseSampler, pool: Pool, seed: int | None) -> PoolSampler:
     if not isinstance(sampler, str):
-        return GuidedSampler(pool, seed, copy.deepcopy(sampler))  # it remembers its study, and each family has one
+        return GuidedSampler(pool, seed, _copy(sampler))
     if sampler == "tpe":
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             return GuidedSampler(pool, seed, TPESampler(seed=seed, multivariate=True, constant_liar=True))

@@ -4,21 +4,25 @@ import os
 import re
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote, urlencode, urlsplit
 
 from sqlalchemy import URL, Connection, NullPool, StaticPool, create_engine, insert, make_url
 from sqlalchemy.exc import ArgumentError as UnreadableURL
 
 from tuner.errors import DatabaseError
+from tuner.forks import delaying_forks
 from tuner.storage.connection import BUSY_SECONDS, Connector
 from tuner.storage.exchange import merge
 from tuner.storage.schema import VERSION, metadata, schema_version
 from tuner.storage.table import is_table, read_table
 
 _CONNECT_SECONDS = 10
+_SQLITE_OPTIONS = ("mode", "immutable", "nolock", "vfs", "cache", "psow", "timeout")
 _WRITER_LOCK = int.from_bytes(b"tuner")  # among PostgreSQL's advisory locks
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # A writer that has waited must see what the one before it wrote. One that freezes must not hold up the team.
@@ -33,15 +37,42 @@ SELECT pg_advisory_xact_lock({_WRITER_LOCK})
 
 def connector_for(source: str) -> Connector:
     file: str | None = source
+    options: dict[str, str] = {}
     if re.search(r"://|^postgres.*:.*@|\bpassword=", source):  # a mistyped URL must not become a file's name
         url = _parse(source)
         if url.get_backend_name() != "sqlite":
             return _Server(url)
-        file = url.database
-    if not file or file == ":memory:":
+        file, options = _sqlite_file(url)
+    if not file or file == ":memory:" or options.get("mode") == "memory":
         raise DatabaseError("a database in memory would lose its results, so name a file")
     path = Path(file).expanduser().absolute()
-    return _TableFile(path) if is_table(path) else _SqliteFile(path)
+    return _TableFile(path) if is_table(path) else _SqliteFile(path, options)
+
+
+def with_driver(url: URL) -> URL:
+    """For PostgreSQL, with the driver that our extra installs."""
+    if url.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
+        return url
+    if not find_spec("psycopg"):
+        raise DatabaseError(f"database {url_name(url)} needs psycopg: install instance-tuner's extra `postgres`")
+    usual = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+    return url.set(drivername="postgresql+psycopg", query={**usual, **url.query})
+
+
+def url_name(url: URL) -> str:
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def _sqlite_file(url: URL) -> tuple[str | None, dict[str, str]]:
+    """As SQLAlchemy reads such a URL: with `uri=true` the file is a `file:` URI. The rest of the query is SQLite's."""
+    options = {name: each[-1] for name, each in url.normalized_query.items() if name != "check_same_thread"}
+    is_uri = options.pop("uri", "").lower() in ("true", "yes", "on", "1")
+    if unknown := sorted(options.keys() - _SQLITE_OPTIONS):
+        raise DatabaseError(f"the database's URL has {unknown[0]!r}, expected uri or {', '.join(_SQLITE_OPTIONS)}")
+    if not re.fullmatch(r"\d+(\.\d*)?", options.get("timeout", "0")):
+        raise DatabaseError(f"the database's URL has the timeout {options['timeout']!r}, expected seconds")
+    file = url.database or ""
+    return unquote(urlsplit(file).path) if is_uri and file.startswith("file:") else file, options
 
 
 def _parse(source: str) -> URL:
@@ -59,19 +90,30 @@ def _parse(source: str) -> URL:
 class _SqliteFile(Connector):
     """It keeps its rollback journal: WAL fails on network file systems, and when many processes switch a file to it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.name = path, str(path)
+    def __init__(self, path: Path, options: Mapping[str, str]) -> None:
+        self._path, self.name, self._options = path, str(path), dict(options)
+        self._timeout = float(self._options.pop("timeout", BUSY_SECONDS))
+        self._may_create = self._options.get("mode", "rwc") == "rwc"
+        # "rw" never creates the file and opens a protected one for reading. Unlike "ro", it can
+        # roll back what a killed writer left half done.
+        self._options |= {"mode": "rw"} if self._may_create else {}
         self._engine = create_engine("sqlite://", creator=self._open, poolclass=NullPool)
 
     def _open(self) -> sqlite3.Connection:
-        # "rw" never creates the file and opens a protected one for reading. Unlike "ro", it can
-        # roll back what a killed writer left half done.
-        return sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=BUSY_SECONDS, isolation_level=None)
+        uri = f"{self._path.as_uri()}?{urlencode(self._options)}"
+        return sqlite3.connect(uri, uri=True, timeout=self._timeout, isolation_level=None)
 
     def _exists(self) -> bool:
-        return os.path.exists(self._path)
+        """A file that may not be looked at, or that the URL says is there, is not taken for an empty one."""
+        with self._errors():
+            try:
+                return bool(self._path.stat())
+            except (FileNotFoundError, NotADirectoryError):
+                if self._may_create:
+                    return False
+                raise
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> AbstractContextManager[Connection]:
         return self._engine.connect()
 
     def _begin(self, connection: Connection, *, write: bool) -> None:
@@ -79,10 +121,55 @@ class _SqliteFile(Connector):
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def make_writable(self) -> None:
-        with self._errors():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            sqlite3.connect(self._path).close()
+        if not self._exists():
+            with self._errors():
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                sqlite3.connect(self._path).close()
         super().make_writable()
+
+
+class FileOrMemory(_SqliteFile):
+    """If the file cannot be written, this process goes on in memory, with what the file holds."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(Path("/", file), {})  # with no home, it starts with a "~"
+        self._in_memory, self._lock = False, threading.RLock()
+
+    def _exists(self) -> bool:
+        return self._in_memory or os.path.exists(self._path)
+
+    @contextmanager
+    def _connect(self) -> Iterator[Connection]:
+        with self._lock, self._engine.connect() as connection:
+            yield connection
+
+    def make_writable(self) -> None:
+        try:
+            super().make_writable()
+        except DatabaseError:
+            if self._in_memory or (self._exists() and _is_writable(self._path) and _is_writable(self._path.parent)):
+                raise
+            self._move_to_memory()
+            super().make_writable()
+
+    def _move_to_memory(self) -> None:
+        with delaying_forks(), self._errors(), self._lock:
+            if self._in_memory:
+                return
+            memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            if self._exists():
+                with closing(self._open()) as file:
+                    file.backup(memory)
+            self._engine, self._in_memory = (
+                create_engine("sqlite://", creator=lambda: memory, poolclass=StaticPool),
+                True,
+            )
+        text = f"{self.name} cannot be written, so new winners are kept in memory until this process ends; set TUNER_DB"
+        warnings.warn(f"{text} to a file that can", stacklevel=1)
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True)
 
 
 class _Server(Connector):
@@ -91,14 +178,9 @@ class _Server(Connector):
     shared = True
 
     def __init__(self, url: URL) -> None:
-        self.name = url.set(query={}).render_as_string(hide_password=True)
-        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-            if not find_spec("psycopg"):
-                raise DatabaseError(f"database {self.name} needs psycopg: install instance-tuner's extra `postgres`")
-            usual = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
-            url = url.set(drivername="postgresql+psycopg", query={**usual, **url.query})
+        self.name = url_name(url)
         with self._errors():
-            self._engine = create_engine(url, poolclass=NullPool)
+            self._engine = create_engine(with_driver(url), poolclass=NullPool)
 
     def _connect(self) -> Connection:
         return self._engine.connect()

@@ -3,13 +3,14 @@
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Row, insert, select, update
+from sqlalchemy import Connection, Executable, Row, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import DatabaseError
+from tuner.forks import delaying_forks
 from tuner.storage.schema import VERSION, metadata, schema_version, tables_of
 
 BUSY_SECONDS = 120
@@ -51,8 +52,12 @@ class Connector(ABC):
     def first_row(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
         """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
         if self._exists():
-            with self._errors(), self._connect() as connection, suppress(SQLAlchemyError):
-                return connection.execute(query, values).first()
+            with delaying_forks(), self._errors(), self._connect() as connection:
+                try:
+                    return connection.execute(query, values).first()
+                except SQLAlchemyError as error:
+                    if _sqlite_error(error).startswith("SQLITE_BUSY"):  # or it would be waited for again
+                        raise
         return None
 
     def writing(self) -> AbstractContextManager[Connection]:
@@ -61,14 +66,17 @@ class Connector(ABC):
     def make_writable(self) -> None:
         """Create or migrate the database if need be, and refuse one that must not or cannot be written."""
         with self.writing() as connection:
-            if not self._version(connection):
-                schema_version.create(connection)
-                connection.execute(insert(schema_version).values(version=VERSION))
-            elif connection.dialect.name == "sqlite":
+            version = self._version(connection)
+            if version and connection.dialect.name == "sqlite":
                 verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
                 if verdict != "ok":
                     raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
-            metadata.create_all(connection)
+            # Not by looking for each table, which would find another program's, further on PostgreSQL's search path.
+            present = tables_of(version) if version else ()
+            new = [table for name, table in metadata.tables.items() if name not in present]
+            metadata.create_all(connection, new, checkfirst=False)
+            if not version:
+                connection.execute(insert(schema_version).values(version=VERSION))
             # Even at this version already: a read-only database shows itself only to a write.
             connection.execute(update(schema_version).values(version=VERSION))
 
@@ -76,6 +84,9 @@ class Connector(ABC):
         """0 for an empty database."""
         tables = set(connection.dialect.get_table_names(connection))
         if schema_version.name not in tables:
+            if connection.dialect.name == "postgresql":  # only the schema that would get our tables counts
+                own = connection.scalar(select(func.current_schema()))
+                tables = set(connection.dialect.get_table_names(connection, own))
             if (tables and not self.shared) or not tables.isdisjoint(metadata.tables):
                 raise DatabaseError(f"database {self.name} belongs to another program")
             return 0
@@ -91,7 +102,7 @@ class Connector(ABC):
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Connection]:
-        with self._errors(), self._connect() as connection, connection.begin():
+        with delaying_forks(), self._errors(), self._connect() as connection, connection.begin():
             self._begin(connection, write=write)
             yield connection
 
@@ -101,6 +112,10 @@ class Connector(ABC):
             yield
         except (SQLAlchemyError, sqlite3.Error, OSError, ImportError, ValueError) as error:
             cause = getattr(error, "orig", None) or error
-            damaged = getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+            damaged = _sqlite_error(error).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
             verdict = "is damaged or is not a database" if damaged else "cannot be used"
             raise DatabaseError(f"database {self.name} {verdict}: {' '.join(str(cause).split())}") from None
+
+
+def _sqlite_error(error: Exception) -> str:
+    return getattr(getattr(error, "orig", None) or error, "sqlite_errorname", "")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
 
 from tuner.storage import exchange
-from tuner.storage.backends import connector_for
+from tuner.storage.backends import FileOrMemory, connector_for
 from tuner.storage.evidence import EvidenceStore
 from tuner.storage.schema import (
     FAULTS,
@@ -26,6 +26,7 @@ from tuner.storage.schema import (
     winners,
 )
 from tuner.storage.table import TableEntry
+from tuner.text import one_line
 
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
@@ -72,8 +73,9 @@ class Contents(NamedTuple):
 class Database:
     """`source` is a SQLite file, a URL, or an exported table, which alone is `read_only`."""
 
-    def __init__(self, source: str) -> None:
-        self._connector = connector_for(source)
+    def __init__(self, source: str, *, or_memory: bool = False) -> None:
+        """With `or_memory`, a file that cannot be written gives way to a database in memory."""
+        self._connector = FileOrMemory(source) if or_memory else connector_for(source)
         self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)
 
@@ -133,8 +135,7 @@ class Database:
     def add_trial(self, key: CaseKey, trial: Trial) -> None:
         with self._connector.writing() as connection:
             problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(key))).one()
-            # What a crashed worker printed can be any bytes, and PostgreSQL's text holds no NUL.
-            values = asdict(trial) | {"reason": trial.reason and trial.reason.replace("\0", " ")}
+            values = asdict(trial) | {"reason": trial.reason and one_line(trial.reason)}
             connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **values})
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
             if trial.status == "wrong":  # at once: this run may never reach its final

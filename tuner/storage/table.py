@@ -1,9 +1,7 @@
 """An exported table, and its file. That may be anyone's, so each field's type and range is checked as it is read."""
 
 import json
-import os
 import reprlib
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -12,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.errors import DatabaseError
+from tuner.files import replace_file
 from tuner.storage.schema import FAULTS, KEY, CaseKey, Trial, Winner
+from tuner.text import one_line
 
 FORMAT = "instance-tuner table"
 VERSION = 1
@@ -49,11 +49,6 @@ def title(key: CaseKey) -> str:
     return one_line(f"{key.operation} of {key.label} on {key.device}")
 
 
-def one_line(text: str) -> str:
-    """A table's text, made fit for a message."""
-    return "".join(each if each.isprintable() else " " for each in text[:1000])
-
-
 # Writing
 
 
@@ -71,24 +66,13 @@ def write_table(entries: Sequence[TableEntry], path: Path) -> None:
         _parse(data)
     except (ValueError, TypeError) as error:
         raise DatabaseError(f"table {path} cannot be made of this database: {error}") from None
-    target = path.resolve()
-    scratch = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        with suppress(FileNotFoundError), target.open("rb") as old:
+        with suppress(FileNotFoundError), path.open("rb") as old:
             if (start := old.read(MOST_BYTES)).strip() and FORMAT.encode() not in start:
                 raise DatabaseError(f"{path} exists and is not a table, so it is left as it is")
-        with scratch.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
+        replace_file(path, data)
     except OSError as error:
         raise DatabaseError(f"table {path} cannot be written: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
 
 
 def _entry_fields(entry: TableEntry) -> dict[str, Any]:

@@ -27,8 +27,14 @@ class Sample:
     consensus: Consensus | None
 
     @property
+    def parts(self) -> list[Consensus]:
+        """The consensus on the call's values, and that on drawn ones if there is one."""
+        own = self.consensus
+        return [own, own.drawn.consensus] if own and own.drawn else [own] if own else []
+
+    @property
     def mismatches(self) -> list[Instance]:
-        return [self.instances[at] for at in self.consensus.mismatches] if self.consensus else []
+        return [self.instances[at] for each in self.parts for at in each.mismatches]
 
 
 def compare_sample(task: Task, trials: int | None) -> Sample:
@@ -39,15 +45,15 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
     waiting = names if len(names) <= size else [names[0], *shuffled(names[1:])][:GPU_TRIALS]
     waiting = [name for name in waiting if name not in broken]
     sample: list[Compiled] = []
-    consensus = None
+    found = Sample([], None)
     while waiting and len(sample) < _MOST_SAMPLE:
         sample += _working(task, waiting[:size])
         waiting = waiting[size:]
         if sample and (len(sample) >= _LEAST_SAMPLE or not waiting):
-            consensus = _consensus(task, sample)
-            if consensus.share >= _CLEAR_SHARE:
+            found = Sample([each.instance for each in sample], _consensus(task, sample))
+            if all(each.share >= _CLEAR_SHARE for each in found.parts):
                 break
-    return Sample([each.instance for each in sample], consensus)
+    return found
 
 
 def shuffled(names: Iterable[str]) -> list[str]:
@@ -76,7 +82,7 @@ def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:
     """Other values in a tensor can make a right kernel crash, so after a failure fewer tensors are probed."""
     tensors = task.problem.inputs
     floats = [name for name, spec in tensors.items() if spec.dtype.is_floating_point]
-    attempts = [list(tensors), floats, []] if task.pool.isolated else [floats, []]
+    attempts = [list(tensors), floats, []] if task.timer.isolated else [floats, []]
     plans, timeout = [each.plan for each in sample], task.timeout * (len(sample) + _PROBES)
     for probed in attempts:
         try:

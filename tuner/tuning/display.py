@@ -9,14 +9,21 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 
 from tuner.storage.schema import Trial
+from tuner.text import printable
 
 INTERPRETER_NOTE = "These are interpreter timings: they show that the pipeline works, not which kernel is fast."
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def console(*, stderr: bool = False) -> Console:
-    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    plain = _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not plain.is_terminal:
         plain.width = 200
     return plain
@@ -43,7 +50,7 @@ class SearchProgress:
     @contextmanager
     def showing(self, number: int, label: str, trials: Sequence[Trial], total: int) -> Iterator[Callable[..., None]]:
         """A bar while a problem is searched, one for each GPU. Call what it gives with the trials so far."""
-        title = f"[{number}/{self._problems}] {label}"
+        title = printable(f"[{number}/{self._problems}] {label}")
         row = self._bar.add_task(title, total=total, best="")
 
         def update(trials: Sequence[Trial]) -> None:

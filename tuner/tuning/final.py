@@ -18,6 +18,13 @@ FINALISTS = 4
 _LEAST_NOISE = 0.005  # of the time: samples taken back to back spread less than runs do
 
 
+class FailedAlike(TuningError):
+    """Every candidate has raised the same error."""
+
+    status: str
+    reason: str
+
+
 def hold_final(task: Task) -> None:
     """Choose the winner and store it. A winner that another run stores meanwhile has to be beaten too."""
     while True:
@@ -41,7 +48,12 @@ def stored_winner(task: Task) -> Measured:
         f"{trial.status}: {trial.reason}" for trial in {each.instance: each for each in failures}.values()
     )
     listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common(3))
-    raise TuningError(f"{task.problem.label}: every instance tried has failed ({listed or 'in another run'})")
+    text = f"{task.problem.label}: every instance tried has failed ({listed or 'in another run'})"
+    if len(reasons) == 1 and (first := task.first_failure) and first.traceback:
+        error = FailedAlike(f"{text}. The first one's traceback:\n{first.traceback}")
+        error.status, error.reason = first.status, first.reason
+        raise error
+    raise TuningError(text)
 
 
 def choose(samples: Mapping[Instance, Sequence[float]], previous: Instance | None) -> Instance:

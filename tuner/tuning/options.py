@@ -13,6 +13,12 @@ INTERPRETER_TRIALS = 12
 SHORT_LIST = 32  # configs. Of up to so many, all are compared and all are timed
 TIMEOUT_SECONDS = 30.0
 _MOST_SECONDS = 1_000_000
+_ENUMERATES = 'most points of a grid are not valid instances; "exhaustive" tries all that are'
+_UNUSABLE = {
+    "GridSampler": _ENUMERATES,
+    "BruteForceSampler": _ENUMERATES,
+    "PartialFixedSampler": "a sampler only proposes a point, and the nearest valid instance may have other values",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,9 @@ class Options:
                 raise ArgumentError(f"{name}: expected a number above 0 and up to {_MOST_SECONDS:,}, got {value!r}")
         if self.sampler not in SAMPLERS and not hasattr(self.sampler, "sample_relative"):
             raise ArgumentError(f"sampler: expected {', '.join(SAMPLERS)} or an Optuna sampler, got {self.sampler!r}")
+        for kind in type(self.sampler).__mro__:
+            if kind.__name__ in _UNUSABLE:
+                raise ArgumentError(f"sampler: {kind.__name__} cannot be used, since {_UNUSABLE[kind.__name__]}")
 
     @property
     def stops_early(self) -> bool:

@@ -15,6 +15,7 @@ from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
 from tuner.errors import TuningError
 from tuner.history.history import History
+from tuner.runtime.triton_api import error_summary
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
 from tuner.workers.pool import WorkerPool
@@ -63,6 +64,7 @@ class Task:
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
         self.recorded: list[Trial] = []  # by this task
+        self.first_failure: Failure | None = None
         self.on_trial: Callable[[], None] = lambda: None
         self._set_up: Future[None] | None = None
 
@@ -103,7 +105,7 @@ class Task:
             plan = self.target.plan(self.problem, instance, self.device)
             return Compiled(instance, plan, self.pool.compile(self.problem, plan, self.device))
         except Exception as error:
-            return Failure("error", f"its plan raised {type(error).__name__}: {error}")
+            return Failure("error", f"its plan raised {error_summary(error)}")
 
     def fingerprint(self, instance: Instance) -> str:
         return str(self.target.fingerprint(self.problem, instance, self.device))
@@ -121,6 +123,8 @@ class Task:
             reason=outcome.reason if isinstance(outcome, Failure) else None,
             elapsed_s=self.elapsed,
         )
+        if isinstance(outcome, Failure):
+            self.first_failure = self.first_failure or outcome
         self.history.add(trial)
         self.recorded.append(trial)
         self.on_trial()

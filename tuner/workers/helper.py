@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from tuner.errors import TuningError
+from tuner.forks import ProcessLock
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tuner.workers.server import serve; serve(*sys.argv[1:3])"
 
@@ -72,7 +73,7 @@ class Helper:
 
 
 _helpers: dict[tuple[Any, ...], Helper] = {}
-_helpers_lock = threading.Lock()
+_helpers_lock = ProcessLock()
 
 
 def helper(interpret: bool) -> Helper:

@@ -1,6 +1,7 @@
 """The jobs that workers do, and the names of the ways in which they fail."""
 
 import gc
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,6 +18,7 @@ from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
 from tuner.runtime.triton_api import Binary, OutOfResources, error_summary
 
+_TRACEBACK_CHARACTERS = 8000
 UNSENT = "unsent"  # the status of a job that its worker could not load
 
 
@@ -39,12 +41,14 @@ def compile_launch(state: WorkerState, launch: Launch, specs: dict[str, TensorSp
     Binary(launch, specs, device).compile()
 
 
-def attach(state: WorkerState, location: torch.device) -> None:
-    """Make this the timing worker of a device."""
-    state.location = location
-    if location.type == "cuda":
-        torch.cuda.set_device(location)
-        state.gpu = gpu_id(location)
+def attach(state: WorkerState, gpu: str) -> None:
+    """Make this the timing worker of the GPU with this UUID. Its number may be another here than in the caller."""
+    locations = (torch.device("cuda", at) for at in range(torch.cuda.device_count()))
+    if (location := next((each for each in locations if gpu_id(each) == gpu), None)) is None:
+        raise LookupError(f"it sees no GPU {gpu}")
+    torch.cuda.set_device(location)
+    torch.cuda.mem_get_info()  # this opens it
+    state.location, state.gpu = location, gpu
 
 
 def set_up(state: WorkerState, case: Case, checks: Checks, device: Device) -> float | None:
@@ -63,15 +67,17 @@ def clear(state: WorkerState) -> None:
 
 
 def on_runner(state: WorkerState, method: Callable[..., Any], *arguments: Any) -> Any:
+    torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
     return method(state.runner, *arguments)
 
 
-def classify(error: Exception) -> tuple[str, str, bool]:
-    """A trial's status and reason, and whether the worker can be trusted after it."""
+def classify(error: Exception) -> tuple[str, str, bool, str]:
+    """A trial's status and reason, whether the worker can be trusted after it, and the traceback if that helps."""
     if isinstance(error, WrongResult):
-        return "wrong", str(error), isinstance(error, Mismatch)
+        return "wrong", str(error), isinstance(error, Mismatch), ""
+    reason = error_summary(error)
     if isinstance(error, OutOfResources | torch.OutOfMemoryError):
-        return "resources", error_summary(error), True
-    if any(words in str(error) for words in ("illegal memory access", "misaligned address", "illegal instruction")):
-        return "illegal_access", error_summary(error), False
-    return "error", error_summary(error), False
+        return "resources", reason, True, ""
+    if any(words in reason for words in ("illegal memory access", "misaligned address", "illegal instruction")):
+        return "illegal_access", reason, False, ""
+    return "error", reason, False, "".join(traceback.format_exception(error)).rstrip()[:_TRACEBACK_CHARACTERS]

@@ -30,7 +30,7 @@ class WorkerPool:
     """Unless `isolated`, the workers are threads of this process, and nothing contains a crash or a hang."""
 
     def __init__(self, cores: int, *, isolated: bool) -> None:
-        self.cores, self.isolated, self.closed = cores, isolated, False
+        self.cores, self._isolated, self.closed = cores, isolated, False
         # What has been tried on any problem, since its binaries may serve the next.
         self.tried: dict[Family, dict[Instance, None]] = defaultdict(dict)
         self._workers: list[Worker | InProcessWorker] = []
@@ -42,7 +42,7 @@ class WorkerPool:
     def timer(self, device: Device, location: torch.device) -> TimingWorker:
         with self._lock:
             if location not in self._timers:
-                self._timers[location] = TimingWorker(device, location, self._start_worker)
+                self._timers[location] = TimingWorker(device, location, self._start_worker, self._isolated)
             return self._timers[location]
 
     def compile(self, problem: Problem, plan: Plan | TorchPlan, device: Device) -> list[Future[None]]:
@@ -79,8 +79,8 @@ class WorkerPool:
         for each in threads:
             each.shutdown()
 
-    def _start_worker(self, interpret: bool) -> Worker | InProcessWorker:
-        worker = Worker(helper(interpret)) if self.isolated else InProcessWorker()
+    def _start_worker(self, interpret: bool, isolated: bool) -> Worker | InProcessWorker:
+        worker = Worker(helper(interpret)) if isolated else InProcessWorker()
         with self._lock:
             if not self.closed:
                 self._workers = [*(each for each in self._workers if not each.stopped), worker]
@@ -92,10 +92,11 @@ class WorkerPool:
         def attempt() -> None:
             worker = getattr(self._own, "worker", None)
             if worker is None or worker.stopped:
-                worker = self._own.worker = self._start_worker(interpret=False)
+                worker = self._own.worker = self._start_worker(False, self._isolated)
             worker.call(_COMPILE_SECONDS, jobs.compile_launch, *arguments)
 
         try:
             once_more_if_killed(attempt)
         except Failure as failure:
-            raise Failure(KILLED if failure.status == KILLED else "compile_error", failure.reason) from None
+            status = KILLED if failure.status == KILLED else "compile_error"
+            raise Failure(status, failure.reason, traceback=failure.traceback) from None

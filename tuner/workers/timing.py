@@ -1,6 +1,7 @@
 """The caller's end of one GPU's timing worker. A worker that a candidate may have damaged is replaced."""
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,11 +14,14 @@ from tuner.core.plan import Plan, TorchPlan
 from tuner.errors import NotEnoughMemory, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.measure.runner import TrialRunner
+from tuner.runtime.devices import gpu_id
+from tuner.storage.schema import KILLED
 from tuner.workers import jobs
-from tuner.workers.worker import Failure, InProcessWorker, Result, Worker, once_more_if_killed
+from tuner.workers.worker import IN_PROCESS, Failure, InProcessWorker, Result, Worker, once_more_if_killed
 
 _SET_UP_SECONDS = 600.0
 _THREAD = "tuner-time"
+_OUT_OF_MEMORY = ("OutOfMemoryError:", "AcceleratorError: CUDA error: out of memory")  # torch's errors
 
 AnyPlan = Plan | TorchPlan
 
@@ -31,10 +35,14 @@ class TimingWorker:
     """Every method returns at once, with a future. Those that take a plan are `TrialRunner`'s."""
 
     def __init__(
-        self, device: Device, location: torch.device, start_worker: Callable[[bool], Worker | InProcessWorker]
+        self,
+        device: Device,
+        location: torch.device,
+        start_worker: Callable[[bool, bool], Worker | InProcessWorker],
+        isolated: bool,
     ) -> None:
-        self.device, self.thread = device, ThreadPoolExecutor(1, _THREAD)
-        self._location, self._start_worker = location if device.is_gpu else torch.device("cpu"), start_worker
+        self.device, self.thread, self.isolated = device, ThreadPoolExecutor(1, _THREAD), isolated
+        self._gpu, self._start_worker = gpu_id(location) if device.is_gpu else None, start_worker
         # Only the thread touches these.
         self._worker: Worker | InProcessWorker | None = None
         self._case: tuple[Case, Checks] | None = None
@@ -111,8 +119,7 @@ class TimingWorker:
     def _set_up_worker(self) -> Worker | InProcessWorker:
         assert self._case is not None
         if self._worker is None or self._worker.stopped:
-            self._worker, self._is_set_up = self._start_worker(not self.device.is_gpu), False
-            self._worker.call(_SET_UP_SECONDS, jobs.attach, self._location)
+            self._worker, self._is_set_up = self._new_worker(), False
         if not self._is_set_up:
             self.ceiling = self._worker.call(_SET_UP_SECONDS, jobs.set_up, *self._case, self.device)
             if self._consensus:
@@ -120,9 +127,24 @@ class TimingWorker:
             self._is_set_up = True
         return self._worker
 
+    def _new_worker(self) -> Worker | InProcessWorker:
+        """In this process, if no other can open the GPU, as in exclusive compute mode."""
+        worker = self._start_worker(not self.device.is_gpu, self.isolated)
+        try:
+            if self._gpu:
+                worker.call(_SET_UP_SECONDS, jobs.attach, self._gpu)
+        except Failure as failure:
+            worker.stop()
+            if not self.isolated or failure.status == KILLED:
+                raise
+            self.isolated = False
+            warnings.warn(f"{IN_PROCESS}, because a worker cannot open the GPU: {failure.reason}", stacklevel=1)
+            return self._new_worker()
+        return worker
+
     def _refuse_lack_of_memory(self, failure: Failure) -> None:
         """A config allocates nothing, so with a call's copies it is the copies that do not fit."""
-        if self._case and self._case[0].snapshot and "out of memory" in failure.reason:
+        if self._case and self._case[0].snapshot and failure.reason.startswith(_OUT_OF_MEMORY):
             raise NotEnoughMemory(
                 f"{self._case[0].problem.label}: the worker ran out of memory ({failure.reason[:120]})"
             )

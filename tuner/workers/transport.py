@@ -49,8 +49,9 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
         if not self._within_kernel:
             return _arrived, (dumps(value, within_kernel=True),)
-        source = linecache.getlines(function.__code__.co_filename, function.__globals__)
-        return _kernel, (decorator, function, source, _header_globals(function, source))
+        file = function.__code__.co_filename
+        source = linecache.getlines(file, function.__globals__)
+        return _kernel, (decorator, function, file, source, _header_globals(function, source))
 
 
 def _importable(kernel: Any) -> bool:
@@ -78,10 +79,12 @@ def _arrived(pickled: bytes) -> Any:
     return pickle.loads(pickled)
 
 
-def _kernel(decorator: Callable[[Any], Any], function: FunctionType, source: list[str], used: dict[str, Any]) -> Any:
-    # Triton reads a kernel's source, and a notebook's cells are in no file.
-    name = function.__code__.co_filename
-    linecache.cache[name] = (0, None, source, name)
+def _kernel(
+    decorator: Callable[[Any], Any], function: FunctionType, file: str, source: list[str], used: dict[str, Any]
+) -> Any:
+    # Triton reads a kernel's source by its file's name. cloudpickle may drop that, and a notebook has no file.
+    function.__code__ = function.__code__.replace(co_filename=file)
+    linecache.cache[file] = (0, None, source, file)
     # Only the globals that it uses have come along, and the interpreter looks for this module among them.
     function.__globals__.update(used, _triton_language=triton.language)
     return decorator(function)

@@ -5,29 +5,37 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tuner.errors import TuningError
+from tuner.runtime.torch_api import keeping_global_state
 from tuner.storage.schema import KILLED
+from tuner.text import one_line, printable
 from tuner.workers.helper import Helper, import_path
-from tuner.workers.jobs import UNSENT, WorkerState, classify
+from tuner.workers.jobs import UNSENT, WorkerState, classify, compile_launch
 from tuner.workers.transport import dumps
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # no candidate's fault raises these
 
 
 class Failure(Exception):
     """A job failed. `status` and `reason` are those of the trial that it was for."""
 
-    def __init__(self, status: str, reason: str, harmless: bool = False) -> None:
-        super().__init__(reason)
-        self.status, self.reason, self.harmless = status, reason, harmless
+    def __init__(self, status: str, reason: str, harmless: bool = False, traceback: str = "") -> None:
+        self.status, self.reason, self.harmless, self.traceback = (
+            status,
+            one_line(reason),
+            harmless,
+            printable(traceback),
+        )
+        super().__init__(self.reason)
 
 
 class CannotSend(TuningError):
@@ -122,8 +130,10 @@ class InProcessWorker:
         self._state = WorkerState()
 
     def call(self, timeout: float, job: Callable[..., Result], *arguments: Any) -> Result:
+        # Compiles run side by side, and touch none of that state.
+        keeping = nullcontext() if job is compile_launch else keeping_global_state(self._state.location)
         try:
-            with self._state.exclusive():
+            with self._state.exclusive(), keeping:
                 return job(self._state, *arguments)
         except Exception as error:
             raise Failure(*classify(error)) from error

@@ -17,13 +17,21 @@ from tuner.csv_files import THOUSANDS
 from tuner.errors import ArgumentError
 from tuner.targets.operation.target import OperationTarget
 
+_SEPARATOR = re.compile(r"\s*[x,;\u00d7]\s*|\s+")
+_DIGIT_GROUP = re.compile(r"(?<=\d[,\s])(?<!\d{4}.)\d{3}(?!\d)")
+
 
 def _integer(text: str) -> int:
     return int(text.removesuffix(".0"))  # as pandas writes a column that has gaps
 
 
 def _integers(text: str) -> tuple[int, ...]:
-    return tuple(map(_integer, re.split(r"\s*[x,;\u00d7]\s*|\s+", text.strip("()[] ,").lower())))
+    """8,192 is two numbers. Beside another separator, or before a 0, such a comma may group digits, and is refused."""
+    text = text.lower().removeprefix("torch.size").strip("()[] ,")
+    separators = _SEPARATOR.findall(text)
+    if (groups := _DIGIT_GROUP.findall(text)) and (len(set(separators)) > 1 or any(each[0] == "0" for each in groups)):
+        raise ValueError(text)
+    return tuple(map(_integer, _SEPARATOR.split(text)))
 
 
 def _number(text: str) -> float:
@@ -42,7 +50,7 @@ def _truth(text: str) -> bool:
 
 
 _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
-    tuple[int, ...]: (_integers, "whole numbers joined by x or commas"),
+    tuple[int, ...]: (_integers, "whole numbers joined by x or commas, with no thousands separator"),
     torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
     bool: (_truth, "true or false"),
     int: (_integer, "a whole number"),

@@ -9,15 +9,20 @@ from typing import Any
 from tuner.core.case import Case
 from tuner.core.problem import Problem
 from tuner.core.target import Target
-from tuner.csv_files import BadLine, csv_rows, field_name, naming_file, read_text
-from tuner.dispatch.records import is_record, parse_record
+from tuner.csv_files import BadLine, csv_rows, field_name, is_header, naming_file
+from tuner.dispatch.records import COMMENT, is_record, parse_record
 from tuner.errors import ArgumentError
+from tuner.files import read_text
 from tuner.registry import target_named
 from tuner.targets.operation.restoring import checked_problem_of
 from tuner.tuning.task import Request
 from tuner.workloads.flags import problem_from_texts
 
 MOST_BYTES = 4 * 2**20
+
+_SPACE = rf"(?:\s|(?:{'|'.join(COMMENT)}).*+)*+"
+_IS_JSON = re.compile(_SPACE + r"[{\[]")
+_BETWEEN_OBJECTS = re.compile(rf"{_SPACE}(?:[\[\],]{_SPACE})*+")
 
 Cells = list[tuple[str, str]]  # a row's fields with their texts
 Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its cells or its record
@@ -28,7 +33,7 @@ def read_workload(path: Path) -> list[Request]:
     text = read_text(path, "a workload", MOST_BYTES)
     calls: dict[tuple[Target, Problem], int] = {}
     with naming_file(path):
-        for line, cells in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
+        for line, cells in _json_rows(text) if _IS_JSON.match(text) else _csv_rows(text):
             try:
                 request = _recorded(cells) if isinstance(cells, dict) else _request(cells)
             except ArgumentError as error:
@@ -43,19 +48,23 @@ def read_workload(path: Path) -> list[Request]:
 def _csv_rows(text: str) -> Rows:
     header, rows = csv_rows(text, "operation")
     for line, row in rows:
-        yield line, list(zip(header + [""] * len(row), row, strict=False))
+        if is_header(row, "operation"):  # of a joined file with other columns
+            header = row
+        else:
+            yield line, list(zip(header + [""] * len(row), row, strict=False))
 
 
 def _json_rows(text: str) -> Rows:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    """Objects one after another, as in JSON Lines, or in arrays."""
+    decoder, number, start, end = json.JSONDecoder(), 1, 0, 0
+    while (gap := _BETWEEN_OBJECTS.match(text, end)) and gap.end() < len(text):
+        number, start = number + text.count("\n", start, gap.end()), gap.end()
         try:
-            row: Any = json.loads(line)
+            row, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise BadLine(number, "expected one JSON object on each line")
+            raise BadLine(number, "expected one JSON object on each line, or an array of them")
         yield number, row if is_record(row) else [(name, "" if v is None else str(v)) for name, v in row.items()]
 
 

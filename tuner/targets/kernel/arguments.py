@@ -12,7 +12,7 @@ from tuner.core.plan import Buffer
 from tuner.core.tensors import WIDEST_ACCESS, dtype_name
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
-from tuner.runtime.triton_api import parameters_of
+from tuner.runtime.triton_api import named_arguments, parameters_of
 from tuner.targets.kernel.problem import ConfigLaunch
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
@@ -34,7 +34,7 @@ class Arguments:
     ) -> None:
         self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
         self._parameters = parameters_of(jit.fn)
-        self.given = dict(zip(self._parameters, args, strict=False), **kwargs)
+        self.given = named_arguments(jit.fn, args) | dict(kwargs)
         self.arguments = self._bound(self.given)
         self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
 
@@ -66,7 +66,7 @@ class Arguments:
         own = {
             name: each for name, each in named.items() if name not in self.arguments or each is not self.arguments[name]
         }
-        return ConfigLaunch(tuple(map(operator.index, grid)), self.portable(own), config.pre_hook)
+        return ConfigLaunch(tuple(map(operator.index, grid)), self.portable(own), config.pre_hook, callable(self.grid))
 
     def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
         if conflicts := {name for config in configs for name in config.all_kwargs()} & self.given.keys():

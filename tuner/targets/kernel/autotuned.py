@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tuner.core.device import Device
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.errors import ArgumentError
+from tuner.forks import cached_property
 from tuner.runtime.triton_api import KernelInterface, is_interpreted, through_triton, triton_autotune
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.choosing import ConfigChooser, ConfigSelection, TunedConfig, config_of
@@ -134,10 +135,23 @@ class Autotuned(KernelInterface):
         finally:
             forget_choices(self._target.name)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self.base_fn.__name__} is a kernel, so launch it with a grid: kernel[grid](...)")
+
+    @cached_property
+    def __wrapped__(self) -> Callable[[], Any]:
+        """`torch.library.triton_op` finds the kernel through this, and puts its source into its cache key."""
+        kernel = self._target.jit
+
+        def source_of_kernel() -> Any:
+            return kernel
+
+        return source_of_kernel
+
     def __repr__(self) -> str:
         return f"<Autotuned {self._target.name}>"
 
-    @functools.cached_property
+    @cached_property
     def _describe(self) -> Describer:
         return describer(self._target.jit, self.keys)
 
@@ -173,16 +187,12 @@ class Autotuned(KernelInterface):
     ) -> Any:
         target, arguments = self._target, self._target.arguments(grid, args, kwargs)
         device, location = target.place()
+        target.warn_of_unknown_names()
         choice = self._cache.choice(self._key(arguments, device), location, lambda: self._chooser.choose(arguments))
         config = self.best_config = config_of(choice)
         added = config.all_kwargs()
-        if choice.tuned_now:  # as in Triton, which has the caller's own tensors to clean up at this point
-            everything = dict(zip(self.arg_names, args, strict=False)) | kwargs | added
-            if target.checks.pre_hook:
-                target.checks.pre_hook(everything, reset_only=True)
-            for name in target.checks.reset_to_zero:
-                if everything.get(name) is not None:
-                    everything[name].zero_()
+        if len(self.configs) > 1 and self._cache.is_first_call(target.tritons_key(arguments)):
+            target.reset(arguments.given | added | {"grid": grid, "warmup": False})
         if config.pre_hook or target.heuristics:
             entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named)
             compiled = entry(grid, args, kwargs, values, named)

@@ -13,6 +13,7 @@ from tuner.core.family import Instance
 from tuner.dispatch.call import Call
 from tuner.measure.snapshot import SnapshotLayout
 from tuner.runtime.executable import load
+from tuner.runtime.triton_api import error_summary
 from tuner.targets.kernel.addresses import foreign_memory
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.problem import ConfigLaunch, KernelProblem
@@ -47,6 +48,10 @@ class KernelCall(Call):
             self._arguments.grid is not None and math.prod(self._launch(next(iter(self.problem.candidates))).grid) > 0
         )
 
+    def wait_for_inputs(self) -> None:
+        if self.location.type == "cuda":
+            torch.cuda.synchronize(self.location)
+
     def needs_this_process(self) -> str | None:
         return foreign_memory(self._arguments.arguments)
 
@@ -58,9 +63,8 @@ class KernelCall(Call):
             try:
                 launches[name] = self._launch(name)
             except Exception as error:
-                launches[name] = f"{type(error).__name__}: {error}"
-        if self.location.type == "cuda":
-            torch.cuda.synchronize()
+                launches[name] = error_summary(error)
+        self.wait_for_inputs()
         with layout.snapshot(self.problem.arguments) as snapshot:
             yield Case(replace(self.problem, launches=launches), snapshot)
 

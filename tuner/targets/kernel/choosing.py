@@ -1,6 +1,5 @@
 """From a kernel's live arguments to one of its configs."""
 
-import threading
 from dataclasses import dataclass, replace
 
 import triton
@@ -10,6 +9,7 @@ from tuner.dispatch import policy
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection, configured_database, select
 from tuner.errors import ArgumentError
+from tuner.forks import ProcessLock
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.call import KernelCall
 from tuner.targets.kernel.target import FAMILY, KernelTarget
@@ -36,7 +36,7 @@ class ConfigChooser:
 
     def __init__(self, target: KernelTarget, options: Options) -> None:
         self.target, self._options = target, options
-        self._lock = threading.RLock()  # a call's pruning may add to the target's configs
+        self._lock = ProcessLock()  # a call's pruning may add to the target's configs
 
     def select(self, arguments: Arguments) -> ConfigSelection:
         with self._lock:
@@ -55,14 +55,12 @@ class ConfigChooser:
             return choice._replace(selection=self._with_config(choice.selection))
 
     def tune(self, arguments: Arguments, trials: int | None, force: bool) -> TunedConfig:
-        from tuner.dispatch.tuning import tune_call  # so that a process which only dispatches never loads Optuna
-
         options = replace(self._options, trials=self._options.trials if trials is None else trials, force=force)
         with self._lock:
             call = KernelCall(self.target, arguments, self._pruned(arguments), options)
             if not call.can_be_tuned():
                 raise ArgumentError("grid: expected one that launches at least one program")
-            tuned = tune_call(call, options)
+            tuned = policy.tune(call, options)
             return TunedConfig(**vars(tuned), config=self.target.configs[tuned.instance.name])
 
     def _pruned(self, arguments: Arguments) -> list[triton.Config]:

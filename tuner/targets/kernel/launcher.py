@@ -31,7 +31,7 @@ _STEP = """
         _t_value{at}, _t_kind{at} = {name}, 2 if {name} == 1 else not {name} & 15
     elif _t_type is _t_tensor or _t_type is _t_parameter:
         _t_value{at} = {name}.data_ptr()
-        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.is_cuda, _t_layouts[{name}.stride()]
+        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.get_device(), _t_layouts[{name}.stride()]
     else:
         _t_value{at}, _t_kind{at} = {name}, _t_kind({name})"""
 _EXACT_STEP = """
@@ -57,7 +57,10 @@ def describer(jit: Any, keys: Collection[str]) -> Describer:
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
     source = _DESCRIBER.format(
-        parameters="".join(f"{name}=_t_unset, " for name in parameters),
+        parameters="".join(
+            f"*{name}, " if each.kind is each.VAR_POSITIONAL else f"{name}=_t_unset, "
+            for name, each in parameters.items()
+        ),
         steps="".join(
             step.format(name=name, at=at) for at, (name, step) in enumerate(zip(parameters, steps, strict=True))
         ),
@@ -85,7 +88,7 @@ def _kind(value: Any) -> Any:
     if isinstance(value, tuple):
         return type(value), *map(_kind, value)
     if isinstance(value, torch.Tensor):
-        return value.dtype, not value.data_ptr() & 15, value.is_cuda, layout(value.stride())
+        return value.dtype, not value.data_ptr() & 15, value.get_device(), layout(value.stride())
     if is_tensor_wrapper(value):
         fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
         return _kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
@@ -104,9 +107,11 @@ def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[
     def slow(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *_: Any) -> Any:
         return through_triton(jit, grid, args, {**kwargs, **added})
 
-    # AMD's binaries also depend on the sizes of the storages. A tensor on the CPU is Triton's to refuse.
-    on_gpu = all(each.is_cuda for each in leaves(named).values() if isinstance(each, torch.Tensor))
-    if not hasattr(compiled, "function") or torch.version.hip or not on_gpu:
+    # AMD's binaries also depend on the sizes of the storages.
+    if not hasattr(compiled, "function") or torch.version.hip:
+        return slow
+    # A tensor on the CPU or on another GPU is Triton's to refuse, unless this GPU can reach it.
+    if any(each.get_device() != current_device() for each in leaves(named).values() if isinstance(each, torch.Tensor)):
         return slow
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     unset = [name for name in parameters if named[name] is _UNSET or name in added]
@@ -145,9 +150,9 @@ def hooked_entry(
     def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
         for name in absent:
             del named[name]
-        named.update(known)
+        named.update(known, grid=grid, warmup=False)
         if hook:
-            hook({**named, "grid": grid, "warmup": False})
+            hook({**named})
         found = {}
         for name, heuristic in heuristics:
             named[name] = found[name] = heuristic(named)

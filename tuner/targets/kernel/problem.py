@@ -16,11 +16,13 @@ class ConfigLaunch(NamedTuple):
     grid: tuple[int, ...]
     values: Mapping[str, Any]  # the arguments and options that it adds or changes
     hook: Callable[..., Any] | None
+    grid_is_function: bool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class KernelProblem(Problem):
     key: Mapping[str, Any]  # the values of the decorator's `key`
+    shown: Mapping[str, str]  # the same, for the label
     tensor_kinds: tuple[str, ...]  # what the tensors add to the key
     tensors: Mapping[str, TensorSpec]  # their lengths are no part of the key, but tell which calls are alike
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
@@ -44,5 +46,5 @@ class KernelProblem(Problem):
     def label(self) -> str:
         words = [word for kind in self.tensor_kinds for word in kind.split(" ", 1)[1:]]
         return " ".join(
-            [*(f"{name}={value}" for name, value in self.key.items()), "/".join(dict.fromkeys(words))]
+            [*(f"{name}={value}" for name, value in self.shown.items()), "/".join(dict.fromkeys(words))]
         ).strip()

@@ -11,10 +11,12 @@ _EXPECTED = ("resources", "compile_error")  # in a long list of configs, some ar
 
 def report(target: Target, tuned: Tuned) -> None:
     label, sample = tuned.summary()["problem"], tuned._sample
-    if sample and (consensus := sample.consensus):
+    if sample and sample.parts and all(each.writes_nothing for each in sample.parts):
+        target.warn(f"no config changes a tensor for {label}, so their results could not be compared")
+    for consensus in sample.parts if sample else ():
         for name in consensus.scratch:
             target.warn(f"{name} differs between most configs, so it counts as their scratch and is not compared")
-        if consensus.share <= 0.5 and consensus.baseline is not None:
+        if sample and consensus.share <= 0.5 and consensus.baseline is not None:
             target.warn(
                 f"no majority of the configs agree for {label}, so the first that works, "
                 f"{sample.instances[consensus.baseline]}, is the baseline; give reference= to say which result is "

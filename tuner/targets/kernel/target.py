@@ -1,6 +1,5 @@
 """A decorated kernel as a target, with one family whose instances are its configs."""
 
-import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +18,14 @@ from tuner.core.problem import key_text
 from tuner.core.target import Target
 from tuner.core.tensors import TensorSpec
 from tuner.errors import ArgumentError
+from tuner.forks import cached_property
 from tuner.runtime import triton_api
 from tuner.runtime.devices import current_location, running_device
+from tuner.runtime.torch_api import outside_modes
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.configs import OPTIONS, Namer, refuse_too_many
 from tuner.targets.kernel.problem import KernelProblem
+from tuner.text import one_line
 
 FAMILY = "config"
 _CLOCK = "events, with L2 flushed"  # another way of timing must have another name, which makes the stored times stale
@@ -68,13 +70,14 @@ class KernelTarget(Target):
         self._key_values: dict[str, Any] = {}  # what each text with a digest in it stands for
         self._released_names: dict[str, str] = {}
 
-    @functools.cached_property
-    def checks(self) -> Checks:  # type: ignore[override]
+    @cached_property
+    def checks(self) -> Checks:
         """Read at the first call, when all that the kernel calls is defined. Copies make `restore_value` needless."""
         own, code = self.autotuner, device_code(self.jit)
         return Checks(
             **self._asked,
-            multiplies=any(name.startswith("dot") for name in code.triton_names),
+            multiplies=any(name.startswith("dot") or "mma" in name for name in code.triton_names),
+            atomics=frozenset(name for name in code.triton_names if name.startswith("atomic_")),
             loops=code.has_while,
             pre_hook=own.pre_hook if own.user_defined_pre_hook else None,
             post_hook=own.post_hook if own.user_defined_post_hook else None,
@@ -104,7 +107,33 @@ class KernelTarget(Target):
     def pruned(self, arguments: Arguments) -> list[triton.Config]:
         if len(self.autotuner.configs) == 1:
             return list(self.autotuner.configs)
-        return triton_api.pruned_configs(self.autotuner, arguments.grid, arguments.args, arguments.kwargs)
+        if configs := triton_api.pruned_configs(self.autotuner, arguments.grid, arguments.args, arguments.kwargs):
+            return configs
+        raise ArgumentError(f"prune_configs_by: it leaves {self.name} no config")
+
+    def tritons_key(self, arguments: Arguments) -> Hashable:
+        """It tells fewer calls apart than ours: neither layout nor alignment counts."""
+        dtypes = (str(each.dtype) for each in arguments.arguments.values() if hasattr(each, "dtype"))
+        return *self.key_values(arguments).values(), *dtypes
+
+    @outside_modes()
+    def reset(self, named: dict[str, Any]) -> None:
+        """What Triton does to the caller's tensors after its benchmarks. Programs have come to rely on it."""
+        if self.checks.pre_hook:
+            self.checks.pre_hook(named, reset_only=True)
+        for name in self.checks.reset_to_zero:
+            if named.get(name) is not None:
+                named[name].zero_()
+
+    def warn_of_unknown_names(self) -> None:
+        own = self.autotuner
+        for option, names in (
+            ("key", own.keys),
+            ("reset_to_zero", own.reset_to_zero),
+            ("restore_value", own.restore_value),
+        ):
+            if unknown := [name for name in names if name not in own.arg_names]:
+                self.warn(f"{option} names {', '.join(map(repr, unknown))}, but it has no such parameter")
 
     def problem(self, arguments: Arguments, configs: list[triton.Config]) -> KernelProblem:
         """From now on the family has these configs, even those that pruning has made itself."""
@@ -115,13 +144,20 @@ class KernelTarget(Target):
             self.families = {FAMILY: self._make_family()}
             self._released_names = {}
         self.configs |= zip(names, configs, strict=True)
+        key = self.key_values(arguments)
         return KernelProblem(
-            key=self.key_values(arguments),
+            key=key,
+            shown={name: self._shown(each) for name, each in key.items()},
             tensor_kinds=arguments.tensor_kinds(),
             tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
             arguments=arguments.portable(arguments.arguments),
             candidates=dict.fromkeys(names),
         )
+
+    def _shown(self, plain: Any) -> str:
+        """A text in a label is the user's own, since its form in the key keeps only ASCII letters."""
+        value = self._key_values.get(plain)
+        return one_line(value[:60]) if isinstance(value, str) and not value.isascii() else str(plain)
 
     def _add(self, configs: Sequence[triton.Config]) -> list[str]:
         settings = list(map(self._namer.settings, configs))
@@ -147,7 +183,8 @@ class KernelTarget(Target):
         parameters, named = triton_api.parameters_of(self.jit.fn), {**problem.arguments, **own.values}
         options = {name: each for name, each in own.values.items() if name not in parameters or name in OPTIONS}
         args, options = {name: named[name] for name in parameters}, triton_api.own_options(self.jit) | options
-        return ConfigPlan(launches=[Launch(kernel=self.jit, grid=own.grid, args=args, options=options)], hook=own.hook)
+        launch = Launch(kernel=self.jit, grid=own.grid, args=args, options=options)
+        return ConfigPlan(launches=[launch], hook=own.hook, grid_is_function=own.grid_is_function)
 
     # What the pipeline asks
 
@@ -173,14 +210,14 @@ class KernelTarget(Target):
         code, checks = self._digests
         return Fingerprint(code=code, checks=checks, launches=digest(instance.name), device=device)
 
-    @functools.cached_property
+    @cached_property
     def _digests(self) -> tuple[str, str]:
         own = self.checks
         clock = _CLOCK, own.do_bench, triton_api.benchmark_options(self.autotuner)
         checks = own.reference, own.tolerance, own.verify, own.pre_hook, own.post_hook, own.reset_to_zero
         return code_digest(self.jit, self.heuristics), code_digest(checks, clock)
 
-    @functools.cached_property
+    @cached_property
     def released_fingerprints(self) -> Collection[str]:
         return {aliases.kernel_fingerprint(self.jit, self.heuristics, self.checks)}
 

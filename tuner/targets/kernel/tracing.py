@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import triton
 from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import map_leaves
+from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api import is_interpreted, triton_autotune
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.choosing import ConfigChooser, config_of
@@ -36,9 +38,9 @@ class TracedConfigs:
         if is_interpreted(target.jit) or any(config.pre_hook for config in target.autotuner.configs):
             return None
         traced = target.arguments(None, args, kwargs)
-        with torch.utils._python_dispatch._disable_current_modes():
-            example = map_leaves(traced.given, lambda _, leaf: _example(leaf))
-            call = target.arguments(None, list(example.values())[: len(args)], {name: example[name] for name in kwargs})
+        with outside_modes():
+            example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
+            call = target.arguments(None, example.pop(""), example)
             config = self._owner.best_config = config_of(self._chooser.choose(call))
             if len(target.autotuner.configs) > 1:
                 _guard(target, traced, call, config)
@@ -122,7 +124,8 @@ def _guard(target: KernelTarget, traced: Arguments, example: Arguments, config: 
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     values = {f"key_{name}": traced.arguments.get(name) for name in target.autotuner.keys}
-    symbols = {name: value for name, value in values.items() if isinstance(value, torch.SymInt)}
+    lengths = {name: _lengths(value) for name, value in values.items()}
+    symbols = {name: own for name, own in lengths.items() if any(isinstance(each, torch.SymInt) for each in own)}
     if not symbols:
         return
     if prune := target.autotuner.early_config_prune:
@@ -138,4 +141,16 @@ def _guard(target: KernelTarget, traced: Arguments, example: Arguments, config: 
                 other | {name: own[name] for name in symbols} == own and other.keys() == own.keys() for own in keys
             )
             if alike and target.change(winner.fingerprint, problem, chosen, device.name, any_launches=True) != "source":
-                guard_or_false(functools.reduce(operator.and_, [each == other[name] for name, each in symbols.items()]))
+                pairs = [(own, _stored_lengths(other[name])) for name, own in symbols.items()]
+                if all(len(own) == len(stored) for own, stored in pairs):
+                    equal = [a == b for own, stored in pairs for a, b in zip(own, stored, strict=True)]
+                    guard_or_false(functools.reduce(operator.and_, equal))
+
+
+def _lengths(value: Any) -> Sequence[Any]:
+    return value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, tuple) else [value]
+
+
+def _stored_lengths(value: Any) -> list[Any]:
+    """A shape is stored as its lengths, joined by underscores, before a digest."""
+    return list(map(int, re.findall(r"-?\d+", value.partition("@")[0]))) if isinstance(value, str) else [value]

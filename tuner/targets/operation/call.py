@@ -1,7 +1,7 @@
 """Checking a call's arguments and describing them as a problem. A hit never comes here."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from tuner.dispatch.call import Call
 from tuner.errors import ArgumentError
 from tuner.runtime.devices import running_device
 from tuner.runtime.executable import load
+from tuner.runtime.torch_api import has_storage
 from tuner.targets.operation.destinations import refuse_self_overlap
 from tuner.targets.operation.target import OperationTarget
 from tuner.workers.executor import Executor
@@ -47,13 +48,13 @@ class OperationCall(Call):
         return nullcontext(Case(self.problem))
 
 
-def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OperationCall:
-    operation = target.operation
-    signature = inspect.signature(operation.problem.from_call)
+def named_tensors(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """They are strided, and on a GPU or the CPU."""
+    signature = inspect.signature(target.operation.problem.from_call)
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise TypeError(f"{operation.name}() {error}") from None
+        raise TypeError(f"{target.name}() {error}") from None
     named = dict(zip(signature.parameters, args, strict=False)) | dict(kwargs)
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
@@ -61,14 +62,18 @@ def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str
             raise ArgumentError(f"{name}: expected a tensor on a GPU or the CPU, got one on {tensor.device}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise ArgumentError(f"{name}: expected a plain strided tensor, got a sparse or nested one")
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            raise ArgumentError(f"{name}: expected a plain tensor, got one inside a transform of torch.func")
+    return tensors
+
+
+def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OperationCall:
+    tensors = named_tensors(target, args, kwargs)
+    for name, tensor in tensors.items():
+        if not has_storage(tensor):
+            raise ArgumentError(f"{name}: it has no storage of its own, so its calls run on torch and are not tuned")
         if tensor.is_neg():
             raise ArgumentError(f"{name}: its negation is lazy, so call resolve_neg() on it first")
-    problem = operation.problem.from_call(*args, **kwargs)
-    given = tuple(name for name in problem.outputs if name in tensors)
-    if unexpected := [name for name in tensors if name not in (*problem.inputs, *given)]:
-        raise ArgumentError(f"{unexpected[0]}: expected a plain value, got a tensor")
+    problem = target.operation.problem.from_call(*args, **kwargs)
+    given = given_outputs(problem, tensors)
     devices = [tensor.device for tensor in tensors.values()]
     location = max(devices, key=devices.count)
     for name, tensor in tensors.items():
@@ -78,3 +83,11 @@ def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str
         refuse_self_overlap(name, problem.outputs[name])
     order = tuple(list(tensors).index(name) for name in (*problem.inputs, *given))
     return OperationCall(target, problem, location, given, order)
+
+
+def given_outputs(problem: Problem, tensors: Collection[str]) -> tuple[str, ...]:
+    """Any other tensor must be an input."""
+    given = tuple(name for name in problem.outputs if name in tensors)
+    if unexpected := [name for name in tensors if name not in (*problem.inputs, *given)]:
+        raise ArgumentError(f"{unexpected[0]}: expected a plain value, got a tensor")
+    return given

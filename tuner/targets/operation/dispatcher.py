@@ -16,17 +16,20 @@ from tuner.core.operation import Operation
 from tuner.core.space import ValidInstances
 from tuner.core.target import TORCH
 from tuner.dispatch.cache import LaunchCache, forget_choices
-from tuner.dispatch.policy import Choice, choose
+from tuner.dispatch.policy import Choice, choose, tune
 from tuner.dispatch.recording import recorder
 from tuner.dispatch.selection import Selection, configured_database, select
 from tuner.errors import ArgumentError
 from tuner.runtime.executable import Run, Tensors, bind
+from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage
 from tuner.targets.operation.call import OperationCall, parse_call
 from tuner.targets.operation.destinations import guard_destinations
+from tuner.targets.operation.on_torch import run_on_torch, without_autocast
 from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.options import SAMPLERS, TIMEOUT_SECONDS, Options
 from tuner.tuning.result import Tuned
 
+_LOW_ADDRESS = 2**32  # a tensor with no storage has its offset as its address, and few others have one as low
 _requires_grad = operator.attrgetter("requires_grad")
 
 made: list["Dispatcher"] = []  # in this process, in order
@@ -67,11 +70,14 @@ class Dispatcher:
         try:
             key = _key(args, kwargs, instance, tensors, self._settings)
             run = self._launches.get(key)
-        except (TypeError, RuntimeError):  # unhashable, or not a strided tensor: the checks will say which
+        except (TypeError, RuntimeError):  # unhashable, not a strided tensor, or one with no storage
             if self._through_library and torch.compiler.is_compiling():  # `torch.export`, whose tensors have no address
                 return self._through_library(*args, instance=instance, **kwargs)
             key = run = None
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+            if not all(map(has_storage, tensors)):
+                results = run_on_torch(self._target, args, kwargs, instance)
+                return results[0] if len(results) == 1 else tuple(results)
         if run is None:
             run = self._miss(key, parse_call(self._target, args, kwargs), instance)
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
@@ -112,13 +118,11 @@ class Dispatcher:
         Only the arguments' layouts count: tuning makes its own inputs. The options are those of
         `tuner tune`; `sampler` may also be an Optuna sampler, and `quiet` hides the bar and the table.
         """
-        # Imported here, so that a process which only dispatches never loads Optuna.
-        from tuner.dispatch.tuning import tune_call
-        from tuner.tuning.display import console, print_winners
+        from tuner.tuning.display import console, print_winners  # a process which only dispatches needs no rich
 
         options = Options(trials=trials, seconds=seconds, seed=seed, sampler=sampler, force=force, timeout=timeout)
         try:
-            tuned = tune_call(parse_call(self._target, args, kwargs), options, quiet=quiet)
+            tuned = tune(parse_call(self._target, args, kwargs), options, quiet=quiet)
         finally:
             forget_choices(self._target.name)
         if not quiet:
@@ -140,7 +144,7 @@ class Dispatcher:
             raise ArgumentError(refusal)
         run: Run = bind(problem, target.plan(problem, instance, device), device, call.location, call.given)
         if instance == TORCH:
-            run = _without_autocast(run, call.location.type)
+            run = without_autocast(run, call.location.type)
         if call.given:
             run = guard_destinations(run, problem, call.given)
         if call.order != tuple(range(len(call.order))):
@@ -157,7 +161,10 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: 
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             tensors.append(value)
-            key.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15, value.is_neg()))
+            address = value.data_ptr() if type(value) in PLAIN_TENSORS or has_storage(value) else 0
+            if address < _LOW_ADDRESS and not has_storage(value):
+                raise TypeError
+            key.append((value.shape, value.stride(), value.dtype, value.device, address & 15, value.is_neg()))
         else:
             key.append(tuple(value) if type(value) is list else value)
     return tuple(key)
@@ -165,18 +172,6 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: 
 
 def _reordered(run: Run, order: tuple[int, ...]) -> Run:
     return lambda tensors: run([tensors[at] for at in order])
-
-
-def _without_autocast(run: Run, device_type: str) -> Run:
-    """Autocast would change the dtypes in torch's implementation, and in no other instance."""
-
-    def plain(tensors: Tensors) -> Tensors:
-        if not torch.is_autocast_enabled(device_type):
-            return run(tensors)
-        with torch.autocast(device_type, enabled=False):
-            return run(tensors)
-
-    return plain
 
 
 def _refuse_tangents(name: str, *values: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tuner.core.operation import Operation, as_tuple
 from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem
 from tuner.core.target import TORCH, Target
+from tuner.forks import cached_property
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.executable import nonempty_launches, plan_specs
 from tuner.runtime.triton_api import parameters_of

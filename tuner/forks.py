@@ -1,0 +1,75 @@
+"""Keeping a child usable that one thread forks while another tunes. The child has none of the other threads."""
+
+import functools
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+_locks: "weakref.WeakSet[ProcessLock]" = weakref.WeakSet()
+_changed = threading.Condition()
+_delaying: Counter[int] = Counter()  # by thread
+
+
+class ProcessLock:
+    """A reentrant lock, which is free in a child if another thread held it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _free(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+class cached_property(functools.cached_property[Value]):
+    """Without the lock that Python 3.11 shares between all objects of a class."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
+
+
+@contextmanager
+def delaying_forks() -> Iterator[None]:
+    """For short work under locks that are not ours: an import, or a transaction of SQLite."""
+    thread = threading.get_ident()
+    with _changed:
+        _delaying[thread] += 1
+    try:
+        yield
+    finally:
+        with _changed:
+            _delaying[thread] -= 1
+            if not _delaying[thread]:
+                del _delaying[thread]
+            _changed.notify_all()
+
+
+def _before_fork() -> None:
+    _changed.acquire()
+    _changed.wait_for(lambda: _delaying.keys() <= {threading.get_ident()})
+
+
+def _in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    for lock in _locks:
+        lock._free()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lambda: _changed.release(), after_in_child=_in_child)

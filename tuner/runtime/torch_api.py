@@ -1,0 +1,39 @@
+"""torch's private interfaces for telling kinds of tensors apart, and for working outside the caller's modes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.utils._python_dispatch import _disable_current_modes
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether its values are at its address. A DTensor's are not, nor those of a fake, batched or lazy zero tensor."""
+    if type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    wrapped = _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
+    return not (wrapped or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """What runs here is no part of the caller's program: no mode, transform or autograd graph records it."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def keeping_global_state(location: torch.device) -> Iterator[None]:
+    """Fresh random numbers inside. Afterwards the caller's go on as if none had been drawn, with its cuDNN setting."""
+    gpus, benchmark = [location.index] * (location.type == "cuda"), torch.backends.cudnn.benchmark
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)):
+            generator.seed()
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.benchmark = benchmark
