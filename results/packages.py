@@ -74,6 +74,15 @@ def fla_chunk_states():
     return list(chunk_fwd_h(k=k, v=v, output_final_state=True, cu_seqlens=lengths))
 
 
+def fla_simple_gla():
+    from fla.ops.simple_gla import fused_recurrent_simple_gla
+
+    def attend(q, k, v, g):
+        return fused_recurrent_simple_gla(q, k, v, torch.nn.functional.logsigmoid(g))
+
+    return with_gradients(attend, *(random(2, 128, 4, 64, scale=0.3) for _ in range(3)), random(2, 128, 4))
+
+
 def mamba_scan():
     # The package's own __init__ imports the CUDA extension.
     sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))
@@ -88,7 +97,7 @@ def mamba_scan():
 
 PACKAGES = {
     "liger-kernel": [liger_dyt, liger_mlp],
-    "fla-core": [fla_softmax, fla_hgrn, fla_chunk_states],
+    "fla-core": [fla_softmax, fla_hgrn, fla_chunk_states, fla_simple_gla],
     "mamba-ssm": [mamba_scan],
 }
 

@@ -404,7 +404,8 @@ def test_another_programs_table_further_on_the_search_path_is_left_alone(server)
     ours, theirs = server(), server()
     on_server(theirs, "create table trials (theirs int); create table evidence (theirs int)")
     own, other = (re.search(r"test_\w{16}", each)[0] for each in (ours, theirs))
-    assert Database(both := ours.replace(own, f"{own},{other}")).winners() == []
+    both = ours.replace(own, f"{own},{other}")
+    assert Database(both).winners() == []
     filled(both)
     assert Database(ours).find(KEY)[0].trials == [TRIAL]
 

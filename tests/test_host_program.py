@@ -138,7 +138,7 @@ def test_with_a_home_that_cannot_be_written_winners_stay_in_memory_after_one_war
     tuner.configure(on_miss="error")
     assert target([64, 128]).select() == (128, "tuned", False) and simulator.runs == 2
     tuner.configure(db=home / "named.db", on_miss="tune")
-    with pytest.raises(tuner.DatabaseError, match="named.db"):
+    with pytest.raises(tuner.DatabaseError, match=r"named.db"):
         target([64, 128]).call()
 
 

@@ -54,7 +54,7 @@ def test_it_loads_no_torch(tmp_path):
         CLEAN.replace(",\n", "\n").replace(",", "\t"),
         CLEAN.replace(",\n", ",NaN\n").replace("\n", ",,\n").replace("\n16,", "\n 16.0 ,"),
         "\ufeff" + CLEAN + "\ufeff" + CLEAN,
-        "".join(f"{at or str()},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
+        "".join(f"{at or ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
     ],
     ids=["bom", "semicolons", "title", "trimmed", "padded", "joined", "index"],
 )

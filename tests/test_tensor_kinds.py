@@ -60,9 +60,9 @@ def test_what_only_a_kernel_could_do_is_refused():
     x = TwoTensor(randn(4, 8), randn(4, 8))
     with pytest.raises(tuner.ArgumentError, match=r"src: it has no storage.*@triton\.jit"):
         ops.transfer(x, fn=doubled)
-    with pytest.raises(tuner.ArgumentError, match="no storage.*another instance"):
+    with pytest.raises(tuner.ArgumentError, match=r"no storage.*another instance"):
         ops.reduce(x, "sum", instance=ops.reduce.select(x.a, "sum").instance)
-    with pytest.raises(tuner.ArgumentError, match="no storage.*not tuned"):
+    with pytest.raises(tuner.ArgumentError, match=r"no storage.*not tuned"):
         ops.reduce.tune(x, "sum")
 
 

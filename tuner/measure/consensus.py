@@ -109,8 +109,9 @@ def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Co
 
 
 def _kind(comparer: Comparer, name: str, kinds: list[Written], result: Written) -> int:
+    """Both ways, since the bound follows the expected values, and zeros that a wrong config left say nothing."""
     for at, kind in enumerate(kinds):
-        if not comparer.difference(name, result, kind):
+        if not comparer.difference(name, result, kind) and not comparer.difference(name, kind, result):
             return at
     kinds.append(result)
     return len(kinds) - 1
