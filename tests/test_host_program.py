@@ -18,7 +18,8 @@ from tuner.dispatch import policy
 from tuner.storage.database import Database
 from tuner.workers.executor import local_executor
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# An output is fresh from torch.empty, and may hold anything.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*y holds an address")
 
 
 @pytest.fixture(params=[AsOperation, AsKernel], ids=["operation", "kernel"])
@@ -46,7 +47,6 @@ class Computations(TorchFunctionMode):
         return result
 
 
-@pytest.mark.filterwarnings("ignore:.*y holds an address")  # it is fresh from torch.empty
 @pytest.mark.parametrize("mode", [Operators, Computations])
 def test_a_mode_sees_the_same_of_the_call_that_tunes_as_of_a_hit(target, db, mode):
     own, x, seen = target([64, 128]), vector(dtype=torch.int64), []

@@ -206,7 +206,7 @@ def test_an_export_that_fails_or_would_destroy_something_leaves_the_file(table, 
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(table_file.os, "fsync", full_disk)
+    monkeypatch.setattr("os.fsync", full_disk)
     assert "No space" in run.refuses(f"export {table} --db {SAMPLE}")
     assert table.read_bytes() == before and sorted(tmp_path.iterdir()) == [other, table]
 
