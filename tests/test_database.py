@@ -153,7 +153,7 @@ def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writ
         database.begin([KEY])
     filled(tmp_path / "new.db")
     assert tables(db) == tables(tmp_path / "new.db")
-    assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(2,)]
+    assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(3,)]
 
 
 def test_the_revisions_change_with_the_evidence_and_with_the_trials(source):
@@ -217,7 +217,7 @@ def overwritten(path):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (altered("update tuner_schema set version = 3"), "schema version 3, newer"),
+        (altered("update tuner_schema set version = 4"), "schema version 4, newer"),
         (altered("drop table winners"), "damaged"),
         (altered("drop table predictors"), "damaged"),
         (overwritten, "damaged"),
@@ -242,9 +242,9 @@ def test_a_server_may_hold_other_tables_but_none_with_our_names_and_no_newer_sch
     on_server(shared, "create table photos (id int)")
     on_server(taken, "create table trials (id int)")
     assert filled(shared).winners() == [(KEY, WINNER)]
-    on_server(shared, "update tuner_schema set version = 3")
+    on_server(shared, "update tuner_schema set version = 4")
     wrong = make_url(shared).set(password="secret").render_as_string(hide_password=False)
-    for url, words in ((shared, "version 3, newer"), (taken, "another program"), (wrong, "authentication failed")):
+    for url, words in ((shared, "version 4, newer"), (taken, "another program"), (wrong, "authentication failed")):
         with pytest.raises(DatabaseError, match=words) as error:
             Database(url).begin([KEY])
         assert make_url(url).password not in str(error.value)

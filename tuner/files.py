@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,33 +14,33 @@ def read_text(path: Path, what: str, most_bytes: int) -> str:
     """Without byte order marks, of which joined files have several."""
     try:
         with path.open(encoding="utf-8") as file:
-            text = file.read(most_bytes + 1)
+            text = "" if (size := os.fstat(file.fileno()).st_size) > most_bytes else file.read(most_bytes + 1)
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ArgumentError(f"{path}: expected UTF-8 text, so save it as CSV UTF-8") from None
-    if len(text) > most_bytes:
+    if max(size, len(text)) > most_bytes:
         raise ArgumentError(f"{path}: {what} may have at most {most_bytes >> 20} MiB")
     return text.replace("\ufeff", "")
 
 
 def write_text(path: Path, text: str) -> None:
     try:
-        replace_file(path, text.encode(errors="replace"))
+        replace_file(path, [text.encode(errors="replace")])
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror}") from None
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, parts: Iterable[bytes]) -> None:
     """In one step, so that neither a reader nor a crash meets half of it. A link and the file's mode stay."""
     if path.exists() and not path.is_file():  # a pipe or a terminal
-        path.write_bytes(data)
+        path.write_bytes(b"".join(parts))
         return
     target = path.resolve()
     draft = target.with_name(f".tuner-{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):

@@ -8,7 +8,7 @@ from tuner import registry
 from tuner.cli.shared import database_of, most_slowdown, print_json, say
 from tuner.core.device import INTERPRETER
 from tuner.errors import TuningError
-from tuner.storage.table import title
+from tuner.storage.table_entry import title
 from tuner.text import one_line
 from tuner.tuning.display import INTERPRETER_NOTE
 from tuner.tuning.options import Options

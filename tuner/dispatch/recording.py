@@ -175,7 +175,7 @@ def _add(path: Path, counts: Counts) -> None:
         lines, stored = _parse(path, content)
         ranked = sorted((stored + counts).items(), key=lambda item: (-item[1], item[0]))
         lines += [record_line(*name, calls) for name, calls in ranked]
-        replace_file(path, "".join(f"{line}\n" for line in lines).encode())
+        replace_file(path, (f"{line}\n".encode() for line in lines))
 
 
 @contextmanager

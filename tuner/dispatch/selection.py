@@ -17,7 +17,7 @@ from tuner.history.ranking import Ranking
 from tuner.history.shipped import shipped_history
 from tuner.history.similarity import FAR
 from tuner.storage.database import Database
-from tuner.storage.table import title
+from tuner.storage.table_entry import title
 from tuner.text import one_line
 
 _opened = functools.lru_cache(maxsize=8)(Database)

@@ -8,29 +8,48 @@ from tuner.history.evidence import FORMAT, Evidence, parse_features
 from tuner.history.inspection import Inspector
 from tuner.history.neighbours import TunedCases
 from tuner.storage.database import Database
-from tuner.storage.table import TableEntry, read_table, title, write_table
+from tuner.storage.table import read_table, write_table
+from tuner.storage.table_entry import StoredEvidence, TableEntry, title
 from tuner.text import one_line
 
-_MOST_EVIDENCE = 256  # problems of one operation and device. Evidence is most of a table's size
+# Problems that keep their evidence, which is ten times an entry's size: of one operation and device, and of all.
+_MOST_EVIDENCE, _LEAST_EVIDENCE, _ALL_EVIDENCE = 256, 4, 2048
 
 
 def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
     """What was written, and a sentence for each entry that was left out."""
-    everything, spread_out = database.entries(), set()
-    for operation, device in {(entry.key.operation, entry.key.device) for entry in everything}:
-        tuned = TunedCases(database, operation, device, most=None)
-        spread_out |= {(operation, tuned.cases[at].problem, device) for at in tuned.index.spread(_MOST_EVIDENCE)}
+    entries, left_out = valid_entries(database, inspector)
+    evidence = _spread_out_evidence(database, {(entry.key.operation, entry.key.device) for entry in entries})
+    for at, entry in enumerate(entries):
+        if own := evidence.get(entry.identity[:-1]):
+            entries[at] = replace(entry, evidence=own)
+    write_table(entries, path)
+    return entries, left_out
+
+
+def valid_entries(database: Database, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
+    """The newest first, and a sentence for each of the others."""
     entries, left_out = [], []
-    for entry in everything:
+    for entry in database.entries():
         if invalidity := _invalidity(entry, inspector):
             left_out.append(invalidity)
         else:
-            kept = entry.identity[:3] in spread_out and not _has_damaged_evidence(entry)
-            entries.append(entry if kept else replace(entry, evidence=None))
+            entries.append(entry)
     if not entries:
         raise DatabaseError(f"database {database.name} has no {'valid ' if left_out else ''}winners to export")
-    write_table(entries, path)
     return entries, left_out
+
+
+def _spread_out_evidence(database: Database, groups: set[tuple[str, str]]) -> dict[tuple[str, ...], StoredEvidence]:
+    most = min(max(_ALL_EVIDENCE // len(groups), _LEAST_EVIDENCE), _MOST_EVIDENCE)
+    found: dict[tuple[str, ...], StoredEvidence] = {}
+    for operation, device in groups:
+        tuned = TunedCases(database, operation, device, most=None)
+        cases = [tuned.cases[at] for at in tuned.index.spread(most)]
+        for case, trials in zip(cases, database.evidence.trials(cases), strict=True):
+            if Evidence.parse(trials):
+                found[operation, case.problem, device, case.toolchain] = StoredEvidence(FORMAT, case.features, trials)
+    return found
 
 
 def import_table(path: Path, database: Database, inspector: Inspector) -> tuple[list[TableEntry], int]:

@@ -19,9 +19,10 @@ from tuner.forks import delaying_forks
 from tuner.storage.connection import BUSY_SECONDS, Connector
 from tuner.storage.exchange import merge
 from tuner.storage.schema import VERSION, metadata, schema_version
-from tuner.storage.table import is_table, read_table
+from tuner.storage.table import TableReader, is_table
 
 _CONNECT_SECONDS = 10
+_SMALL_TABLE_BYTES = 2**20
 _SQLITE_OPTIONS = ("mode", "immutable", "nolock", "vfs", "cache", "psow", "timeout")
 _WRITER_LOCK = int.from_bytes(b"tuner")  # among PostgreSQL's advisory locks
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
@@ -191,7 +192,7 @@ class _Server(Connector):
 
 
 class _TableFile(Connector):
-    """Its contents are held as a database in memory, and read again when the file has changed."""
+    """Its entries are held as a database in memory. Those of a large table are read when a query is about them."""
 
     read_only = True
 
@@ -199,29 +200,41 @@ class _TableFile(Connector):
         self._path, self.name = path, str(path)
         self._engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False})
         self._lock = threading.Lock()
-        self._loaded: tuple[int, ...] | None = None
+        self._stamp: tuple[int, ...] | None = None
+        self._loaded: set[tuple[str | None, str | None]] = set()
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         with self._lock:
-            stamp = self._loaded  # a process goes on with a table that has been removed
-            with suppress(OSError):
-                status = self._path.stat()
-                stamp = status.st_ino, status.st_size, status.st_mtime_ns
-            if stamp is None or stamp != self._loaded:
-                self._load()
-                self._loaded = stamp
+            if self._stamp is None:
+                self._open()
             with self._engine.connect() as connection:
                 yield connection
 
-    def _load(self) -> None:
-        entries = read_table(self._path)
-        self.loads += 1
+    def load(self, operation: str | None = None, problem: str | None = None) -> None:
+        with delaying_forks(), self._errors(), self._lock:
+            self._open()
+            if self._loaded.isdisjoint([(None, None), (operation, None), (operation, problem)]):
+                if self._reader.size <= _SMALL_TABLE_BYTES or not self._reader.is_indexed:
+                    operation = problem = None
+                with self._engine.begin() as connection:
+                    merge(connection, self._reader.entries(operation, problem))
+                self._loaded.add((operation, problem))
+
+    def _open(self) -> None:
+        """Again if the file has changed. A process goes on with a table that has been removed."""
+        stamp = self._stamp
+        with suppress(OSError):
+            status = self._path.stat()
+            stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if stamp is not None and stamp == self._stamp:
+            return
+        self._reader = TableReader(self._path)
         self._engine.dispose()
         with self._engine.begin() as connection:
             metadata.create_all(connection, checkfirst=False)
             connection.execute(insert(schema_version), {"version": VERSION})
-            merge(connection, entries)
+        self._stamp, self._loaded, self.loads = stamp, set(), self.loads + 1
 
     def _begin(self, connection: Connection, *, write: bool) -> None:
         if write:

@@ -8,10 +8,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, Row, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.schema import CreateColumn
 
 from tuner.errors import DatabaseError
 from tuner.forks import delaying_forks
-from tuner.storage.schema import VERSION, metadata, schema_version, tables_of
+from tuner.storage.schema import VERSION, is_in, metadata, schema_version, tables_of
 
 BUSY_SECONDS = 120
 
@@ -25,6 +26,7 @@ class Connector(ABC):
     read_only = False
     loads = 0  # how often its contents have been replaced as a whole
     shared = False  # other programs may keep their tables there too
+    _is_checked = False  # for damage, which takes a pass over the whole file
 
     @abstractmethod
     def _connect(self) -> AbstractContextManager[Connection]: ...
@@ -35,6 +37,9 @@ class Connector(ABC):
 
     def _exists(self) -> bool:
         return True
+
+    def load(self, operation: str | None = None, problem: str | None = None) -> None:  # noqa: B027
+        """Called before a query about all entries, those of an operation, or those of one of its problems."""
 
     @contextmanager
     def reading(self, since: int = 1) -> Iterator[Connection | None]:
@@ -67,14 +72,19 @@ class Connector(ABC):
         """Create or migrate the database if need be, and refuse one that must not or cannot be written."""
         with self.writing() as connection:
             version = self._version(connection)
-            if version and connection.dialect.name == "sqlite":
+            if version and connection.dialect.name == "sqlite" and not self._is_checked:
                 verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
                 if verdict != "ok":
                     raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
+                self._is_checked = True
             # Not by looking for each table, which would find another program's, further on PostgreSQL's search path.
             present = tables_of(version) if version else ()
             new = [table for name, table in metadata.tables.items() if name not in present]
             metadata.create_all(connection, new, checkfirst=False)
+            for table in (metadata.tables[name] for name in present):
+                for column in (each for each in table.columns if not is_in(version, each)):
+                    definition = CreateColumn(column).compile(connection)
+                    connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
             if not version:
                 connection.execute(insert(schema_version).values(version=VERSION))
             # Even at this version already: a read-only database shows itself only to a write.

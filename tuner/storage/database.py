@@ -1,11 +1,12 @@
 """The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
 
+import functools
 import hashlib
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete, func, insert, select, update
 
 from tuner.storage import exchange
 from tuner.storage.backends import FileOrMemory, connector_for
@@ -21,18 +22,19 @@ from tuner.storage.schema import (
     evidence,
     problems,
     record,
+    saved_calls,
     schema_version,
+    trial_columns,
     trials,
     winners,
 )
-from tuner.storage.table import TableEntry
+from tuner.storage.table_entry import TableEntry
 from tuner.text import one_line
 
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
 _IS_CURRENT = trials.c.search == problems.c.search
 _STILL_COUNTS = _IS_CURRENT | (trials.c.status == "wrong")  # a forced search forgets all else
-_TRIAL = [trials.c[each.name] for each in fields(Trial)]
 _WINNERS = (
     select(problems, *(winners.c[each.name] for each in fields(Winner)))
     .join_from(problems, winners)
@@ -40,14 +42,14 @@ _WINNERS = (
 )
 _OWN_PROBLEMS = select(problems).where(*_SAME_PROBLEM).order_by(problems.c.id.desc())
 _OWN_WINNERS = _WINNERS.where(*_SAME_PROBLEM)
-_OWN_TRIALS = (
-    select(trials.c.problem_id, _IS_CURRENT, *_TRIAL)
-    .join_from(problems, trials)
-    .where(*_SAME_PROBLEM, _STILL_COUNTS)
-    .order_by(trials.c.id)
-)
 _IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
 _REVISIONS = select(*(select(func.max(each)).scalar_subquery() for each in (evidence.c.revision, trials.c.id)))
+
+
+@functools.cache
+def _own_trials(version: int) -> Select[Any]:
+    query = select(trials.c.problem_id, _IS_CURRENT, *trial_columns(version)).join_from(problems, trials)
+    return query.where(*_SAME_PROBLEM, _STILL_COUNTS).order_by(trials.c.id)
 
 
 @dataclass
@@ -82,14 +84,35 @@ class Database:
     def winners(self, like: CaseKey | None = None, *, any_device: bool = False) -> list[tuple[CaseKey, Winner]]:
         """All winners, or those of one problem under any toolchain and code. Newest first."""
         query = _WINNERS if like is None else _WINNERS.where(*_matching(like, KEY[: 2 if any_device else 3]))
+        self._load(like)
         with self._connector.reading() as connection:
             return _winners(connection.execute(query)) if connection else []
+
+    def winners_of(self, operation: str) -> list[tuple[CaseKey, Winner]]:
+        """Newest first."""
+        self._connector.load(operation)
+        with self._connector.reading() as connection:
+            return _winners(connection.execute(_WINNERS.where(problems.c.operation == operation))) if connection else []
+
+    def operations(self) -> list[str]:
+        """The names that anything is stored under."""
+        self._connector.load()
+        with self._connector.reading() as connection:
+            return sorted(connection.scalars(select(problems.c.operation).distinct())) if connection else []
+
+    def keys_of(self, operation: str) -> list[CaseKey]:
+        """With or without a winner, the oldest first."""
+        query = select(problems).where(problems.c.operation == operation).order_by(problems.c.id)
+        self._connector.load(operation)
+        with self._connector.reading() as connection:
+            return [record(CaseKey, row) for row in connection.execute(query)] if connection else []
 
     def find(self, like: CaseKey) -> list[StoredCase]:
         """One problem on one device, under each toolchain. The one with the newest winner comes first."""
         key = {column: getattr(like, column) for column in KEY[:3]}
+        self._load(like)
         row = self._connector.first_row(_IS_KNOWN, key)
-        if row and row.version == VERSION and not row.known:
+        if row and row.version in range(1, VERSION + 1) and not row.known:
             return []
         with self._connector.reading() as connection:
             if connection is None:
@@ -97,8 +120,8 @@ class Database:
             found = {
                 row.id: StoredCase(record(CaseKey, row), row.settled) for row in connection.execute(_OWN_PROBLEMS, key)
             }
-            for problem_id, is_current, *values in connection.execute(_OWN_TRIALS, key):
-                trial = Trial(**{column.name: value for column, value in zip(_TRIAL, values, strict=True)})
+            for problem_id, is_current, *values in connection.execute(_own_trials(connection.info["schema"]), key):
+                trial = Trial(**dict(zip(Trial.__dataclass_fields__, values, strict=True)))
                 (found[problem_id].trials if is_current else found[problem_id].wrong_before).append(trial)
             won = connection.execute(_OWN_WINNERS, key).all()
         for row in won:
@@ -110,6 +133,7 @@ class Database:
         query = select(trials.c.instance, trials.c.fingerprint).distinct().join_from(problems, trials)
         query = query.where(problems.c.operation == operation, problems.c.device == device)
         query = query.where(trials.c.status.in_(FAULTS), _STILL_COUNTS)
+        self._connector.load(operation)
         with self._connector.reading() as connection:
             return sorted(map(tuple, connection.execute(query))) if connection else []
 
@@ -125,22 +149,37 @@ class Database:
         """
         self._connector.make_writable()
         with self._connector.writing() as connection:
-            ids = [_problem_id(connection, key) for key in keys]
+            ids = [each.id for each in exchange.problem_rows(connection, keys)]
             run = hashlib.sha256(repr(sorted(ids)).encode()).hexdigest()[:16]
             if force and not connection.execute(select(problems.c.id).where(problems.c.forced_by == run)).first():
                 restart = update(problems).values(search=problems.c.search + 1, settled=False, forced_by=run)
-                for each in ids:
-                    connection.execute(restart.where(problems.c.id == each))
+                for part in exchange.in_parts(list(set(ids))):
+                    connection.execute(restart.where(problems.c.id.in_(part)))
 
     def add_trial(self, key: CaseKey, trial: Trial) -> None:
         with self._connector.writing() as connection:
-            problem = connection.execute(select(problems.c.id, problems.c.search).where(*_matching(key))).one()
+            problem = _problem(connection, key)
             values = asdict(trial) | {"reason": trial.reason and one_line(trial.reason)}
             connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **values})
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
             if trial.status == "wrong":  # at once: this run may never reach its final
                 same = winners.c.instance == trial.instance, winners.c.fingerprint == trial.fingerprint
                 connection.execute(delete(winners).where(winners.c.problem_id == problem.id, *same))
+
+    def save_call(self, key: CaseKey, call: str) -> None:
+        with self._connector.writing() as connection:
+            problem_id = _problem(connection, key).id
+            connection.execute(delete(saved_calls).filter_by(problem_id=problem_id))
+            connection.execute(insert(saved_calls), {"problem_id": problem_id, "call": call})
+
+    def forget(self, keys: Sequence[CaseKey]) -> None:
+        """Delete all that is stored under these keys."""
+        self._connector.make_writable()
+        with self._connector.writing() as connection:
+            for part in exchange.in_parts([each.id for each in exchange.problem_rows(connection, keys)]):
+                for table in (trials, winners, evidence, saved_calls):
+                    connection.execute(delete(table).where(table.c.problem_id.in_(part)))
+                connection.execute(delete(problems).where(problems.c.id.in_(part)))
 
     def finish(self, keys: Sequence[CaseKey]) -> None:
         """A run has come to its end, so the next forced one starts again, also where this one found no winner."""
@@ -156,7 +195,7 @@ class Database:
         Returns False, and changes nothing, if another run has stored a winner in the meantime.
         """
         with self._connector.writing() as connection:
-            problem_id = _problem_id(connection, key)
+            problem_id = _problem(connection, key).id
             own = winners.c.problem_id == problem_id
             if not set(connection.scalars(select(winners.c.fingerprint).where(own))) <= set(seen):
                 return False
@@ -168,20 +207,23 @@ class Database:
             return True
 
     def contents(self) -> Contents:
-        tried = select(trials.c.problem_id, _IS_CURRENT, *_TRIAL)
-        tried = tried.join(problems).where(_IS_CURRENT | trials.c.status.in_(FAULTS))
+        self._connector.load()
         with self._connector.reading() as connection:
             if connection is None:
                 return Contents([], [], [])
+            tried = select(trials.c.problem_id, _IS_CURRENT, *trial_columns(connection.info["schema"]))
+            tried = tried.join(problems).where(_IS_CURRENT | trials.c.status.in_(FAULTS))
             return Contents(
                 [(row.id, record(CaseKey, row)) for row in connection.execute(select(problems))],
                 [(row.id, record(Winner, row)) for row in connection.execute(_WINNERS)],
                 connection.execute(tried.order_by(trials.c.id)).all(),
             )
 
-    def entries(self) -> list[TableEntry]:
+    def entries(self, like: CaseKey | None = None) -> list[TableEntry]:
+        """All of them, or those of one key. They have no evidence."""
+        self._load(like)
         with self._connector.reading() as connection:
-            return exchange.extract(connection) if connection else []
+            return exchange.extract(connection, _matching(like) if like else []) if connection else []
 
     def merge(self, entries: Sequence[TableEntry], is_current: exchange.IsCurrent = exchange.unknown) -> int:
         """All or nothing, and how many entries were taken."""
@@ -189,16 +231,16 @@ class Database:
         with self._connector.writing() as connection:
             return exchange.merge(connection, entries, is_current)
 
+    def _load(self, like: CaseKey | None) -> None:
+        self._connector.load(*((like.operation, like.problem) if like else ()))
+
 
 def _matching(key: CaseKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
     return [problems.c[column] == getattr(key, column) for column in columns]
 
 
-def _problem_id(connection: Connection, key: CaseKey) -> int:
-    query = select(problems.c.id).where(*_matching(key))
-    if connection.scalar(query) is None:
-        connection.execute(insert(problems), asdict(key))
-    return connection.execute(query).scalar_one()
+def _problem(connection: Connection, key: CaseKey) -> Row[Any]:
+    return exchange.problem_rows(connection, [key])[0]
 
 
 def _winners(rows: Iterable[Row[Any]]) -> list[tuple[CaseKey, Winner]]:

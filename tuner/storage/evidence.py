@@ -16,6 +16,7 @@ class TunedCase:
     id: int
     problem: str
     device: str
+    toolchain: str
     label: str
     revision: int
     features: str
@@ -41,11 +42,12 @@ class EvidenceStore:
         self, operation: str, format: int, device: str | None = None, most: int | None = None
     ) -> list[TunedCase]:
         """Those of one device or of all, newest first."""
-        columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.label)
+        columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.toolchain, problems.c.label)
         query = select(*columns, evidence.c.revision, evidence.c.features).join_from(problems, evidence)
         query = query.where(problems.c.operation == operation, evidence.c.format == format)
         if device is not None:
             query = query.where(problems.c.device == device)
+        self._connector.load(operation)
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(evidence.c.revision.desc()).limit(most)) if connection else ()
             return [TunedCase(*row) for row in rows]

@@ -1,10 +1,13 @@
-"""From a database's rows to a table, and back. Each takes a few statements, however many entries there are."""
+"""From a database's rows to a table, and back. No statement is made for a single entry."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from itertools import islice
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete, func, insert, select
 from sqlalchemy import Table as SqlTable
 
 from tuner.core.fingerprint import version_of
@@ -18,10 +21,18 @@ from tuner.storage.schema import (
     evidence,
     problems,
     record,
+    saved_calls,
     trials,
     winners,
 )
-from tuner.storage.table import StoredEvidence, TableEntry
+from tuner.storage.table_entry import TableEntry
+
+Item = TypeVar("Item")
+
+_PART = 2000  # rows that one statement names or inserts
+_KEY_FIELDS, _WINNER_FIELDS = ([each.name for each in fields(kind)] for kind in (CaseKey, Winner))
+_PROBLEM_ROWS = select(*(problems.c[name] for name in KEY), problems.c.id, problems.c.search)
+_NAMED_PROBLEM_ROWS = _PROBLEM_ROWS.where(*(problems.c[name].in_(bindparam(name, expanding=True)) for name in KEY[:2]))
 
 # Whether a winner is of the code as it is now, or None if that code is not known here.
 IsCurrent = Callable[[CaseKey, Winner], bool | None]
@@ -31,34 +42,42 @@ def unknown(key: CaseKey, winner: Winner) -> None:
     return None
 
 
-def extract(connection: Connection) -> list[TableEntry]:
+def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> list[TableEntry]:
     """Every winner, the newest first, with the latest result of each finalist of its problem's current search."""
     is_current, is_fault = trials.c.search == problems.c.search, trials.c.status.in_(FAULTS)
     counts = (is_current & ((trials.c.stage == "final") | is_fault)) | (trials.c.status == "wrong")
+    tried = select(*trials.c["problem_id", "stage", "instance", "fingerprint", "status", "time_us", "reason"])
     last: dict[int, dict[tuple[str, str], Trial]] = defaultdict(dict)
-    for row in connection.execute(select(trials).join(problems).where(counts).order_by(trials.c.id)):
-        last[row.problem_id][row.instance, row.fingerprint] = record(Trial, row)
-    rows = connection.execute(select(evidence)) if connection.info["schema"] >= 2 else ()
-    known = {row.problem_id: StoredEvidence(row.format, row.features, row.trials) for row in rows}
+    for problem_id, *texts, time, reason in connection.execute(
+        tried.join(problems).where(counts, *chosen).order_by(trials.c.id)
+    ):
+        stage, name, fingerprint, status = map(sys.intern, texts)
+        trial = Trial(stage=stage, instance=name, fingerprint=fingerprint, status=status, time_us=time, reason=reason)
+        last[problem_id][name, fingerprint] = trial
+    saved = select(saved_calls).join(problems).where(*chosen)
+    calls = dict(connection.execute(saved).tuples().all() if connection.info["schema"] >= 3 else ())
+    won = select(problems.c.id, winners.c.created, *problems.c[*_KEY_FIELDS], *winners.c[*_WINNER_FIELDS])
     entries = []
-    for row in connection.execute(select(problems, winners).join(winners).order_by(*NEWEST_FIRST)):
-        kept = [each for each in last[row.id].values() if each.time_us or each.status in FAULTS]
-        entries.append(TableEntry(record(CaseKey, row), record(Winner, row), row.created, kept, known.get(row.id)))
+    for problem_id, created, *values in connection.execute(won.join(winners).where(*chosen).order_by(*NEWEST_FIRST)):
+        key = CaseKey(**dict(zip(_KEY_FIELDS, values, strict=False)))
+        winner = Winner(**dict(zip(_WINNER_FIELDS, values[len(_KEY_FIELDS) :], strict=True)))
+        kept = [each for each in last[problem_id].values() if each.time_us or each.status in FAULTS]
+        entries.append(TableEntry(key, winner, created, kept, None, calls.get(problem_id)))
     return entries
 
 
 def merge(connection: Connection, entries: Sequence[TableEntry], is_current: IsCurrent = unknown) -> int:
     """Take each entry that is both faster and newer than the stored winners that it competes with."""
-    ids = _problem_ids(connection, [entry.key for entry in entries])
-    stored = defaultdict(list)
-    for row in connection.execute(select(winners)):
+    rows = problem_rows(connection, [entry.key for entry in entries])
+    ids, stored = {each.id for each in rows}, defaultdict(list)
+    for row in _of_problems(connection, select(winners), winners, ids):
         stored[row.problem_id].append(row)
     faults = select(trials.c.problem_id, trials.c.instance, trials.c.fingerprint).where(trials.c.status == "wrong")
-    wrong = set(map(tuple, connection.execute(faults)))
+    wrong = set(map(tuple, _of_problems(connection, faults, trials, ids)))
     taken: list[tuple[Row[Any], TableEntry]] = []
     beaten = []
-    for entry in sorted(entries, key=lambda entry: entry.created):
-        problem, winner = ids[entry.identity[:-1]], entry.winner
+    for problem, entry in sorted(zip(rows, entries, strict=True), key=lambda pair: pair[1].created):
+        winner = entry.winner
         pairs = [(row, _compete(entry.key, winner, record(Winner, row), is_current)) for row in stored[problem.id]]
         competing = [row for row, competes in pairs if competes is not False]
         wins = all(winner.time_us < row.time_us and entry.created > row.created for row in competing)
@@ -84,20 +103,53 @@ def _compete(key: CaseKey, one: Winner, other: Winner, is_current: IsCurrent) ->
     return None if one.instance.partition(":")[0] != other.instance.partition(":")[0] else False
 
 
-def _problem_ids(connection: Connection, keys: Sequence[CaseKey]) -> dict[tuple[str, ...], Row[Any]]:
-    """Each problem's id and search, by its key. Those that are missing are added."""
-    query = select(*(problems.c[name] for name in KEY), problems.c.id, problems.c.search)
-    known = {row[: len(KEY)] for row in connection.execute(query)}
-    given = {tuple(getattr(each, name) for name in KEY): vars(each) for each in keys}
-    _insert(connection, problems, [values for key, values in given.items() if key not in known])
-    return {tuple(row[: len(KEY)]): row for row in connection.execute(query)}
+def problem_rows(connection: Connection, keys: Sequence[CaseKey]) -> list[Row[Any]]:
+    """Each key's `id` and `search`. Those that are missing are added."""
+    identities = [(each.operation, each.problem, each.device, each.toolchain) for each in keys]
+
+    def read() -> dict[tuple[str, ...], Row[Any]]:
+        named = {name: list({getattr(each, name) for each in keys}) for name in KEY[:2]}
+        is_few = len(named["operation"]) * len(named["problem"]) <= _PART
+        rows = connection.execute(_NAMED_PROBLEM_ROWS, named) if is_few else connection.execute(_PROBLEM_ROWS)
+        return {row[: len(KEY)]: row for row in rows}
+
+    known = read()
+    if missing := {
+        identity: vars(key) for identity, key in zip(identities, keys, strict=True) if identity not in known
+    }:
+        _insert(connection, problems, missing.values())
+        known = read()
+    return [known[each] for each in identities]
+
+
+def in_parts(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while part := list(islice(rest, _PART)):
+        yield part
+
+
+def _of_problems(
+    connection: Connection, query: Select[Any], table: SqlTable, ids: Collection[int]
+) -> Iterator[Row[Any]]:
+    for part in in_parts(ids):
+        yield from connection.execute(query.where(table.c.problem_id.in_(part))).all()
 
 
 def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]]) -> None:
-    won = [{"problem_id": problem.id, "created": each.created, **vars(each.winner)} for problem, each in taken]
+    won = ({"problem_id": problem.id, "created": each.created, **vars(each.winner)} for problem, each in taken)
     _insert(connection, winners, won)
-    tried = dict.fromkeys((problem.id, problem.search, trial) for problem, each in taken for trial in each.trials)
-    _insert(connection, trials, [{"problem_id": id, "search": search, **vars(trial)} for id, search, trial in tried])
+    tried: dict[tuple[int, int], dict[tuple[str, str], Trial]] = defaultdict(dict)
+    for problem, each in taken:  # a problem's winners have its trials in common
+        tried[problem.id, problem.search] |= {(trial.instance, trial.fingerprint): trial for trial in each.trials}
+    rows = (
+        {"problem_id": problem_id, "search": search, **vars(trial)}
+        for (problem_id, search), own in tried.items()
+        for trial in own.values()
+    )
+    _insert(connection, trials, rows)
+    calls = {problem.id: {"problem_id": problem.id, "call": each.call} for problem, each in taken if each.call}
+    _delete(connection, saved_calls, list(calls.values()))
+    _insert(connection, saved_calls, calls.values())
     newest = connection.scalar(select(func.max(evidence.c.revision))) or 0
     evidence_by_id = {
         problem.id: {"problem_id": problem.id, "revision": revision, **each.evidence._asdict()}
@@ -108,9 +160,9 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
     _insert(connection, evidence, list(evidence_by_id.values()))
 
 
-def _insert(connection: Connection, table: SqlTable, rows: Sequence[Mapping[str, Any]]) -> None:
-    if rows:
-        connection.execute(insert(table), rows)
+def _insert(connection: Connection, table: SqlTable, rows: Iterable[Mapping[str, Any]]) -> None:
+    for part in in_parts(rows):
+        connection.execute(insert(table), part)
 
 
 def _delete(connection: Connection, table: SqlTable, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """The tables, and the records that go in and out of them."""
 
+import functools
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     DateTime,
     Double,
     ForeignKey,
@@ -19,9 +21,10 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     func,
+    null,
 )
 
-VERSION = 2
+VERSION = 3
 KEY = ("operation", "problem", "device", "toolchain")
 FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that are the candidate's own fault, and bar it
 KILLED = "killed"  # the status of a trial whose worker was ended from outside, which says nothing of the candidate
@@ -66,6 +69,7 @@ trials = Table(
     Column("reason", Text),
     Column("elapsed_s", Double, nullable=False),
     Column("created", DateTime, nullable=False, default=func.now()),
+    *(Column(name, Integer, info={"since": 3}) for name in ("registers", "spills", "shared_bytes")),
 )
 
 winners = Table(
@@ -97,7 +101,16 @@ evidence = Table(
     info={"since": 2},
 )
 
-# Part of schema 2. Release 0.1 keeps its models here, and may share a database with later releases, which ignore them.
+# The call that a decorated kernel was tuned on, as JSON without its tensors' values. A recheck makes it again.
+saved_calls = Table(
+    "saved_calls",
+    metadata,
+    Column("problem_id", ForeignKey("problems.id"), primary_key=True),
+    Column("call", Text, nullable=False),
+    info={"since": 3},
+)
+
+# Part of schema 2. Release 0.1 kept its models here, and later releases ignore them.
 Table(
     "predictors",
     metadata,
@@ -111,9 +124,13 @@ Table(
 )
 
 
+def is_in(version: int, part: Table | Column[Any]) -> bool:
+    """A version only adds tables and optional columns, so adding those that are missing is the whole migration."""
+    return part.info.get("since", 1) <= version
+
+
 def tables_of(version: int) -> set[str]:
-    """So far a version only adds tables, so creating those that are missing is the whole migration."""
-    return {name for name, table in metadata.tables.items() if table.info.get("since", 1) <= version}
+    return {name for name, table in metadata.tables.items() if is_in(version, table)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +157,10 @@ class Trial:
     time_us: float | None = None
     reason: str | None = None
     elapsed_s: float = 0.0  # since this run began on this problem
+    # What its binary uses on a GPU. Of several launches, the most that any uses.
+    registers: int | None = None  # for each thread
+    spills: int | None = None  # words of local memory for each thread
+    shared_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,4 +180,12 @@ Record = TypeVar("Record", CaseKey, Trial, Winner)
 
 
 def record(kind: type[Record], row: Row[Any]) -> Record:
-    return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})
+    values = row._mapping
+    return kind(**{name: values[name] for name in kind.__dataclass_fields__})
+
+
+@functools.cache
+def trial_columns(version: int) -> list[ColumnElement[Any]]:
+    """For the fields of `Trial`, in a database of this schema."""
+    columns = (trials.c[each.name] for each in fields(Trial))
+    return [each if is_in(version, each) else null().label(each.name) for each in columns]

@@ -13,7 +13,7 @@ from tuner.history.inspection import Inspector
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.schema import FAULTS, Trial
-from tuner.storage.table import TableEntry
+from tuner.storage.table_entry import TableEntry
 from tuner.tuning.memory import check_drawn_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned

@@ -1,0 +1,135 @@
+"""An entry of an exported table, as JSON. A table may be anyone's, so each field's type and range is checked."""
+
+import json
+import re
+import reprlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from tuner.storage.schema import FAULTS, KEY, CaseKey, Trial, Winner
+from tuner.text import one_line
+
+_MOST_CHARACTERS = 2**16  # of a text
+
+
+class StoredEvidence(NamedTuple):
+    format: int
+    features: str
+    trials: str
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    key: CaseKey
+    winner: Winner
+    created: datetime  # in UTC
+    trials: Sequence[Trial]  # its finalists, and the instances that were faulty on its problem
+    evidence: StoredEvidence | None
+    call: str | None = None  # as JSON, if the key alone does not give the problem back
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        key = self.key
+        return key.operation, key.problem, key.device, key.toolchain, self.winner.fingerprint
+
+
+def title(key: CaseKey) -> str:
+    return one_line(f"{key.operation} of {key.label} on {key.device}")
+
+
+class Kind(NamedTuple):
+    expected: str
+    holds: Callable[[Any], Any]
+
+
+def _is_text(value: Any) -> bool:
+    """What every database can store: no NUL, and no half of a surrogate pair."""
+    fits = type(value) is str and len(value) <= _MOST_CHARACTERS and "\0" not in value
+    return fits and (value.isascii() or value.encode(errors="replace").decode() == value)
+
+
+def _is_time(value: Any) -> Any:
+    try:
+        return re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", value) and datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return False
+
+
+def _optional(kind: Kind) -> Kind:
+    return Kind(f"{kind.expected}, or null", lambda value: value is None or kind.holds(value))
+
+
+NUMBERING = Kind("a whole number from 1 up", lambda value: type(value) is int and 0 < value < 2**31)
+LIST = Kind("a list", lambda value: type(value) is list)
+_TEXT = Kind(f"text of up to {_MOST_CHARACTERS:,} characters", _is_text)
+_AMOUNT = Kind("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 1e30)
+_POSITIVE = Kind("a number above 0", lambda value: type(value) in (int, float) and 1e-30 < value < 1e30)
+_BYTES = Kind("a whole number from 0 up", lambda value: type(value) is int and 0 <= value < 2**63)
+_OBJECT = Kind("an object", lambda value: type(value) is dict)
+
+_KEY = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
+_FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
+_WINNER = _FINALIST | {"spread_us": _AMOUNT}
+_WINNER |= dict.fromkeys(("default_us", "torch_us", "ceiling_bytes_per_s"), _optional(_POSITIVE))
+_FAULT = {"instance": _TEXT, "fingerprint": _TEXT, "status": Kind(" or ".join(FAULTS), FAULTS.__contains__)}
+_FAULT |= {"reason": _TEXT}
+_REST = {"created": Kind("a time such as 2026-01-31T12:00:00Z", _is_time), "finalists": LIST, "faults": LIST}
+_REST |= {"call": _optional(_OBJECT), "evidence": _optional(_OBJECT)}
+_EVIDENCE = {"format": NUMBERING, "features": _OBJECT, "trials": Kind("a value", lambda value: value is not None)}
+
+
+def entry_text(entry: TableEntry) -> str:
+    """A line for the winner, and one each for its finalists, call and evidence. Raises unless it can be read again."""
+    first = take({**vars(entry.key), "flops": float(entry.key.flops)}, _KEY) | take(vars(entry.winner), _WINNER)
+    first["created"] = f"{entry.created.isoformat(timespec='seconds')}Z"
+    trials = sorted(entry.trials, key=lambda each: (each.instance, each.fingerprint))
+    tried = {
+        "finalists": [take(vars(each), _FINALIST) for each in trials if each.status not in FAULTS],
+        "faults": [take(vars(each), _FAULT) for each in trials if each.status in FAULTS],
+    }
+    lines = [json.dumps(first)[:-1], json.dumps(tried)[1:-1]]
+    if entry.call:
+        take({"call": json.loads(entry.call)}, {"call": _OBJECT})
+        lines.append(f'"call": {" ".join(entry.call.splitlines())}')
+    evidence = entry.evidence and {
+        "format": entry.evidence.format,
+        "features": json.loads(entry.evidence.features),
+        "trials": json.loads(entry.evidence.trials),
+    }
+    return ",\n  ".join([*lines, f'"evidence": {json.dumps(evidence and take(evidence, _EVIDENCE))}}}'])
+
+
+def parse_entry(fields: Any, number: int) -> TableEntry:
+    """`number` is for the message of the `ValueError`."""
+    key, part = None, ""
+    try:
+        key = CaseKey(**take(fields, _KEY))
+        winner = Winner(**take(fields, _WINNER))
+        created, finalists, faults, call, evidence = take(fields, _REST).values()
+        part = "finalists: "
+        trials = [Trial(stage="final", status="ok", **take(each, _FINALIST)) for each in finalists]
+        part = "faults: "
+        trials += [Trial(stage="final", **take(each, _FAULT)) for each in faults]
+        part = "evidence: "
+        if evidence is not None:
+            format, *parts = take(evidence, _EVIDENCE).values()
+            evidence = StoredEvidence(format, *map(json.dumps, parts))
+    except ValueError as error:
+        raise ValueError(f"entry {number}{f', {title(key)}' if key else ''}: {part}{error}") from None
+    created = datetime.fromisoformat(created[:-1])
+    return TableEntry(key, winner, created, trials, evidence, json.dumps(call) if call else None)
+
+
+def take(fields: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
+    """The named fields of a JSON object. Equal texts share their memory, since most entries repeat a few."""
+    if type(fields) is not dict:
+        raise ValueError(f"expected an object, got {reprlib.repr(fields)}")
+    taken = {}
+    for name, (expected, holds) in kinds.items():
+        if not holds(value := fields.get(name)):
+            raise ValueError(f"{name}: expected {expected}, got {reprlib.repr(value) if name in fields else 'nothing'}")
+        taken[name] = sys.intern(value) if type(value) is str else value
+    return taken
