@@ -17,6 +17,7 @@ from tuner.core.tensors import stored_bytes
 from tuner.dispatch.selection import select
 from tuner.history.plans import compiled_form
 from tuner.measure.consensus import Consensus
+from tuner.runtime.executable import Resources
 from tuner.storage.database import Database
 from tuner.tuning.options import Options
 from tuner.tuning.run import tune
@@ -26,6 +27,7 @@ from tuner.tuning.task import Request
 GPU = Device(name="simulated", backend="hip", arch="gfx942", processors=132)
 OTHER_GPU = replace(GPU, name="another", processors=108)
 CEILING = 3e12
+USED = Resources(registers=40, spills=2, shared_bytes=4096)
 
 
 def jitter(*key):
@@ -132,14 +134,17 @@ class _Timer:
     def load(self, plan, timeout=None):
         return done(lambda: None)
 
-    verify = look_for_races = load
+    verify = load
+
+    def look_for_races(self, plan, timeout):
+        return done(lambda: USED)
 
     def find_consensus(self, sample, probed, timeout):
         return done(lambda: Consensus(baseline=0, outputs=(), inputs=()))
 
     def trial(self, plan, timeout):
         self._simulator.timed.append((self._index, self._problem))
-        return done(lambda: (self._time(plan), False))
+        return done(lambda: (self._time(plan), False, USED))
 
     def final(self, plans, timeout):
         return done(lambda: [[self._time(plan)] * 2 for plan in plans])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import LOCATION, ON_GPU
+from support import DEVICE, LOCATION, ON_GPU
 from user_kernels import (
     DOUBLED,
     FAR,
@@ -33,7 +33,9 @@ from user_kernels import (
 )
 
 import tuner
+from tuner.core.case import Checks
 from tuner.measure import snapshot
+from tuner.measure.call_memory import CallMemory
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -71,13 +73,11 @@ def test_only_a_margin_of_a_large_storage_is_copied(monkeypatch):
     monkeypatch.setattr(snapshot, "MARGIN_BYTES", 1024)
     storage = vector(2**20)
     tensors = {"a": storage[5000:5010], "b": storage[5100:5110].view(torch.int32), "c": storage[-3:], "d": storage[:0]}
-    layout = snapshot.SnapshotLayout(tensors)
-    with layout.snapshot({}) as taken:
-        memory = snapshot.load_snapshot(taken, LOCATION)
-    assert layout.size < 2**18 and len(taken.guards) == 3
-    for name, view in taken.views.items():
-        assert torch.equal(memory[view.offset :].view(view.dtype)[: view.shape[0]], tensors[name])
-    assert memory[taken.views["a"].offset - 4 :].view(torch.float32)[0] == storage[4999]
+    with snapshot.CallTensors(tensors, {}).snapshot(large=()) as taken:
+        copies = CallMemory(taken, Checks(reference=None, tolerance=None), DEVICE, LOCATION).tensors
+    assert len(taken.regions) == 2 and sum(each.size for each in taken.regions) < 4096
+    assert all(torch.equal(copies[name], each) for name, each in tensors.items())
+    assert copies["a"].as_strided((1,), (1,), copies["a"].storage_offset() - 1) == storage[4999]
 
 
 @pytest.mark.parametrize("reference", [None, plus_one])

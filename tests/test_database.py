@@ -113,7 +113,7 @@ def test_a_table_goes_in_and_out_unchanged_and_times_are_in_utc(source):
     [own] = database.entries()
     assert abs(own.created.replace(tzinfo=UTC) - datetime.now(UTC)) < timedelta(hours=1)
     assert [database.merge(table) for _ in range(2)] == [2, 0]
-    assert all(entry in database.entries() for entry in table)
+    assert all(replace(entry, evidence=None) in database.entries() for entry in table)
 
 
 def test_a_merge_that_fails_changes_nothing(source):

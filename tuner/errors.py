@@ -23,3 +23,7 @@ class NotTunedError(TunerError, LookupError):
 
 class TuningError(TunerError, RuntimeError):
     """Tuning found no winner: the problem could not be set up, or every instance failed."""
+
+
+class NotReached(TuningError):
+    """A run's seconds were over before it came to a problem."""

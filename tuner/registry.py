@@ -1,4 +1,4 @@
-"""The operations that a command or a workload can name: built in, installed, or imported on request."""
+"""The targets that a command or a workload can name: built in, installed, or imported on request."""
 
 import functools
 import os
@@ -9,14 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from tuner import ops
+from tuner.core.target import Target
 from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
 from tuner.runtime.triton_api import is_kernel
+from tuner.targets.kernel import autotuned
+from tuner.targets.kernel.patching import subclassed
+from tuner.targets.kernel.subclasses import adopt
+from tuner.targets.kernel.target import KernelTarget
 from tuner.targets.operation.dispatcher import Dispatcher, made
 from tuner.targets.operation.target import OperationTarget
 from tuner.workers.executor import Executor, device_locations
 
 ENTRY_POINTS = "instance_tuner.operations"
+
+_main_kernels: dict[str, KernelTarget] = {}  # those of the imported modules, as they are named when run as scripts
 
 
 @functools.cache
@@ -31,7 +38,7 @@ def dispatchers() -> dict[str, Dispatcher]:
 
 
 def include(name: str) -> None:
-    """Add the dispatchers of a module, given by its name or its file. A workload can then name its kernels too."""
+    """Add the dispatchers of a module, given by its name or its file, and the decorated kernels that it imports."""
     path = Path(name)
     is_file = path.suffix == ".py"
     if is_file and not path.is_file():
@@ -44,7 +51,23 @@ def include(name: str) -> None:
         raise ArgumentError(f"--import: {name} raised {type(error).__name__}: {error}") from None
     if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
-    _add(dispatchers(), module, f"--import: {name}")
+    _add(dispatchers(), module, f"--import: {name}", may_be_empty=bool(kernels()))
+    for target in (each._target for each in kernels()):
+        if target.jit.fn.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
+            alias = target.renamed(target.name.replace(module.__name__, "__main__", 1))
+            _main_kernels[alias.name] = alias
+
+
+def kernels() -> list[autotuned.Autotuned]:
+    """The decorated kernels of this process, in order."""
+    for each in list(subclassed):
+        adopt(each)
+    return list(autotuned.made.values())
+
+
+def kernel_targets() -> dict[str, KernelTarget]:
+    """Of several with one name, the last."""
+    return _main_kernels | {each._target.name: each._target for each in kernels()}
 
 
 def targets() -> dict[str, OperationTarget]:
@@ -52,30 +75,37 @@ def targets() -> dict[str, OperationTarget]:
 
 
 def inspector(executor: Executor) -> Inspector:
-    return Inspector(targets(), device_locations(executor))
+    known: dict[str, Target] = {**kernel_targets(), **targets()}
+    return Inspector(known, device_locations(executor))
+
+
+def find_operation(name: str) -> OperationTarget | None:
+    """Failing the registered ones, the last dispatcher of that name that this process has made."""
+    named = (each for each in (*dispatchers().values(), *reversed(made)) if folded(each.operation.name) == folded(name))
+    return next((each._target for each in named), None)
 
 
 def target_named(name: str) -> OperationTarget:
-    """Failing those, the last dispatcher of that name that this process has made."""
-    for each in (*dispatchers().values(), *reversed(made)):
-        if _folded(each.operation.name) == _folded(name):
-            return each._target
+    if found := find_operation(name):
+        return found
+    if name in kernel_targets():
+        raise ArgumentError(f"operation: {name} is a kernel, so record its calls with TUNER_RECORD and give --workload")
     known = ", ".join(dispatchers())
     raise ArgumentError(f"operation: expected one of {known}, or one that --import adds, got {name!r}")
 
 
-def _add(known: dict[str, Dispatcher], source: Any, origin: str) -> None:
+def _add(known: dict[str, Dispatcher], source: Any, origin: str, *, may_be_empty: bool = False) -> None:
     found = [each for each in (source, *vars(source).values()) if isinstance(each, Dispatcher)]
-    if not found and not any(map(is_kernel, vars(source).values())):
+    if not found and not may_be_empty and not any(map(is_kernel, vars(source).values())):
         raise ArgumentError(f"{origin} defines no tuner.Dispatcher, and no @triton.jit function")
     for each in found:
         name = each.operation.name
-        same = next((other for taken, other in known.items() if _folded(taken) == _folded(name)), None)
+        same = next((other for taken, other in known.items() if folded(taken) == folded(name)), None)
         if same is None:
             known[name] = each
         elif same.operation is not each.operation:
             raise ArgumentError(f"{origin} defines an operation {name!r}, and that name is taken")
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return name.lower().replace("-", "_")

@@ -2,18 +2,21 @@
 
 from argparse import Namespace
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from tuner import registry
 from tuner.cli.shared import database_of, most_slowdown, print_json, say
 from tuner.core.device import INTERPRETER
 from tuner.errors import TuningError
+from tuner.history.inspection import Inspector
 from tuner.storage.table_entry import title
 from tuner.text import one_line
 from tuner.tuning.display import INTERPRETER_NOTE
 from tuner.tuning.options import Options
 from tuner.tuning.recheck import FAILING, Finding, recheck
 from tuner.workers.executor import default_executor
+from tuner.workloads.reading import read_workload
 
 
 def run_check(arguments: Namespace) -> None:
@@ -21,8 +24,9 @@ def run_check(arguments: Namespace) -> None:
     database, timeout = database_of(arguments), Options(timeout=arguments.timeout).timeout
     executor, findings = default_executor(), []
     inspector = registry.inspector(executor)
+    workload = read_workload(Path(arguments.workload)) if arguments.workload else []
     for finding in recheck(
-        database, inspector, executor, most_slowdown=allowed, timeout=timeout, update=arguments.update
+        database, inspector, executor, workload, most_slowdown=allowed, timeout=timeout, update=arguments.update
     ):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":
@@ -36,9 +40,18 @@ def run_check(arguments: Namespace) -> None:
             say("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
         if any(each.entry.key.device == INTERPRETER.name for each in timed):
             say(INTERPRETER_NOTE)
-    if failing := [each for each in findings if each.verdict in FAILING]:
+    if failing := [
+        each for each in findings if each.verdict in FAILING or (arguments.strict and _is_in_doubt(each, inspector))
+    ]:
         first = f"{title(failing[0].entry.key)} ({failing[0].verdict})"
         raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")
+
+
+def _is_in_doubt(finding: Finding, inspector: Inspector) -> bool:
+    """Unchecked, unless it is only for a GPU model that is not here and its source is known to be the same."""
+    key = finding.entry.key
+    is_elsewhere = key.device not in inspector.devices and inspector.is_current(key, finding.entry.winner)
+    return finding.verdict == "unchecked" and not is_elsewhere
 
 
 def _paragraph(finding: Finding) -> str:

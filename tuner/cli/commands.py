@@ -1,4 +1,4 @@
-"""The commands that only read: `tuner list`, `tuner explain` and `tuner show`."""
+"""`tuner list`, and `tuner explain` of an operation."""
 
 import itertools
 from argparse import Namespace
@@ -9,7 +9,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tuner import registry
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, print_json, say
 from tuner.core.space import Space
@@ -18,8 +17,7 @@ from tuner.errors import ArgumentError
 from tuner.history.similarity import FAR
 from tuner.registry import target_named, targets
 from tuner.targets.operation.target import OperationTarget
-from tuner.tuning.display import console, print_winners
-from tuner.tuning.result import summarise
+from tuner.tuning.display import console
 from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.flags import flags_of
 
@@ -61,7 +59,7 @@ def _listing(target: OperationTarget) -> dict[str, Any]:
 
 def run_explain(arguments: Namespace) -> None:
     if not arguments.operation:
-        raise ArgumentError("explain takes an operation and its flags")
+        raise ArgumentError("explain takes an operation and its flags, or the name of a decorated kernel")
     target = target_named(arguments.operation)
     problem, executor, database = problem_from_arguments(target, arguments), default_executor(), database_of(arguments)
     device = executor.device(first_location(executor))
@@ -122,17 +120,3 @@ def _print_evidence(out: Console, evidence: dict[str, Any]) -> None:
     for each in evidence["ranking"]:
         out.print("  {slowdown:4.2f}x  {binary:9}  {instance}".format(**each))
     out.print()
-
-
-def run_show(arguments: Namespace) -> None:
-    database, inspector = database_of(arguments), registry.inspector(default_executor())
-    rows = sorted(database.winners(), key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
-    summaries = [summarise(*row) | {"stale": inspector.staleness(*row)} for row in rows]
-    if database.read_only:  # a table has not been through an import
-        summaries = [each | {"invalid": inspector.invalidity(*row)} for each, row in zip(summaries, rows, strict=True)]
-    if arguments.json:
-        print_json(summaries)
-    elif summaries:
-        print_winners(console(), summaries)
-    else:
-        say(f"{database.name} has no winners yet; `tuner tune` stores them.")

@@ -9,11 +9,12 @@ from tuner.tuning.options import GPU_TRIALS, INTERPRETER_TRIALS, SAMPLERS, TIMEO
 _JOBS = {
     "list": "List the operations, or one operation's families, parameters and rules.",
     "tune": "Search for the fastest instance of a problem, or of each in a workload, and store it.",
-    "explain": "Say what dispatch picks for a problem and why, and what each rule refused.",
-    "show": "Print the stored winners.",
+    "explain": "Say what dispatch picks for a problem, or for each key of a decorated kernel, and why.",
+    "show": "Print the stored winners, of all targets or of one.",
+    "forget": "Delete the stored results of an operation or a kernel.",
     "report": "Write what tuning gained, how near the limit it is, what mattered and what failed.",
     "bench": "Tune the built-in operations, and time them beside eager torch, torch.compile and the GPU's ceilings.",
-    "export": "Write the stored winners, and what prediction needs, as a table to review and ship.",
+    "export": "Write the stored winners, and what prediction needs, as a table or a Python module to ship.",
     "import": "Merge a table into the database.",
     "check": "Verify and time the stale entries again, and fail on a wrong result or a slowdown.",
     "replay": "Run the search over a recorded space, with no GPU.",
@@ -47,15 +48,23 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_bench(commands["bench"])
     _add_check(commands["check"])
     _add_replay(commands["replay"])
-    for name in ("export", "import"):
-        commands[name].add_argument("table", nargs="?", metavar="FILE.json", help="the table")
+    commands["export"].add_argument("table", nargs="?", metavar="FILE", help="a table (.json) or a module (.py)")
+    commands["import"].add_argument("table", nargs="?", metavar="FILE.json", help="the table")
+    for name in ("show", "forget"):
+        commands[name].add_argument("name", nargs="?", metavar="NAME", help="an operation or a decorated kernel")
+    commands["forget"].add_argument("--key", metavar="TEXT", help="only the keys whose label has these whole words")
     return parser, commands
 
 
 def _add_common(name: str, command: argparse.ArgumentParser) -> None:
     takes_flags = name in ("tune", "explain")
     if takes_flags or name == "list":
-        command.add_argument("operation", nargs="?", metavar="OP", help="an operation from `tuner list`")
+        command.add_argument(
+            "operation",
+            nargs="?",
+            metavar="OP",
+            help="an operation from `tuner list`" + ", or a decorated kernel" * (name == "explain"),
+        )
     command.add_argument(
         "-h", "--help", action="store_true", help="show this help" + "; after OP, with its flags" * takes_flags
     )
@@ -71,14 +80,19 @@ def _add_common(name: str, command: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="MODULE_OR_FILE",
-            help="a module or file whose operations to add; repeatable",
+            help="a module or file whose operations and decorated kernels to add; repeatable",
+        )
+        command.add_argument(
+            "--patch", action="store_true", help="with --import, also add kernels under triton.autotune"
         )
 
 
 def _add_tune(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("--workload", metavar="FILE", help="a CSV or JSON Lines file of problems, in place of OP")
     _add_trials(tune)
-    tune.add_argument("--seconds", type=float, metavar="S", help="start no trial after this time, for all problems")
+    tune.add_argument(
+        "--seconds", type=float, metavar="S", help="start no problem and no trial once the command has run so long"
+    )
     _add_sampling(tune)
     tune.add_argument("--save-space", metavar="FILE", help="write what an exhaustive search measured, for replay")
     tune.add_argument("--force", action="store_true", help="search afresh, although trials are stored")
@@ -110,6 +124,10 @@ def _add_bench(bench: argparse.ArgumentParser) -> None:
 
 
 def _add_check(check: argparse.ArgumentParser) -> None:
+    check.add_argument(
+        "--strict", action="store_true", help="also fail on an entry that may be stale and could not be checked"
+    )
+    check.add_argument("--workload", metavar="FILE", help="a recording with the saved inputs of decorated kernels")
     check.add_argument("--update", action="store_true", help="store the outcome")
     _add_max_slowdown(check, "how much longer than its stored time a winner may take")
     _add_timeout(check)

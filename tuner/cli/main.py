@@ -3,16 +3,25 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
 from importlib import import_module
 
 from tuner.cli.grammar import make_parsers
 from tuner.errors import ArgumentError, TunerError, TuningError
+from tuner.targets.kernel.patching import patch
 from tuner.text import printable
 from tuner.workers.helper import helper
 
 # The others have a module of their own name.
-_MODULES = {"list": "commands", "explain": "commands", "show": "commands", "export": "shipping", "import": "shipping"}
+_MODULES = {
+    "list": "commands",
+    "explain": "commands",
+    "show": "stored",
+    "forget": "stored",
+    "export": "shipping",
+    "import": "shipping",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +56,8 @@ def _after_interruption(words: list[str]) -> str:
             return "; the outcomes so far are stored" if arguments.update else "; nothing was stored"
         case "import":
             return "; the database has all of the table or none of it"
+        case "forget":
+            return "; all that it names is deleted, or none of it"
         case "export" | "report":
             return "; its file is either whole or as it was"
     return ""
@@ -58,6 +69,7 @@ def _without_passwords(message: str) -> str:
 
 
 def _run(argv: list[str]) -> None:
+    started = time.monotonic()
     parser, parsers = make_parsers()
     first, rest = parser.parse_known_args(argv)
     if first.command is None:
@@ -71,10 +83,21 @@ def _run(argv: list[str]) -> None:
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")
 
+    if first.command == "tune" and first.workload and not first.help and os.path.isfile(first.workload):
+        print(printable(f"reading {first.workload}"), file=sys.stderr, flush=True)
+    if getattr(first, "patch", False):
+        if not first.imports:
+            raise ArgumentError("--patch needs --import MODULE_OR_FILE")
+        patch()
     for name in getattr(first, "imports", ()):
         import_module("tuner.registry").include(name)
     flags = []
-    if getattr(first, "operation", None) and first.command != "list":
+    name = getattr(first, "operation", None)
+    # With no flags, `explain` may be of a kernel, which the database alone knows.
+    is_stored = (
+        first.command == "explain" and name and not rest and not import_module("tuner.registry").find_operation(name)
+    )
+    if name and first.command != "list" and not is_stored:
         from tuner.cli import flags as operation_flags
 
         if rest and argv.index(rest[0]) < argv.index(first.operation):
@@ -87,6 +110,9 @@ def _run(argv: list[str]) -> None:
         return
 
     arguments = parser.parse_args(_attach_values(argv, flags))
+    arguments.started = started
+    if is_stored:
+        return import_module("tuner.cli.stored").explain_stored(arguments)
     module = import_module(f"tuner.cli.{_MODULES.get(first.command, first.command)}")
     getattr(module, f"run_{first.command}")(arguments)
 

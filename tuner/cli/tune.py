@@ -1,16 +1,18 @@
 """`tuner tune`."""
 
+import time
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.cli.flags import problem_from_arguments
-from tuner.cli.shared import database_of, output_file, print_json, say
+from tuner.cli.shared import database_of, output_file, print_json, say, without_collection
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.core.case import Case
 from tuner.core.target import Target
-from tuner.errors import ArgumentError, TuningError
+from tuner.errors import ArgumentError, NotReached, TuningError
 from tuner.registry import target_named
 from tuner.storage.database import Database
 from tuner.tuning.display import console, print_winners
@@ -21,6 +23,8 @@ from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.reading import read_workload
 
+_LEAST_SECONDS = 0.001
+
 
 def run_tune(arguments: Namespace) -> None:
     options = Options(**{name: getattr(arguments, name) for name in Options.__dataclass_fields__})
@@ -29,14 +33,22 @@ def run_tune(arguments: Namespace) -> None:
     if arguments.ray is not None and not arguments.workload:
         raise ArgumentError("--ray needs --workload FILE")
     if arguments.workload:
-        requests = read_workload(Path(arguments.workload))
+        requests = _workload(Path(arguments.workload))
     else:
         target = target_named(arguments.operation)
         requests = [Request(target, Case(problem_from_arguments(target, arguments)))]
     database = database_of(arguments)
     if arguments.save_space:
         _check_space_file(arguments, requests[0].target, database)
-    outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options)
+    if options.seconds:
+        options = replace(
+            options, seconds=max(options.seconds - (time.monotonic() - arguments.started), _LEAST_SECONDS)
+        )
+    outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options) if requests else []
+    if left := sum(isinstance(each, NotReached) for each in outcomes):
+        later = "the same command takes those with no winner first"
+        say(f"{left:,} of {len(outcomes):,} problems were not reached within --seconds; {later}", stderr=True)
+        outcomes = [each for each in outcomes if not isinstance(each, NotReached)]
     summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
     if arguments.json:
         print_json(summaries)
@@ -46,6 +58,18 @@ def run_tune(arguments: Namespace) -> None:
             say(f"{stored} of {len(outcomes)} had no trial left to run; a larger --trials or --force searches on.")
     if failures := [str(outcome) for outcome in outcomes if isinstance(outcome, TuningError)]:
         raise TuningError("\ntuner: ".join(failures))
+
+
+@without_collection()
+def _workload(path: Path) -> list[Request]:
+    requests = read_workload(path)
+    chosen = [each for each in requests if each.target.has_choice(each.case.problem) or each.case.lack]
+    if len(chosen) < len(requests):
+        say(
+            f"{len(requests) - len(chosen):,} of {len(requests):,} keys have a single config, and need no tuning",
+            stderr=True,
+        )
+    return chosen
 
 
 def _here(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
@@ -62,7 +86,7 @@ def _on_ray(arguments: Namespace, requests: Sequence[Request], database: Databas
         raise ArgumentError("--ray needs Ray: install instance-tuner's extra `ray`")
     from tuner.cluster.driver import tune_on_ray
 
-    return tune_on_ray(arguments.ray, requests, arguments.imports, database, options)
+    return tune_on_ray(arguments.ray, requests, arguments.imports, arguments.patch, database, options)
 
 
 def _check_space_file(arguments: Namespace, target: Target, database: Database) -> None:

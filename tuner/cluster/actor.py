@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +20,12 @@ from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.errors import ArgumentError
 from tuner.history.history import case_key
-from tuner.registry import include, target_named
+from tuner.registry import include, kernel_targets, target_named
 from tuner.runtime.devices import gpu_id
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
-from tuner.tuning.memory import check_drawn_size
+from tuner.targets.kernel.patching import patch
+from tuner.tuning.memory import check_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
 from tuner.tuning.run import tune
@@ -36,7 +37,11 @@ from tuner.workers.executor import first_location, local_executor
 class ActorConfig:
     imports: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
     folders: Sequence[str]  # from which the driver imported those, in case this node has them too
-    requests: bytes  # a pickle of (operation's name, problem, calls) for each, which needs those imports
+    patch: bool
+    # A pickle, which needs those imports. For each request: its target's name, its problem or else its saved call and
+    # the name of that call's values, and its calls.
+    requests: bytes
+    values: Mapping[str, bytes]
     database: str  # its name, for messages
     cores: int
 
@@ -109,13 +114,22 @@ class TuningActor:
         for name, contents in config.imports:  # all before any is imported, since one may import another
             if contents is not None:
                 files[name].write_bytes(contents)
+        if config.patch:
+            patch()
         for name, _ in config.imports:
             include(str(files.get(name, name)))
-        self._requests = [
-            Request(target_named(name), Case(problem), calls) for name, problem, calls in pickle.loads(config.requests)
-        ]
-        for request in self._requests:
-            check_drawn_size(request.case.problem, local_executor, self._location)
+        for name, contents in config.values.items():
+            Path(self._folder.name, name).write_bytes(contents)
+        kernels, self._requests = kernel_targets(), []
+        for name, problem, call, values, calls in pickle.loads(config.requests):
+            if problem:
+                self._requests.append(Request(target := target_named(name), case := Case(problem), calls))
+                check_size(target, case, local_executor, self._location)
+            elif name in kernels:
+                case = kernels[name].saved_case(call, values and Path(self._folder.name, values))
+                self._requests.append(Request(kernels[name], case, calls))
+            else:
+                raise ArgumentError(f"--import: it defines no kernel {name} on {socket.gethostname()}")
         self._database = cast(Database, _Relay(self._ask))
         self._database.name, self._database.read_only = config.database, False
         return ActorInfo(

@@ -20,7 +20,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from tuner import settings
 from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, TuningActor, default_fingerprint
-from tuner.errors import ArgumentError, TunerError, TuningError
+from tuner.errors import ArgumentError, NotReached, TunerError, TuningError
 from tuner.storage.database import Database
 from tuner.storage.schema import CaseKey
 from tuner.text import printable
@@ -36,9 +36,10 @@ _LEAST_SECONDS = 0.001
 
 
 def tune_on_ray(
-    address: str, requests: Sequence[Request], imports: Sequence[str], database: Database, options: Options
+    address: str, requests: Sequence[Request], imports: Sequence[str], patch: bool, database: Database, options: Options
 ) -> list[Summary]:
     """The outcome of each request, in order, for each GPU model and toolchain."""
+    deadline = time.monotonic() + (options.seconds or math.inf)
     with redirect_stdout(sys.stderr), _connected(address):  # Ray prints its notices to standard output
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
@@ -51,13 +52,25 @@ def tune_on_ray(
         config = ActorConfig(
             [(files[name].name, files[name].read_bytes()) if name in files else (name, None) for name in imports],
             [os.getcwd(), *(str(path.parent) for path in files.values())],
-            dumps([(each.target.name, each.case.problem, each.calls) for each in requests]),
+            patch,
+            dumps([_sent(each) for each in requests]),
+            {path.name: path.read_bytes() for path in set(filter(None, map(_values, requests)))},
             database.name,
             cores,
         )
         _say(f"waiting for Ray to start the actors: {count}, each on {'a GPU' if gpus else 'the interpreter'}")
         actors = ray.remote(num_gpus=int(gpus > 0), num_cpus=int(cpus >= count))(TuningActor)
-        return _Driver(actors, config, requests, database, options).run(count)
+        return _Driver(actors, config, requests, database, options, deadline).run(count)
+
+
+def _values(request: Request) -> Path | None:
+    snapshot = request.case.snapshot
+    return Path(snapshot.values) if snapshot and snapshot.values else None
+
+
+def _sent(request: Request) -> tuple[Any, ...]:
+    case, values = request.case, _values(request)
+    return request.target.name, None if case.call else case.problem, case.call, values and values.name, request.calls
 
 
 @contextmanager
@@ -87,7 +100,6 @@ class _Group:
     outcomes: dict[int, Summary] = field(default_factory=dict)
     losses: Counter[int] = field(default_factory=Counter)
     actors: list["_Actor"] = field(default_factory=list)
-    deadline: float | None = None
 
 
 @dataclass(eq=False)
@@ -102,8 +114,15 @@ class _Actor:
 
 class _Driver:
     def __init__(
-        self, actors: Any, config: ActorConfig, requests: Sequence[Request], database: Database, options: Options
+        self,
+        actors: Any,
+        config: ActorConfig,
+        requests: Sequence[Request],
+        database: Database,
+        options: Options,
+        deadline: float,
     ) -> None:
+        self._deadline = deadline
         self._actors, self._config, self._requests = actors, config, requests
         self._database, self._options = database, options
         self._groups: dict[tuple[str, str], _Group] = {}
@@ -124,7 +143,8 @@ class _Driver:
                 for group in self._groups.values():
                     self._assign(group)
         for group in self._groups.values():
-            self._database.finish(group.keys)
+            reached = (at for at, each in group.outcomes.items() if not isinstance(each, NotReached))
+            self._database.finish([group.keys[at] for at in reached])
         return [group.outcomes[at] for _, group in sorted(self._groups.items()) for at in range(len(self._requests))]
 
     def _start_actor(self, failed_starts: int = 0) -> None:
@@ -165,7 +185,7 @@ class _Driver:
             raise ArgumentError(f"--ray: {info.name} is on GPU {info.gpu}, which another actor has too")
         key = info.keys[0].device, info.keys[0].toolchain
         if key not in self._groups:
-            self._database.begin(info.keys, force=self._options.force)
+            self._database.begin(info.keys if self._options.force else [], force=self._options.force)
             self._groups[key] = _Group(info.keys, list(range(len(self._requests))))
         actor.name, actor.gpu, actor.group = info.name, info.gpu, self._groups[key]
         actor.group.actors.append(actor)
@@ -180,8 +200,7 @@ class _Driver:
         while idle and group.waiting:
             options = replace(self._options, force=False)
             if options.seconds:
-                group.deadline = group.deadline or time.monotonic() + options.seconds
-                options = replace(options, seconds=max(group.deadline - time.monotonic(), _LEAST_SECONDS))
+                options = replace(options, seconds=max(self._deadline - time.monotonic(), _LEAST_SECONDS))
             if group.losses[group.waiting[0]] > 1:  # alone, since one of them may be what kills actors
                 part = slice(1)
             elif options.seconds:

@@ -1,33 +1,56 @@
 """What a timing worker is given: one call as plain data, and how its candidates are verified and timed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import torch
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tuner.core.problem import Problem
+from tuner.core.tensors import TensorSpec
+
+ALIGNMENT = 512  # that of torch's allocator on a GPU
 
 
-@dataclass(frozen=True)
-class View:
-    """A tensor's place in a snapshot. Views overlap where the call's tensors do."""
+class FilePart(NamedTuple):
+    path: str
+    offset: int
 
-    offset: int  # in bytes
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+
+class GpuMemory(NamedTuple):
+    """Memory of the process `owner`. Another opens the allocation by its IPC `handle`, if it has one."""
+
+    owner: int
+    address: int
+    handle: bytes | None
+    offset: int  # in that allocation
+
+
+class Region(NamedTuple):
+    """A run of bytes that holds one tensor, or several that overlap. With no `source`, its values are made again."""
+
+    size: int
+    misalignment: int  # its address, modulo `ALIGNMENT`
+    source: FilePart | GpuMemory | None = None
+
+
+class View(NamedTuple):
+    """A tensor's place in a snapshot."""
+
+    spec: TensorSpec
+    strides: tuple[int, ...]  # as the caller had them, which a kernel may be given
+    region: int | None = None  # None if it has no elements
+    offset: int = 0  # in bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """A call's arguments, with the memory of its tensors in a file."""
+    """A kernel call's arguments, and the memory of its tensors."""
 
-    path: str
-    size: int
+    regions: Sequence[Region]
     views: Mapping[str, View]
-    guards: tuple[tuple[int, int], ...]  # the ranges of bytes that belong to no storage
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
+    # For regions with no source: the least and the most that each floating tensor held, and a file with the others.
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    values: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +59,13 @@ class Case:
 
     problem: Problem
     snapshot: Snapshot | None = None
+    call: str | None = None  # a kernel's call as JSON, from which `Target.saved_case` makes a case again
+    lack: str | None = None  # why it cannot be run
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it has the values of a call that is waiting for it."""
+        return bool(self.snapshot and any(each.source for each in self.snapshot.regions))
 
 
 @dataclass(frozen=True, kw_only=True)

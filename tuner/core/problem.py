@@ -1,5 +1,6 @@
 """The description of one call."""
 
+import functools
 import inspect
 import json
 import typing
@@ -14,6 +15,8 @@ from tuner.core.code import code_digest
 from tuner.core.tensors import TensorSpec, dtype_name, dtype_named, stored_bytes, stored_shape
 
 Fill = Callable[[Mapping[str, torch.Tensor]], None]
+
+type_hints: Callable[[Any], dict[str, Any]] = functools.lru_cache(maxsize=256)(typing.get_type_hints)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +133,7 @@ def _restore(kind: Any, value: Any) -> Any:
     kinds = typing.get_args(kind) or (kind,)
     if isinstance(value, dict):
         kind = next(each for each in kinds if isinstance(each, type) and is_dataclass(each))
-        hints = typing.get_type_hints(kind)
+        hints = type_hints(kind)
         return kind(**{name: _restore(hints[name], each) for name, each in value.items()})
     if isinstance(value, list):
         return tuple(_restore(kinds[0], each) for each in value)

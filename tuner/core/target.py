@@ -4,10 +4,11 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from tuner.core.case import Checks
+from tuner.core.case import Case, Checks
 from tuner.core.device import Device
 from tuner.core.family import Family, Instance, Rule
 from tuner.core.fingerprint import Fingerprint
@@ -26,6 +27,7 @@ class Target(ABC):
     checks: Checks
     miss_policy: str  # where no setting gives one
     draws_inputs: bool  # otherwise a case has the values of a real call
+    table: Path | None = None  # of winners that come with it
 
     def __init__(self, name: str, source: CodeType | None) -> None:
         """Warnings point at `source`."""
@@ -52,6 +54,14 @@ class Target(ABC):
         """The problem with a stored key, if the key alone gives it back."""
         return None
 
+    def saved_case(self, call: str, values: Path | None) -> Case:
+        """The case whose `call` this is. `values` has its integer tensors. Raises `ArgumentError` for a bad one."""
+        raise ArgumentError(f"call: {self.name} is an operation, whose problem is all that it needs")
+
+    @abstractmethod
+    def split_key(self, key: str) -> tuple[Any, list[int]]:
+        """Of a stored key: the part that decides the binary or the result, and its run-time lengths."""
+
     # The candidates
 
     @property
@@ -61,6 +71,11 @@ class Target(ABC):
     def listed(self, problem: Problem) -> Collection[str] | None:
         """The names of the valid candidates, in order, where the user gives them one by one."""
         return None
+
+    def has_choice(self, problem: Problem) -> bool:
+        """A single listed candidate with no reference has nothing to be compared with, and runs as it is."""
+        listed = self.listed(problem)
+        return listed is None or len(listed) > 1 or self.checks.reference is not None
 
     def rules(self, family: str) -> Sequence[Rule]:
         return self.families[family].rules
@@ -134,6 +149,11 @@ class Target(ABC):
 
     @abstractmethod
     def fingerprint(self, problem: Problem, instance: Instance, device: Device) -> Fingerprint: ...
+
+    @property
+    def version(self) -> tuple[str, str] | None:
+        """The digests of the code and of the checks, if all its fingerprints have the same."""
+        return None
 
     @property
     @abstractmethod

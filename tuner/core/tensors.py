@@ -86,3 +86,11 @@ def dtype_named(name: str) -> torch.dtype | None:
     short = {text: dtype for dtype, text in _SHORT_NAMES.items()}
     dtype = short.get(name) or vars(torch).get(name.removeprefix("torch."))
     return dtype if isinstance(dtype, torch.dtype) else None
+
+
+def layout(strides: Sequence[int]) -> str:
+    """The order of the dims in memory, and whether the innermost has gaps. It does not depend on the lengths."""
+    dims = [dim for dim, stride in enumerate(strides) if stride]
+    order = sorted(dims, key=lambda dim: -strides[dim])
+    text = "" if order == dims else f" order {','.join(map(str, order))}"
+    return text + " strided" * (min(filter(None, strides), default=1) > 1)

@@ -3,11 +3,13 @@
 import itertools
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tuner import settings
 from tuner.dispatch.call import Call
-from tuner.dispatch.selection import MEASURED, Lookup, Selection, configured_database, select
+from tuner.dispatch.ranks import shared_choice
+from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select
 from tuner.errors import NotEnoughMemory, NotTunedError, TuningError
 from tuner.forks import delaying_forks
 from tuner.measure.host_lock import host_lock
@@ -30,21 +32,19 @@ class Choice(NamedTuple):
 @outside_modes()
 def choose(call: Call) -> Choice:
     """The first selection that compiles, after a tuning if the policy asks for one."""
-    policy, database = settings.on_miss(call.target.miss_policy), configured_database()
+    database = configured_database()
     if call.device.backend == "cpu":
+        settings.on_miss(call.target.miss_policy)  # a bad setting is refused here too
         return Choice(select(call.target, call.problem, call.device, database))
-    lookup, provisional = _lookup(call, database), False
-    if policy == "tune" and lookup.needs_tuning:
+    lookup = _lookup(call, database)
+    if lookup.policy not in TUNING:
+        return Choice(_first_that_loads(call, lookup))
+    if lookup.needs_tuning:
         if is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned():
-            provisional = True
-        elif not database.read_only:
-            tuned_now = _tune_once(call, lookup, database)
-            lookup = _lookup(call, database)
-            if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
-                return Choice(selection)
-        elif not lookup.history.best:
-            call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
-    return Choice(_first_that_loads(call, lookup, only_measured=policy == "error"), provisional=provisional)
+            return Choice(_first_that_loads(call, lookup), provisional=True)
+        if not database.read_only:
+            call.wait_for_inputs()  # they may come from another process, which must not be waiting for this one
+    return Choice(shared_choice(lookup.history, partial(_after_tuning, call, lookup), partial(_loads, call)))
 
 
 @outside_modes()
@@ -60,9 +60,28 @@ def _lookup(call: Call, database: Database) -> Lookup:
     return Lookup(call.target, call.problem, call.device, database)
 
 
+def _after_tuning(call: Call, lookup: Lookup) -> Selection:
+    database = lookup.history.database
+    if lookup.needs_tuning and not database.read_only:
+        tuned_now = _tune_once(call, lookup, database)
+        lookup = _lookup(call, database)
+        if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
+            return selection
+    elif lookup.needs_tuning and not lookup.history.best:
+        call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
+    return _first_that_loads(call, lookup)
+
+
+def _loads(call: Call, selection: Selection) -> bool:
+    try:
+        call.load(selection.instance)
+    except Exception:
+        return False
+    return True
+
+
 def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
     """The processes of a host wait for the first of them. False if that was another, or the case does not fit."""
-    call.wait_for_inputs()  # they may come from another process, which needs the lock first
     key = lookup.history.key
     with host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}"):
         lookup = _lookup(call, database)
@@ -84,9 +103,10 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
             return False
 
 
-def _first_that_loads(call: Call, lookup: Lookup, *, only_measured: bool) -> Selection:
+def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
     """No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call."""
     name, label, reasons = call.target.name, call.problem.label, []
+    only_measured = lookup.policy == "error"
     for selection in lookup.measured() if only_measured else lookup.selections():
         try:
             call.load(selection.instance)
@@ -94,7 +114,7 @@ def _first_that_loads(call: Call, lookup: Lookup, *, only_measured: bool) -> Sel
         except Exception as error:
             reasons.append(error_summary(error))
             if selection.source != "default":
-                was = f"the {selection.source} winner" if selection.source in MEASURED else "predicted"
+                was = f"the {selection.source} winner" if selection.source in MEASURED else selection.source
                 call.target.warn(
                     f"{selection.instance} was {was} but cannot run, so the next candidate does: {reasons[-1]}"
                 )

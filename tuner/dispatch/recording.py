@@ -9,9 +9,10 @@ import os
 import select
 import signal
 import threading
+import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -20,14 +21,15 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tuner import settings
-from tuner.dispatch.records import COMMENT, is_record, parse_record, record_line
+from tuner.dispatch.records import COMMENT, Record, is_record, parse_record
 from tuner.errors import ArgumentError
 from tuner.files import replace_file
-from tuner.runtime.executable import Run, Tensors
 
 SAVE_SECONDS = 5.0
+_PAUSE = 50  # times as long as the last save took, at least, since a long file's keeps the interpreter's lock busy
 
-Counts = Counter[tuple[str, str]]  # by operation and key
+Identity = tuple[str, str, str]
+Counts = Counter[Identity]
 
 
 class _Tally:
@@ -43,7 +45,8 @@ class _Tally:
 
 class _Recorder:
     def __init__(self) -> None:
-        self._tallies: dict[Path, dict[tuple[str, str], _Tally]] = {}
+        self._tallies: dict[Path, dict[Identity, _Tally]] = {}
+        self._records: dict[Path, dict[Identity, Record]] = {}  # with those that the file had
         self._reset()
 
     def _reset(self) -> None:
@@ -55,20 +58,25 @@ class _Recorder:
             for tally in tallies.values():
                 tally.take()
 
-    def counted(self, run: Run, path: Path, operation: str, key: str) -> Run:
-        """`run`, counting its calls. A file that could not take the counts is refused now, not when they are lost."""
-        if path not in self._tallies:
-            _check(path)
-        with self._lock:
-            add = self._tallies.setdefault(path, {}).setdefault((operation, key), _Tally()).add
+    def known(self, path: Path, identity: Identity) -> Record | None:
+        """A file that could not take the counts is refused now, not when they are lost."""
+        if path not in self._records:
+            self._records.setdefault(path, _checked_records(path))
+        return self._records[path].get(identity)
 
-        def counting(tensors: Tensors) -> Tensors:
+    def counter(self, path: Path, record: Record) -> Callable[[], None]:
+        """A function that counts one call."""
+        self.known(path, record.identity)
+        with self._lock:
+            _keep(self._records[path], record)
+            add = self._tallies.setdefault(path, {}).setdefault(record.identity, _Tally()).add
+
+        def count() -> None:
             if not self._started:
                 self._start()
             add()
-            return run(tensors)
 
-        return counting
+        return count
 
     def _start(self) -> None:
         with self._lock:
@@ -82,11 +90,14 @@ class _Recorder:
         waiting = select.poll()
         for descriptor in terminations:
             waiting.register(descriptor, select.POLLIN)
+        took = 0.0
         while True:
-            heard = b"".join(os.read(each, 4096) for each, _ in waiting.poll(1000 * SAVE_SECONDS))
+            heard = b"".join(os.read(each, 4096) for each, _ in waiting.poll(1000 * max(SAVE_SECONDS, _PAUSE * took)))
             if signal.SIGTERM in heard and _handles_termination():
                 break
+            start = time.thread_time()
             self.save()
+            took = time.thread_time() - start
         try:
             self.save()
         finally:
@@ -105,7 +116,7 @@ class _Recorder:
                 counts += {name: tally.take() for name, tally in tallies.items()}
                 try:
                     if counts:
-                        _add(path, counts)
+                        _add(path, counts, self._records[path])
                     counts.clear()
                 except (OSError, ArgumentError) as error:
                     warnings.warn(f"the recorded calls are not saved: {error}", stacklevel=1)
@@ -142,39 +153,50 @@ def _handles_termination() -> bool:
     return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
 
 
-def _check(path: Path) -> None:
+def _checked_records(path: Path) -> dict[Identity, Record]:
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ArgumentError(f"TUNER_RECORD: {path.parent} is not a folder that can be written to")
-    if path.exists():
-        if not path.is_file() or not os.access(path, os.R_OK | os.W_OK):
-            raise ArgumentError(f"TUNER_RECORD: {path} is not a file that can be written to")
-        _parse(path, path.read_bytes())
+    if not path.exists():
+        return {}
+    if not path.is_file() or not os.access(path, os.R_OK | os.W_OK):
+        raise ArgumentError(f"TUNER_RECORD: {path} is not a file that can be written to")
+    return _parse(path, path.read_bytes())[2]
 
 
-def _parse(path: Path, content: bytes) -> tuple[list[str], Counts]:
-    """The comments and the rows of flags, which stay as they are, and the recorded counts."""
+def _keep(records: dict[Identity, Record], record: Record) -> None:
+    """The first of its identity, unless a later one has saved values and that one has none."""
+    if not records.setdefault(record.identity, record).values and record.values:
+        records[record.identity] = record
+
+
+def _parse(path: Path, content: bytes) -> tuple[list[str], Counts, dict[Identity, Record]]:
+    """The comments and the rows of flags, which stay as they are, and the recorded lines."""
     others: list[str] = []
     counts: Counts = Counter()
+    records: dict[Identity, Record] = {}
     for number, line in enumerate(content.splitlines(), 1):
         try:
             if text := line.decode("utf-8-sig").strip():
                 if not text.startswith(COMMENT) and is_record(row := json.loads(text)):
-                    operation, key, calls = parse_record(row)
-                    counts[operation, key] += calls
+                    record, calls = parse_record(row)
+                    counts[record.identity] += calls
+                    _keep(records, record)
                 else:
                     others.append(text)
         except (ValueError, AttributeError, RecursionError) as error:
             cause = error if isinstance(error, ArgumentError) else "expected a workload in JSON Lines"
             raise ArgumentError(f"TUNER_RECORD: {path}, line {number}: {cause}") from None
-    return others, counts
+    return others, counts, records
 
 
-def _add(path: Path, counts: Counts) -> None:
+def _add(path: Path, counts: Counts, own: dict[Identity, Record]) -> None:
     """The file is replaced in one step, so a reader or a crash never meets half of it."""
     with _locked(path) as content:
-        lines, stored = _parse(path, content)
+        lines, stored, records = _parse(path, content)
+        for identity in counts:
+            _keep(records, own[identity])
         ranked = sorted((stored + counts).items(), key=lambda item: (-item[1], item[0]))
-        lines += [record_line(*name, calls) for name, calls in ranked]
+        lines += [records[identity].line(calls) for identity, calls in ranked]
         replace_file(path, (f"{line}\n".encode() for line in lines))
 
 

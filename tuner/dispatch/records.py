@@ -1,19 +1,37 @@
-"""The lines of a recorded workload: a version, an operation, its calls, and the problem as its key has it."""
+"""The lines of a recorded workload: a version, a target, its calls, its key, and for a kernel one of those calls."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.errors import ArgumentError
 
-VERSION = 1
 COMMENT = ("#", "//")  # at the start of a line
+VALUES_FOLDER = ".tensors"  # after the workload's name
 
-_FIELDS = ("version", "operation", "calls", "problem")
+_OF_OPERATION = ("version", "operation", "calls", "problem")
+_FIELDS = {1: _OF_OPERATION, 2: (*_OF_OPERATION, "variant", "values", "call")}  # by version
+_VALUES = re.compile(rf"[^/\0]+{re.escape(VALUES_FOLDER)}/[0-9a-f]{{32}}\.safetensors")
 
 
-def record_line(operation: str, key: str, calls: int) -> str:
-    return f'{{"version":{VERSION},"operation":{json.dumps(operation)},"calls":{calls},"problem":{key}}}'
+class Record(NamedTuple):
+    operation: str
+    key: str
+    variant: str = ""  # tells a kernel's calls of one key apart if they need other binaries
+    call: str | None = None  # as JSON
+    values: str | None = None  # the file with that call's integer tensors, from the workload's folder
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self[:3]
+
+    def line(self, calls: int) -> str:
+        version = 2 if self.call else 1
+        text = f'"version":{version},"operation":{json.dumps(self.operation)},"calls":{calls},"problem":{self.key}'
+        if self.call:
+            text += f',"variant":{json.dumps(self.variant)},"values":{json.dumps(self.values)},"call":{self.call}'
+        return f"{{{text}}}"
 
 
 def is_record(row: Mapping[str, Any]) -> bool:
@@ -21,16 +39,24 @@ def is_record(row: Mapping[str, Any]) -> bool:
     return isinstance(row.get("problem"), dict)
 
 
-def parse_record(row: Mapping[str, Any]) -> tuple[str, str, int]:
-    """The arguments of `record_line`."""
+def parse_record(row: Mapping[str, Any]) -> tuple[Record, int]:
+    """And its calls."""
     version, operation, calls = row.get("version"), row.get("operation"), row.get("calls", 1)
-    if type(version) is not int or version != VERSION:
-        newer = ", so it needs a newer release" if type(version) is int and version > VERSION else ""
-        raise ArgumentError(f"version: expected {VERSION}, got {version!r:.60}{newer}")
-    if unknown := [name for name in row if name not in _FIELDS]:
-        raise ArgumentError(f"{unknown[0]:.60}: a recorded line has no such field, only {', '.join(_FIELDS)}")
+    if type(version) is not int or version not in _FIELDS:
+        newer = ", so it needs a newer release" if type(version) is int and version > max(_FIELDS) else ""
+        raise ArgumentError(f"version: expected {' or '.join(map(str, _FIELDS))}, got {version!r:.60}{newer}")
+    if unknown := [name for name in row if name not in _FIELDS[version]]:
+        raise ArgumentError(f"{unknown[0]:.60}: a recorded line has no such field, only {', '.join(_FIELDS[version])}")
     if not isinstance(operation, str):
         raise ArgumentError(f"operation: expected a name, got {operation!r:.60}")
     if type(calls) is not int or not 0 < calls < 10**18:
         raise ArgumentError(f"calls: expected a whole number from 1 up, got {calls!r:.60}")
-    return operation, json.dumps(row["problem"], sort_keys=True, separators=(",", ":")), calls
+    key = json.dumps(row["problem"], sort_keys=True, separators=(",", ":"))
+    if version == 1:
+        return Record(operation, key), calls
+    call, values = row.get("call"), row.get("values")
+    if type(call) is not dict:
+        raise ArgumentError(f"call: expected an object, got {call!r:.60}")
+    if values is not None and not (isinstance(values, str) and _VALUES.fullmatch(values)):
+        raise ArgumentError(f"values: expected null or a file in a folder beside the workload, got {values!r:.60}")
+    return Record(operation, key, str(row.get("variant", "")), json.dumps(call), values), calls

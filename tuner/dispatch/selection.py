@@ -14,6 +14,7 @@ from tuner.core.target import Target
 from tuner.forks import cached_property
 from tuner.history.history import History, Measured
 from tuner.history.ranking import Ranking
+from tuner.history.reuse import reusable
 from tuner.history.shipped import shipped_history
 from tuner.history.similarity import FAR
 from tuner.storage.database import Database
@@ -29,12 +30,13 @@ class Selection:
     """What `.select()` returns."""
 
     instance: Instance
-    source: str  # "tuned", "shipped", "predicted" or "default"
+    source: str  # "tuned", "shipped", "reused", "predicted" or "default"
     stale: bool  # tuned under another toolchain, or with other checks
     reason: str
 
 
 MEASURED = ("tuned", "shipped")  # the sources that are no miss
+TUNING = ("tune", "reuse")  # the policies that tune
 
 
 def configured_database() -> Database:
@@ -43,7 +45,7 @@ def configured_database() -> Database:
 
 
 def select(target: Target, problem: Problem, device: Device, database: Database) -> Selection:
-    """The stored winner; the shipped one; the prediction, if the policy allows and there is one; or the default."""
+    """The stored winner; the shipped one; another key's or a prediction, if the policy allows; or the default."""
     if device.backend == "cpu":
         return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
     first = next(Lookup(target, problem, device, database).selections(), None)
@@ -55,6 +57,7 @@ class Lookup:
 
     def __init__(self, target: Target, problem: Problem, device: Device, database: Database) -> None:
         self._target, self._problem, self._device = target, problem, device
+        self.policy = settings.on_miss(target.miss_policy)
         self.history = history = History(target, problem, device, database)
         if database.read_only and target.listed(problem) is None:
             for key, winner in history.stored_winners:  # an import would have refused an invalid one
@@ -68,12 +71,18 @@ class Lookup:
 
     @cached_property
     def ranking(self) -> Ranking:
-        return Ranking([self.history, *filter(None, [self._shipped])])
+        return Ranking(self._histories)
+
+    @property
+    def _histories(self) -> list[History]:
+        return [self.history, *filter(None, [self._shipped])]
 
     @property
     def needs_tuning(self) -> bool:
-        """A shipped winner is good enough, and one of the user's own must be up to date."""
-        return not self.history.is_final if self.history.best else next(self.measured(), None) is None
+        """A shipped or reused winner is good enough, and one of the user's own must be up to date."""
+        if self.history.best:
+            return not self.history.is_final
+        return next(self.measured(), None) is None and not self._reused
 
     def selections(self) -> Iterator[Selection]:
         """Each once. None has given a wrong result or crashed on this problem."""
@@ -90,9 +99,20 @@ class Lookup:
             if each.instance.name not in self.history.faulty:
                 yield _measured(each, "shipped", f" on {each.key.device}")
 
+    @cached_property
+    def _reused(self) -> Selection | None:
+        for each in reusable(self._histories) if self.policy == "reuse" else ():
+            instance = self._target.unmeasured(each.instance, self._device)
+            if instance.name not in self.history.failed and not self.ranking.is_suspect(instance):
+                reason = f"{self.miss}, and it won for {each.key.label}, whose lengths are within a factor of two"
+                return Selection(instance=instance, source="reused", stale=False, reason=reason)
+        return None
+
     def _unmeasured(self) -> Iterator[Selection]:
         """One that has failed here, or has been faulty on another problem, comes only when no other is left."""
         failed, faulty, postponed = self.history.failed, self.history.faulty, []
+        if self._reused:
+            yield self._reused
         for each in self._guesses():
             selection = replace(each, instance=self._target.unmeasured(each.instance, self._device))
             if selection.instance.name in failed or self.ranking.is_suspect(selection.instance):
@@ -103,7 +123,7 @@ class Lookup:
 
     def _guesses(self) -> Iterator[Selection]:
         target, history, reason = self._target, self.history, self.miss
-        if settings.on_miss(target.miss_policy) in ("predict", "tune"):
+        if self.policy in ("predict", *TUNING):
             for _, name in sorted((trial.time_us, trial.instance) for trial in history.searched if trial.time_us):
                 yield _predicted(target.resolve(name), f"{reason}, and it is the fastest of a search with no final")
             if neighbours := self.ranking.neighbours:
@@ -133,7 +153,7 @@ class Lookup:
         if not history.usable(winner.instance):
             return f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
         if history.is_of_other_source(winner):
-            return "the stored winner is stale, since the source of its family has changed"
+            return "the stored winner is stale, since the source of its kernel has changed"
         return f"the stored winner has failed since: {one_line(winner.instance)}"
 
 

@@ -37,24 +37,32 @@ class Inspector:
     def __init__(self, targets: Mapping[str, Target], locations: Mapping[Device, torch.device]) -> None:
         self.targets, self.locations = targets, locations
         self.devices = {device.name: device for device in locations}
-        self.problem = functools.cache(self._problem)
-        self.code_change = functools.cache(self._code_change)
+        self._problem_of, self._change_of = functools.cache(self._problem), functools.cache(self._code_change)
+        self._toolchains = {device.name: toolchain(device) for device in locations}
+
+    def problem(self, key: CaseKey) -> Problem | None:
+        """If its key alone gives it back."""
+        return self._problem_of(key) if key.operation in self.targets else None
+
+    def code_change(self, key: CaseKey, winner: Winner) -> str | None:
+        return self._change_of(key, winner) if key.operation in self.targets else None
 
     def staleness(self, key: CaseKey, winner: Winner) -> str | None:
         """What has changed since it was tuned: "source", "checks" or "toolchain"."""
-        device = self.devices.get(key.device)
-        return self.code_change(key, winner) or ("toolchain" if device and toolchain(device) != key.toolchain else None)
+        is_other = self._toolchains.get(key.device, key.toolchain) != key.toolchain
+        return self.code_change(key, winner) or ("toolchain" if is_other else None)
 
     def is_current(self, key: CaseKey, winner: Winner) -> bool | None:
         """Whether it is of the present source and checks, or None if that cannot be told."""
-        return not self.code_change(key, winner) if self.problem(key) else None
+        target = self.targets.get(key.operation)
+        return not self.code_change(key, winner) if target and (target.version or self.problem(key)) else None
 
     def invalidity(self, key: CaseKey, winner: Winner) -> str | None:
         """Why the space or a rule refuses a winner of the present source. One of other source is never run as it is."""
         target = self.targets.get(key.operation)
-        return (
-            None if target is None or self.code_change(key, winner) == "source" else self._refusal(target, key, winner)
-        )
+        if target is None or not target.draws_inputs:  # only a call tells which of a kernel's configs are candidates
+            return None
+        return None if self.code_change(key, winner) == "source" else self._refusal(target, key, winner)
 
     def spaces(self, key: CaseKey) -> list[Space]:
         """Each Triton family's, or none if the problem cannot be made here. Rules that need an absent GPU pass."""
@@ -71,14 +79,14 @@ class Inspector:
             return []
 
     def _problem(self, key: CaseKey) -> Problem | None:
-        return self.targets[key.operation].restore(key.problem) if key.operation in self.targets else None
+        return self.targets[key.operation].restore(key.problem)
 
     def _code_change(self, key: CaseKey, winner: Winner) -> str | None:
-        target, problem = self.targets.get(key.operation), self.problem(key)
-        if target is None:
-            return None
-        if not Fingerprint.parse(winner.fingerprint):
+        target, problem = self.targets[key.operation], self.problem(key)
+        if not (then := Fingerprint.parse(winner.fingerprint)):
             return None if winner.fingerprint in target.released_fingerprints else "source"
+        if version := target.version:
+            return "source" if then.code != version[0] else "checks" if then.checks != version[1] else None
         if problem is None:
             return None
         if self._refusal(target, key, winner):

@@ -1,4 +1,4 @@
-"""The tables that come with the package: a folder for each GPU model, and in it a table for each operation."""
+"""The tables that come with a target: a kernel's `table`, or ours, of which each GPU model has a folder."""
 
 import functools
 import os
@@ -12,9 +12,16 @@ from tuner.storage.database import Database
 FOLDER = Path(__file__).parents[1] / "instances" / "shipped"
 SWITCH = "_TUNER_SHIPPED"  # not public: another folder, or empty for none
 
+_opened = functools.cache(Database)
+
 
 def shipped_history(history: History) -> History | None:
-    """The same problem in the package's table for this GPU model, under the product that it was measured on."""
+    """The same problem in the target's table. In ours it is under the product that it was measured on."""
+    if table := history.target.table:
+        if table.exists():
+            return History(history.target, history.problem, history.device, _opened(str(table)), history.key)
+        history.target.warn(f"its table {table} does not exist; `tuner export` writes it")
+        return None
     folder = os.environ.get(SWITCH, FOLDER)
     if not folder or not (found := _shipped(folder, history.key.operation, history.key.device)):
         return None

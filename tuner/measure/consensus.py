@@ -1,16 +1,14 @@
 """Finding, from a sample of the configs, what every config of a user's kernel must do on one call."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from tuner.core.plan import ConfigPlan
 from tuner.measure.compare import Difference
-from tuner.measure.outcomes import Comparer, Outcome, Written, bits, holds, marker
-from tuner.runtime.arguments import with_tensors
+from tuner.measure.guarded import bits, marker
+from tuner.measure.outcomes import Comparer, Outcome, Written, holds
 
 PROBED = 3  # configs. One would do, if it could not be the one that is wrong.
 
@@ -27,6 +25,7 @@ class Consensus:
     mismatches: tuple[int, ...] = ()
     writes_nothing: bool = False
     drawn: "Drawn | None" = None
+    probed: tuple[str, ...] = ()  # the tensors that may be given other values
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Expected:
 def find_consensus(comparer: Comparer, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
     """Each plan of the sample has run once and stayed within the tensors' storage."""
     outputs, inputs = find_roles(comparer, sample[:PROBED], probed)
-    consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs)
+    consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs, probed=tuple(probed))
     if comparer.checks.reference is None:
         return _by_majority(comparer, sample, consensus)
     right, counts = Expected(comparer, sample, consensus), {}
@@ -163,11 +162,11 @@ def find_roles(
 def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> dict[str, Written]:
     """What it returns. It too runs again over markers, since it may pass on parts of a tensor as they were."""
     expected = {}
-    for name, values in _ask_reference(comparer, {}).items():
+    for name, values in comparer.memory.referenced({}).items():
         start = comparer.untouched(name).values
         expected[name] = Written(values, bits(values.to(start.dtype)) != bits(start))
     if marks := {name: marker(comparer.memory.start[name]) for name in outputs if name in expected}:
-        marked = _ask_reference(comparer, marks)
+        marked = comparer.memory.referenced(marks)
         for name, mark in marks.items():
             values, dtype = expected[name].values, comparer.memory.start[name].dtype
             # Zeros that no right config writes are the caller's to provide.
@@ -175,18 +174,3 @@ def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) 
             needed |= name in baseline.tensors and baseline.tensors[name].complete and baseline.tensors[name].mask
             expected[name] = Written(values, needed & ~holds(marked[name].to(dtype), mark), complete=True)
     return expected
-
-
-def _ask_reference(comparer: Comparer, fills: Mapping[str, float]) -> dict[str, torch.Tensor]:
-    memory = comparer.memory
-    assert comparer.checks.reference is not None
-    memory.reset(fills)
-    results = comparer.checks.reference(with_tensors(memory.arguments, memory.tensors))
-    if not isinstance(results, Mapping) or not results:
-        raise TypeError(f"reference must return the expected tensors by name, got a {type(results).__name__}")
-    for name, result in results.items():
-        if name not in memory.tensors:
-            raise ValueError(f"reference returned {name!r}, and the call's tensors are {', '.join(memory.tensors)}")
-        if (shape := getattr(result, "shape", None)) != (wanted := memory.tensors[name].shape):
-            raise ValueError(f"reference returned {name} with shape {shape and (*shape,)}, expected {(*wanted,)}")
-    return {name: each.detach().to(memory.start[name].device).reshape(-1).clone() for name, each in results.items()}

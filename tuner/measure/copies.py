@@ -11,7 +11,7 @@ from tuner.core.plan import ConfigPlan
 from tuner.measure.call_memory import CallMemory
 from tuner.measure.clock import Call
 from tuner.measure.compare import Difference
-from tuner.measure.consensus import Consensus, Expected, find_consensus
+from tuner.measure.consensus import PROBED, Consensus, Expected, find_consensus
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch
 from tuner.measure.outcomes import Comparer, Outcome
 from tuner.measure.uniform_inputs import add_drawn, with_drawn
@@ -34,6 +34,7 @@ class InputCopies(Inputs):
     def find_consensus(self, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
         comparer, self._expected = Comparer(self._memory, self._checks, sample), []
         with self._memory.protected():
+            self._memory.find_written_pages(sample, sample[:PROBED], probed)
             consensus = find_consensus(comparer, sample, probed)
             with suppress(AssertionError, ValueError, torch.linalg.LinAlgError):  # a reference may refuse drawn values
                 consensus = add_drawn(comparer, consensus, probed)
@@ -41,6 +42,7 @@ class InputCopies(Inputs):
         return consensus
 
     def expect(self, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
+        self._memory.find_written_pages(sample, sample[:PROBED], consensus.probed)
         self._expect(Comparer(self._memory, self._checks, sample), consensus)
 
     def _expect(self, comparer: Comparer, consensus: Consensus) -> None:

@@ -8,6 +8,16 @@ from tuner.core.tensors import TensorSpec
 GUARD_BYTES = 64 * 1024
 _POISON = -1  # all bits set: a NaN in every floating-point format
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MARKER = 0.4375  # every floating-point format holds it
+
+
+def marker(tensor: torch.Tensor) -> float:
+    """What an output is filled with, to see which of its elements a run writes."""
+    return _MARKER if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 3
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(INTEGERS[tensor.itemsize])
 
 
 class Guarded:

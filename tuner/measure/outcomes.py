@@ -11,11 +11,10 @@ from tuner.core.case import Checks
 from tuner.core.plan import ConfigPlan
 from tuner.measure.call_memory import CallMemory, Changes
 from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length
-from tuner.measure.guarded import INTEGERS
+from tuner.measure.guarded import bits, marker
 from tuner.measure.sensitivity import perturb, sensitivity
 
 _CHUNK = 2**25  # elements compared at a time, which bounds the memory of their float64 forms
-_MARKER = 0.4375  # every floating-point format holds it
 _TF32_EPSILON, _BF16_EPSILON = 2**-10, 2**-7
 # Each atomic add rounds the sum again. These allow for about 64 of them into one 16-bit element.
 _ATOMIC_EPSILONS, _ATOMIC_ELEMENT_FACTOR = 4, 4.0
@@ -40,14 +39,6 @@ class Outcome:
         return cls({name: Written(values[name], mask) for name, mask in changes.masks.items()}, changes.writes_outside)
 
 
-def marker(tensor: torch.Tensor) -> float:
-    return _MARKER if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 3
-
-
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(INTEGERS[tensor.itemsize])
-
-
 def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
     return bits(tensor) == bits(torch.full((1,), value, dtype=tensor.dtype, device="cpu")).item()
 
@@ -59,7 +50,7 @@ class Comparer:
         self.memory, self.checks, self.sample = memory, checks, sample
         self._sensitivities: dict[str, torch.Tensor] = {}
         self._tolerance = None if callable(checks.tolerance) else checks.tolerance
-        floats = [torch.finfo(each.dtype).eps for each in memory.start.values() if each.is_floating_point()]
+        floats = [torch.finfo(each.dtype).eps for each in memory.tensors.values() if each.is_floating_point()]
         self._operands = min(max([_TF32_EPSILON, *floats]), _BF16_EPSILON) if checks.multiplies else 0
 
     def run(
@@ -132,7 +123,7 @@ class Comparer:
             elif fault := self.difference(name, actual, expected, referenced=referenced):
                 yield fault.of(name)
         if outcome.writes_outside and not right.writes_outside:
-            yield Difference(f"it writes outside its tensors, in their storage, where {whose} does not")
+            yield Difference(f"it writes outside its tensors, in their storage, or to pages where {whose} does not")
 
     def _bound(self, dtype: torch.dtype, referenced: bool) -> tuple[float | None, float]:
         """The tolerance and the factor for one element. Two configs both round, so they may differ by twice as much."""
@@ -150,9 +141,9 @@ class Comparer:
         def result(draw: int, perturbed: bool) -> torch.Tensor:
             seen = []
             memory.reset()
-            perturb(memory.now.values() if perturbed else (), change, draw)
-            memory.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(memory.now[name].clone()))
-            return seen[0].reshape(-1).to(torch.float64 if seen[0].itemsize == 8 else torch.float32)
+            perturb(memory.small.values() if perturbed else (), change, draw)
+            memory.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(memory.read(name)))
+            return seen[0].to(torch.float64 if seen[0].itemsize == 8 else torch.float32)
 
         if name not in self._sensitivities:
             self._sensitivities[name] = sensitivity(lambda draw: result(draw, True) - result(draw, False))

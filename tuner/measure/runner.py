@@ -15,7 +15,9 @@ from tuner.measure.consensus import Consensus
 from tuner.measure.copies import InputCopies
 from tuner.measure.drawn import DrawnInputs
 from tuner.measure.inputs import Inputs
+from tuner.measure.snapshot import large_regions
 from tuner.measure.verifier import RACE_RUNS, verify
+from tuner.runtime.executable import Resources, resources
 
 _SLOW = 1.2  # times the best so far: a candidate whose first sample is above this gets no more
 _VERY_SLOW = 10.0  # times the best so far: a candidate whose single launch is above this gets no clock
@@ -31,7 +33,8 @@ _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
 class TrialRunner:
     def __init__(self, case: Case, checks: Checks, device: Device, location: torch.device) -> None:
         self._problem, self._checks, self._device = case.problem, checks, device
-        self._best = math.inf
+        self._location, self._best = location, math.inf
+        self.has_large_tensors = bool(case.snapshot and large_regions(case.snapshot, checks, device))
         self.ceiling: float | None = None
         self._inputs: Inputs
         if case.snapshot:
@@ -57,10 +60,12 @@ class TrialRunner:
         assert isinstance(self._inputs, InputCopies)
         self._inputs.expect(sample, consensus)
 
-    def trial(self, plan: Any) -> tuple[float, bool]:
-        """Verify and time. Returns the time, and whether the candidate was dropped early as slow."""
+    def trial(self, plan: Any) -> tuple[float, bool, Resources]:
+        """Verify and time. Returns the time, whether the candidate was dropped early as slow, and what it uses."""
         verify(self._inputs, plan)
-        calls = self._inputs.timed_calls(plan)
+        return *self._time(self._inputs.timed_calls(plan)), resources(self._problem, plan, self._device, self._location)
+
+    def _time(self, calls: list[Call]) -> tuple[float, bool]:
         once = self._time_once(calls[0])
         if once > _VERY_SLOW * self._best + _LAUNCH_US:
             return once, True
@@ -72,8 +77,9 @@ class TrialRunner:
         self._best = min(self._best, time)
         return time, False
 
-    def look_for_races(self, plan: Any) -> None:
+    def look_for_races(self, plan: Any) -> Resources:
         verify(self._inputs, plan, RACE_RUNS)
+        return resources(self._problem, plan, self._device, self._location)
 
     def final(self, plans: Sequence[Any]) -> list[list[float]]:
         """Interleaved samples of each plan's time. A very slow one gets two plain launches."""

@@ -1,67 +1,90 @@
-"""The memory of one call's tensors, written to a file in RAM, from which a worker makes its copies.
+"""Handing one call's tensors to a worker: small ones through a file in RAM, and large ones by sharing their memory.
 
 Strides, alignment and aliasing survive, since each tensor keeps its place in the storage around it.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tuner.core.case import Snapshot, View
+from tuner.core.case import ALIGNMENT, Checks, FilePart, Region, Snapshot, View
+from tuner.core.device import Device
 from tuner.core.tensors import TensorSpec
-from tuner.measure.guarded import GUARD_BYTES
+from tuner.errors import TuningError
+from tuner.runtime.ipc import open_shared, share
 
 MARGIN_BYTES = 64 * 2**20  # of a storage, at each end of a view: a kernel may use one as a mere base address
-_ALIGNMENT = 512  # that of torch's allocator on a GPU
-_GUARD = 0xFF  # a NaN in nearly every floating-point format
 
 
-def load_snapshot(snapshot: Snapshot, location: torch.device) -> torch.Tensor:
-    mapped = torch.from_file(snapshot.path, shared=True, size=snapshot.size, dtype=torch.uint8, device="cpu")
-    return mapped.to(location, copy=True)
+def large_bytes(device: Device) -> int:
+    """A tensor that spans more is large."""
+    return 2**30 if device.is_gpu else 2**23
 
 
-class SnapshotLayout:
-    """Where the tensors go in a snapshot. Making one copies nothing."""
+def large_regions(snapshot: Snapshot, checks: Checks, device: Device) -> set[int]:
+    """Not one that is reset to zero, since a large region's runs start from the caller's own memory."""
+    least, views = large_bytes(device), snapshot.views
+    large = {each.region for each in views.values() if each.spec.span * each.spec.dtype.itemsize > least}
+    zeroed = {views[name].region for name in checks.reset_to_zero if name in views}
+    return {each for each in large - zeroed if each is not None}
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._pieces: list[tuple[int, torch.Tensor]] = []
-        self._views = {name: View(0, (*each.shape,), each.stride(), each.dtype) for name, each in tensors.items()}
-        self._guards: list[tuple[int, int]] = []
+
+def checksum(memory: torch.Tensor) -> torch.Tensor:
+    """Of the whole words among some bytes."""
+    lead = -int(memory.storage_offset()) % 8
+    return memory[lead : lead + (len(memory) - lead) // 8 * 8].view(torch.int64).sum()
+
+
+class CallTensors:
+    """Making it reads no values. `layout` is a snapshot with no sources."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], arguments: Mapping[str, Any]) -> None:
+        self._pieces: list[list[torch.Tensor]] = []  # for each region, its bytes in order
+        views = {name: View(TensorSpec.of(each), each.stride()) for name, each in tensors.items()}
         sources = {name: _storage_around(each) for name, each in tensors.items() if each.numel()}
-        used = shift = reached = 0
+        first = reached = 0
         for name in sorted(sources, key=lambda name: sources[name].data_ptr()):
-            source, tensor = sources[name], tensors[name]
+            source = sources[name]
             start, end = source.data_ptr(), source.data_ptr() + len(source)
             if start >= reached:  # it shares no memory with those before it
-                reached, offset = start, used + GUARD_BYTES + (start - used - GUARD_BYTES) % _ALIGNMENT
-                shift = offset - start
-                self._guards.append((used, offset))
+                first = reached = start
+                self._pieces.append([])
             if end > reached:
-                self._pieces.append((reached + shift, source[reached - start :]))
-                reached, used = end, end + shift
-            self._views[name] = View(tensor.data_ptr() + shift, (*tensor.shape,), tensor.stride(), tensor.dtype)
-        self.size = used + GUARD_BYTES + -used % _ALIGNMENT
-        self._guards.append((used, self.size))
+                self._pieces[-1].append(source[reached - start :])
+                reached = end
+            views[name] = views[name]._replace(region=len(self._pieces) - 1, offset=tensors[name].data_ptr() - first)
+        regions = [Region(sum(map(len, each)), each[0].data_ptr() % ALIGNMENT) for each in self._pieces]
+        self.layout = Snapshot(regions=regions, views=views, arguments=arguments)
 
     @contextmanager
-    def snapshot(self, arguments: Mapping[str, Any]) -> Iterator[Snapshot]:
-        descriptor = os.memfd_create("instance-tuner")
+    def snapshot(self, large: Collection[int]) -> Iterator[Snapshot]:
+        """Leaving it raises `TuningError` if memory that was shared has changed."""
+        regions, descriptor, used = list(self.layout.regions), os.memfd_create("instance-tuner"), 0
+        shared: dict[int, torch.Tensor] = {}
         try:
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            memory = torch.from_file(path, shared=True, size=self.size, dtype=torch.uint8, device="cpu")
-            for start, end in self._guards:
-                memory[start:end] = _GUARD
-            for offset, source in self._pieces:
-                memory[offset : offset + len(source)] = source
-            yield Snapshot(
-                path=path, size=self.size, views=self._views, guards=tuple(self._guards), arguments=arguments
-            )
+            for at, pieces in enumerate(self._pieces):
+                if at in large and pieces[0].is_cuda:
+                    regions[at] = regions[at]._replace(source=(source := share(pieces[0])))
+                    shared[at] = open_shared(source, regions[at].size)
+                    continue
+                regions[at] = regions[at]._replace(source=FilePart(path, used))
+                memory = torch.from_file(path, True, used + regions[at].size, dtype=torch.uint8, device="cpu")
+                for each in pieces:
+                    memory[used : used + len(each)] = each
+                    used += len(each)
+            before = {at: int(checksum(each)) for at, each in shared.items()}
+            yield replace(self.layout, regions=regions)
         finally:
             os.close(descriptor)
+        for name, view in self.layout.views.items():
+            if view.region in shared and int(checksum(shared[view.region])) != before[view.region]:
+                cause = "a config has written far outside its tensors, or another thread has changed it"
+                raise TuningError(f"{name} was shared with the tuning and no longer holds its values: {cause}")
 
 
 def _storage_around(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,8 @@ import torch
 
 from tuner.core.plan import ConfigPlan
 from tuner.measure.consensus import PROBED, Consensus, Drawn, find_consensus, find_roles
-from tuner.measure.outcomes import Comparer, bits
+from tuner.measure.guarded import bits
+from tuner.measure.outcomes import Comparer
 
 
 def with_drawn(comparer: Comparer, names: Collection[str], signed: bool) -> Comparer:
@@ -19,7 +20,8 @@ def add_drawn(comparer: Comparer, consensus: Consensus, probed: Sequence[str]) -
     checks, sample = comparer.checks, comparer.sample
     agreeing = [at for at in range(len(sample)) if at not in consensus.mismatches]
     plans = [sample[at] for at in agreeing]
-    uniform = [name for name in probed if name not in checks.reset_to_zero and _is_uniform(comparer.memory.start[name])]
+    small = (name for name in probed if name in comparer.memory.small and name not in checks.reset_to_zero)
+    uniform = [name for name in small if _is_uniform(comparer.memory.start[name])]
     if not plans or not _read(comparer, plans, uniform, consensus.outputs):
         return consensus
     # On zeros an input may pass for an output, or a sum for an input, so the roles are found again.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,6 +41,21 @@ def load(problem: Problem, plan: Plan | TorchPlan, device: Device, location: tor
                 Binary(launch, specs, device).load(location.index, launch.grid)
         else:
             check_static_asserts(launch, specs)
+
+
+class Resources(NamedTuple):
+    """The most that any of a plan's binaries uses. They are the fields of a `Trial`."""
+
+    registers: int | None = None
+    spills: int | None = None
+    shared_bytes: int | None = None
+
+
+def resources(problem: Problem, plan: Plan | TorchPlan, device: Device, location: torch.device) -> Resources:
+    if not (device.is_gpu and isinstance(plan, Plan)):
+        return Resources()
+    binaries = (Binary(launch, plan_specs(problem, plan), device) for launch in nonempty_launches(plan))
+    return Resources(*map(max, zip(*(each.resources(location.index) for each in binaries), strict=True)))
 
 
 def bind(

@@ -1,7 +1,9 @@
-"""torch's private interfaces for telling kinds of tensors apart, and for working outside the caller's modes."""
+"""torch's private interfaces: for kinds of tensors, for working outside the caller's modes, and for a job's store."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,23 @@ from torch._C import _functorch
 from torch.utils._python_dispatch import _disable_current_modes
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+_inherited: list[Any] = []  # process groups of a parent, whose connections a child must not use
+
+
+def _process_group() -> Any:
+    return torch.distributed.group.WORLD if torch.distributed.is_available() else None
+
+
+os.register_at_fork(after_in_child=lambda: _inherited.append(_process_group()))
+
+
+def job_store() -> Any:
+    """The key-value store of this process's job, or None if it has no other rank."""
+    if (group := _process_group()) is None or group in _inherited or group.size() < 2:
+        return None
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -4,17 +4,18 @@ import copy
 import functools
 import inspect
 import re
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -110,6 +111,12 @@ def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[s
     return named
 
 
+def positional_arguments(function: Callable[..., Any], values: Sequence[Any]) -> list[Any]:
+    """From the values of `named_arguments`, back to a call's."""
+    pairs = zip(parameters_of(function).values(), values, strict=False)
+    return [each for own, value in pairs for each in (value if own.kind is own.VAR_POSITIONAL else [value])]
+
+
 @functools.lru_cache(maxsize=1024)
 def constant_names(function: Callable[..., Any]) -> tuple[str, ...]:
     """The parameters that Triton takes for compile-time constants."""
@@ -138,6 +145,31 @@ def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs:
     if isinstance(share := own.configs_top_k, float) and share <= 1:
         own.configs_top_k = max(int(len(own.configs) * share), 1)
     return list(own.prune_configs({**kwargs, "grid": grid, "warmup": False}))
+
+
+def tritons_key(autotuner: Autotuner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """That of its `cache`."""
+    names = autotuner.arg_names
+    named = dict(zip(names, args, strict=False)) | {name: each for name, each in kwargs.items() if name in names}
+    dtypes = (str(each.dtype) for each in named.values() if hasattr(each, "dtype"))
+    return *(named[name] for name in autotuner.keys if name in named), *dtypes
+
+
+def has_own_benchmark(autotuner: Autotuner) -> bool:
+    return type(autotuner)._bench is not Autotuner._bench or type(autotuner).do_bench is not Autotuner.do_bench
+
+
+def own_hooks(autotuner: Autotuner) -> list[Any]:
+    """The `pre_hook` and `post_hook` that its user or its subclass gave. None where it only resets and restores."""
+    resets = autotuner.reset_to_zero or autotuner.restore_value
+    hooks = [
+        (autotuner.pre_hook, autotuner.user_defined_pre_hook),
+        (autotuner.post_hook, autotuner.user_defined_post_hook),
+    ]
+    return [
+        hook if given or not (resets or getattr(hook, "__module__", None) == Autotuner.__module__) else None
+        for hook, given in hooks
+    ]
 
 
 def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
@@ -181,6 +213,12 @@ def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
     with _corrected_interpreter():
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+
+def preload(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Compile and load what a launch with these arguments runs. Only their tensors' dtypes and addresses are read."""
+    if not is_interpreted(kernel):
+        direct_launch(kernel.run(*args, grid=None, warmup=True, **kwargs))
 
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
@@ -286,6 +324,15 @@ class _Pointer:
         return self.spec.span * self.spec.dtype.itemsize
 
 
+class IrOperation(NamedTuple):
+    """Values are known by their ids."""
+
+    name: str
+    operands: list[int]
+    results: list[int]
+    carried: list[list[int]]  # for each of its blocks: the arguments, then the operands of the last operation
+
+
 class Binary:
     """A launch, specialised as Triton would for tensors like `specs`. Launches with one `key` share a binary."""
 
@@ -312,20 +359,58 @@ class Binary:
         source = _source_type(self._kernel)(self._kernel, signature, constants, attributes)
         return triton.compile(source, target=self._target, options=vars(options))
 
+    def ttir(self) -> tuple[list[int], list[IrOperation]] | None:
+        """The kernel's pointer and descriptor arguments in order, and all operations. None if it has no TTIR."""
+        compiled, context = self.compile(), ir.context()
+        if "ttir" not in compiled.asm:
+            return None
+        ir.load_dialects(context)
+        make_backend(self._target).load_dialects(context)
+        with tempfile.NamedTemporaryFile("w", suffix=".ttir") as file:
+            file.write(compiled.asm["ttir"])
+            file.flush()
+            module = ir.parse_mlir_module(file.name, context)
+        operations: list[IrOperation] = []
+        blocks: dict[int, dict[int, list[list[int]]]] = {}  # by region
+
+        def visit(each: Any) -> None:  # it comes to an operation after those inside it
+            operands = [each.get_operand(at).id() for at in range(each.get_num_operands())]
+            results = [each.get_result(at).id() for at in range(each.get_num_results())]
+            inside = (blocks.get(each.get_region(at).id(), {}) for at in range(each.get_num_regions()))
+            carried = [values for region in inside for pair in region.values() for values in pair]
+            operations.append(IrOperation(each.get_name(), operands, results, carried))
+            if block := each.get_block():
+                arguments = [block.get_argument(at).id() for at in range(block.get_num_arguments())]
+                blocks.setdefault(block.get_parent().id(), {})[block.id()] = [arguments, operands]
+
+        module.walk(visit)
+        entry = module.get_function(module.get_entry_func_name())
+        arguments = map(entry.args, range(entry.get_num_args()))
+        pointers = [each.id() for each in arguments if str(each.get_type()).startswith(("!tt.ptr", "!tt.tensordesc"))]
+        return pointers, [each for each in operations if each.name not in ("tt.func", "builtin.module")]
+
+    def resources(self, index: int) -> tuple[int, int, int]:
+        """Its registers, spills and bytes of shared memory, on the current GPU, whose index is given."""
+        compiled = self._loaded(index)
+        return compiled.n_regs, compiled.n_spills, compiled.metadata.shared
+
     def load(self, index: int, grid: tuple[int, ...]) -> tuple[Callable[..., None], list[Any], dict[str, int]]:
         """Load onto the current GPU, whose index is given.
 
         Returns a function, its arguments, and the positions among them that the caller fills in: one
         for each kernel parameter, by name, and the stream's under "".
         """
+        run, fixed = direct_launch(self._loaded(index))
+        head = [*(*grid, 1, 1)[:3], None, *fixed]
+        positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}
+        return run, [*head, *self._bound.values()], positions
+
+    def _loaded(self, index: int) -> Any:
         if (self.key, index) not in _loaded:
             compiled = self.compile()
             direct_launch(compiled)  # Triton raises only at the first load of a binary that is too large
             _loaded.setdefault((self.key, index), compiled)
-        run, fixed = direct_launch(_loaded[self.key, index])
-        head = [*(*grid, 1, 1)[:3], None, *fixed]
-        positions = {"": 3} | {name: len(head) + at for at, name in enumerate(self._bound)}
-        return run, [*head, *self._bound.values()], positions
+        return _loaded[self.key, index]
 
 
 def _source_type(kernel: JITFunction) -> type[ASTSource]:

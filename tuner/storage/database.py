@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, Row, bindparam, delete, func, insert, select, update
 
 from tuner.storage import exchange
 from tuner.storage.backends import FileOrMemory, connector_for
@@ -47,7 +47,7 @@ _REVISIONS = select(*(select(func.max(each)).scalar_subquery() for each in (evid
 
 
 @functools.cache
-def _own_trials(version: int) -> Select[Any]:
+def _own_trials(version: int) -> Executable:
     query = select(trials.c.problem_id, _IS_CURRENT, *trial_columns(version)).join_from(problems, trials)
     return query.where(*_SAME_PROBLEM, _STILL_COUNTS).order_by(trials.c.id)
 
@@ -148,6 +148,8 @@ class Database:
         With `force` each gets a new search, unless this same forced run was interrupted: then it goes on.
         """
         self._connector.make_writable()
+        if not keys:
+            return
         with self._connector.writing() as connection:
             ids = [each.id for each in exchange.problem_rows(connection, keys)]
             run = hashlib.sha256(repr(sorted(ids)).encode()).hexdigest()[:16]
@@ -183,9 +185,11 @@ class Database:
 
     def finish(self, keys: Sequence[CaseKey]) -> None:
         """A run has come to its end, so the next forced one starts again, also where this one found no winner."""
+        ended = {tuple(getattr(key, name) for name in KEY) for key in keys}
         with self._connector.writing() as connection:
-            for key in keys:
-                connection.execute(update(problems).where(*_matching(key)).values(forced_by=None))
+            forced = connection.execute(select(*problems.c[*KEY, "id"]).where(problems.c.forced_by.is_not(None)))
+            for part in exchange.in_parts([row.id for row in forced if row[:-1] in ended]):
+                connection.execute(update(problems).where(problems.c.id.in_(part)).values(forced_by=None))
 
     def store_winner(
         self, key: CaseKey, winner: Winner | None, *, seen: Collection[str] = (), beaten: Collection[str] = ()

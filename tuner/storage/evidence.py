@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields
 from sqlalchemy import delete, func, insert, select
 
 from tuner.storage.connection import Connector
-from tuner.storage.schema import KEY, CaseKey, evidence, problems, winners
+from tuner.storage.exchange import problem_rows
+from tuner.storage.schema import CaseKey, evidence, problems, winners
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,9 @@ class EvidenceStore:
 
     def add(self, key: CaseKey, format: int, features: str, trials: str) -> None:
         """Replace a key's evidence, unless it is the same."""
-        same = [problems.c[name] == getattr(key, name) for name in KEY]
         values = {"format": format, "features": features, "trials": trials}
         with self._connector.writing() as connection:
-            problem_id = connection.execute(select(problems.c.id).where(*same)).scalar_one()
+            problem_id = problem_rows(connection, [key])[0].id
             if connection.execute(select(evidence.c.revision).filter_by(problem_id=problem_id, **values)).first():
                 return
             revision = (connection.scalar(select(func.max(evidence.c.revision))) or 0) + 1

@@ -55,7 +55,7 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
         trial = Trial(stage=stage, instance=name, fingerprint=fingerprint, status=status, time_us=time, reason=reason)
         last[problem_id][name, fingerprint] = trial
     saved = select(saved_calls).join(problems).where(*chosen)
-    calls = dict(connection.execute(saved).tuples().all() if connection.info["schema"] >= 3 else ())
+    calls = {row.problem_id: row.call for row in connection.execute(saved)} if connection.info["schema"] >= 3 else {}
     won = select(problems.c.id, winners.c.created, *problems.c[*_KEY_FIELDS], *winners.c[*_WINNER_FIELDS])
     entries = []
     for problem_id, created, *values in connection.execute(won.join(winners).where(*chosen).order_by(*NEWEST_FIRST)):

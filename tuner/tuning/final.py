@@ -102,7 +102,7 @@ def _finalists(task: Task, previous: Instance | None) -> list[Compiled]:
             try:
                 compiled = ready(task.compile(instance))
                 allowance = 2 * RACE_RUNS * times.get(instance.name, 0) / 1e6 if task.device.is_gpu else 1
-                task.timer.look_for_races(compiled.plan, task.timeout + allowance).result()
+                task.resources[instance] = task.timer.look_for_races(compiled.plan, task.timeout + allowance).result()
             except Failure as failure:
                 task.record("final", instance, failure)
                 continue

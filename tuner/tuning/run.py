@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,14 +14,16 @@ import torch
 from tuner import settings
 from tuner.core.device import Device
 from tuner.core.target import TORCH
-from tuner.errors import TuningError
+from tuner.errors import NotEnoughMemory, NotReached, TuningError
 from tuner.history.evidence import add_missing_evidence
 from tuner.history.history import case_key
+from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
+from tuner.storage.schema import CaseKey
 from tuner.tuning.budget import Budget, possible_saving
 from tuner.tuning.display import SearchProgress
 from tuner.tuning.final import FINALISTS
-from tuner.tuning.memory import check_drawn_size
+from tuner.tuning.memory import check_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.steps import Steps
@@ -31,6 +33,8 @@ from tuner.workers.executor import Executor
 from tuner.workers.pool import WorkerPool
 
 Place = tuple[Device, torch.device]
+
+_DEFAULTS_SHARE = 1 / 3  # of the seconds that are left, in which defaults are timed before the searches begin
 
 
 def tune(
@@ -49,21 +53,24 @@ def tune(
     for location in locations:
         for request in requests:
             if request.case.snapshot is None:
-                check_drawn_size(request.case.problem, executor, location)
+                check_size(request.target, request.case, executor, location)
     targets = list(dict.fromkeys(request.target for request in requests))
-    keys = [case_key(each.target, each.case.problem, device) for device in models for each in requests]
-    database.begin(keys, force=options.force)
+    forced = requests if options.force else ()
+    database.begin(
+        [case_key(each.target, each.case.problem, model) for model in models for each in forced], force=options.force
+    )
     with executor.pool(locations, targets) as pool, closing(SearchProgress(len(requests), quiet)) as progress:
         runs = [
-            _Run(requests, pool, [place for place in places if place[0] == model], database, options, progress)
+            _Run(requests, executor, pool, [each for each in places if each[0] == model], database, options, progress)
             for model in models
         ]
         _together([run.tune_all for run in runs])
-    database.finish(keys)
+    database.finish([job.key for run in runs for job in run.jobs if job.key])
     for device in models:
         for target in targets:
-            add_missing_evidence(database, target, device)
-    return [job.outcome for run in runs for job in run.jobs if job.outcome]
+            if target.draws_inputs:
+                add_missing_evidence(database, target, device)
+    return [job.outcome or NotReached(job.request.case.problem.label) for run in runs for job in run.jobs]
 
 
 @dataclass
@@ -72,6 +79,7 @@ class _Job:
 
     number: int
     request: Request
+    key: CaseKey | None = None  # once it has been started
     outcome: Tuned | TuningError | None = None
     finished: bool = False
     weight: float = 1
@@ -85,6 +93,7 @@ class _Run:
     def __init__(
         self,
         requests: Sequence[Request],
+        executor: Executor,
         pool: WorkerPool,
         places: Sequence[Place],
         database: Database,
@@ -92,55 +101,92 @@ class _Run:
         progress: SearchProgress,
     ) -> None:
         self.jobs = [_Job(number, request) for number, request in enumerate(requests, 1)]
-        self._pool, self._places, self._database, self._options, self._progress = (
-            pool,
-            places,
-            database,
-            options,
-            progress,
-        )
+        self._executor, self._pool, self._places = executor, pool, places
+        self._database, self._options, self._progress = database, options, progress
         self._deadline = time.monotonic() + (options.seconds or math.inf)
+        self._has_outcome = False
 
     def tune_all(self) -> None:
-        """With a budget: time the defaults, share the time by possible saving, and give the rest to the unfinished."""
-        shares_time = self._options.seconds and len(self.jobs) > 1
-        for job in self.jobs:  # the compile workers can start on what is known to be needed
-            if shares_time or job.request.recheck:
-                task = self._task(job, self._places[0])
-                for instance in filter(
-                    None, [task.default, *map(task.history.usable, job.request.recheck[:FINALISTS])]
-                ):
-                    task.compile(instance)
-        if not shares_time:
+        """With a budget: time some defaults, share the time by possible saving, and repeat while time is left."""
+        if not self._options.seconds or len(self.jobs) == 1:
+            self._compile_ahead([job for job in self.jobs if job.request.recheck])
             return self._for_each(self.jobs, self._tune)
-        self._for_each(self.jobs, self._time_default)
-        budget = Budget(self._deadline, [job.weight for job in self._unfinished()], len(self._places))
-        self._for_each(self._unfinished(), partial(self._tune, budget=budget))
-        self._for_each(self._unfinished(), lambda job, task: self._tune(job, task) if self._has_time() else None)
+        waiting = self._by_traffic()
+        while waiting and self._may_start():
+            batch = self._time_defaults(waiting)
+            waiting, batch = waiting[len(batch) :], _unfinished(batch)
+            budget = Budget(self._deadline, [job.weight for job in batch], len(self._places))
+            self._for_each(batch, partial(self._tune, budget=budget), self._may_start)
+        self._for_each(_unfinished(self.jobs), self._tune, self._has_time)
 
-    def _unfinished(self) -> list[_Job]:
-        return sorted((job for job in self.jobs if not job.finished), key=lambda job: -job.weight)
+    def _by_traffic(self) -> list[_Job]:
+        """Those with no winner come first, so that the same command goes on where the last one ended."""
+        device = self._places[0][0]
+        stored = (self._database.winners_of(name) for name in {job.request.target.name for job in self.jobs})
+        here = device.name, toolchain(device)
+        won = {(key.operation, key.problem) for own in stored for key, _ in own if (key.device, key.toolchain) == here}
+
+        def rank(job: _Job) -> tuple[bool, int]:
+            target, problem = job.request.target, job.request.case.problem
+            return bool(won) and (target.name, target.key(problem)) in won, -job.request.calls * problem.min_bytes
+
+        return sorted(self.jobs, key=rank)
+
+    def _time_defaults(self, jobs: Sequence[_Job]) -> list[_Job]:
+        """Of the first jobs, as many as fit. The start of the workers does not count."""
+        until, timed = math.inf, 0
+        while timed < len(jobs) and (not timed or time.monotonic() < until):
+            part = jobs[timed : timed + max(self._pool.cores, len(self._places)) if timed else 1]
+            self._compile_ahead(jobs[timed : timed + 2 * self._pool.cores])
+            self._for_each(part, self._time_default, lambda: time.monotonic() < until)  # noqa: B023
+            timed += sum(job.key is not None for job in part)
+            if until == math.inf:
+                until = time.monotonic() + _DEFAULTS_SHARE * (self._deadline - time.monotonic())
+        return list(jobs[:timed])
+
+    def _compile_ahead(self, jobs: Sequence[_Job]) -> None:
+        """The compile workers can start on what is known to be needed."""
+        device = self._places[0][0]
+        for request in (job.request for job in jobs if not job.request.case.lack):
+            target, problem = request.target, request.case.problem
+            finalists = (target.usable(name, problem, device) for name in request.recheck[:FINALISTS])
+            for instance in filter(None, [target.default(problem, device), *finalists]):
+                with suppress(Exception):  # its trial says what its plan raises
+                    self._pool.compile(problem, target.plan(problem, instance, device), device)
+
+    def _may_start(self) -> bool:
+        """However short the time, a run gets somewhere."""
+        return self._has_time() or not self._has_outcome
 
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
-    def _task(self, job: _Job, place: Place) -> Task:
-        return Task(job.request, self._database, self._pool, place, self._options.timeout, job.seconds)
-
-    def _for_each(self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None]) -> None:
+    def _for_each(
+        self, jobs: Sequence[_Job], work: Callable[[_Job, Task], None], go_on: Callable[[], bool] = lambda: True
+    ) -> None:
         """Each GPU takes the next job when it is free."""
         waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         for job in (*jobs, *[None] * len(self._places)):
             waiting.put(job)
 
         def serve(place: Place) -> None:
-            while not self._pool.closed and (job := waiting.get()):
-                task = self._task(job, place)
+            while not self._pool.closed and go_on() and (job := waiting.get()):
+                request = job.request
+                task = Task(request, self._database, self._pool, place, self._options.timeout, job.seconds)
+                job.key, is_saved = task.history.key, request.case.snapshot and not request.case.is_live
                 try:
+                    if request.case.lack:
+                        raise TuningError(f"{request.target.name}: {task.problem.label}: {request.case.lack}")
+                    if is_saved:
+                        check_size(request.target, request.case, self._executor, place[1])
                     work(job, task)
                 except TuningError as error:
                     job.outcome, job.finished = error, True
-                job.seconds = task.elapsed
+                except NotEnoughMemory as error:
+                    if not is_saved:
+                        raise
+                    job.outcome, job.finished = TuningError(f"{request.target.name}: {error}"), True
+                job.seconds, self._has_outcome = task.elapsed, self._has_outcome or job.finished
 
         _together([partial(serve, place) for place in self._places])
 
@@ -159,10 +205,14 @@ class _Run:
             job.finished = steps.search(until, self._deadline)
             job.new_trials += sum(trial.stage == "search" for trial in task.recorded)
             searched = task.elapsed
-            job.outcome = steps.finish(job.new_trials)
+            job.outcome, self._has_outcome = steps.finish(job.new_trials), True
         job.weight = possible_saving(job.request.calls, job.outcome.time_us, task.floor_us())
         if budget:
             budget.report(weight, finished=job.finished, final_seconds=task.elapsed - searched)
+
+
+def _unfinished(jobs: Sequence[_Job]) -> list[_Job]:
+    return sorted((job for job in jobs if job.key and not job.finished), key=lambda job: -job.weight)
 
 
 def _together(functions: Sequence[Callable[[], None]]) -> None:

@@ -22,7 +22,7 @@ class Steps:
         # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
         if task.history.all_failed and not task.request.recheck:
             task.start_new_search()
-        if not task.target.draws_inputs and task.target.checks.verify:
+        if not task.target.draws_inputs and task.target.checks.verify and not self._is_done():
             self._sample = self._compare_sample()
         added = shuffled(task.history.added)[: options.trials or SHORT_LIST]
         run_trials(task, list(map(task.target.resolve, added)))
@@ -41,6 +41,8 @@ class Steps:
     def finish(self, new_trials: int) -> Tuned:
         task = self._task
         task.history.store_list()
+        if (call := task.request.case.call) and (task.recorded or task.request.recheck or task.request.case.is_live):
+            task.database.save_call(task.history.key, call)
         if task.request.recheck or not task.history.is_final:
             hold_final(task)
         best = stored_winner(task)
@@ -57,6 +59,13 @@ class Steps:
             _recorded=task.recorded,
             _sample=self._sample,
         )
+
+    def _is_done(self) -> bool:
+        """A workload that is tuned again passes quickly over its finished cases. A live call may have other values."""
+        task = self._task
+        if task.request.recheck or task.request.case.is_live or not task.history.is_final:
+            return False
+        return not TaskSearch(task, self._search_options()).remaining
 
     def _compare_sample(self) -> Sample:
         task = self._task

@@ -15,6 +15,7 @@ from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
 from tuner.errors import TuningError
 from tuner.history.history import History
+from tuner.runtime.executable import Resources
 from tuner.runtime.triton_api import error_summary
 from tuner.storage.database import Database
 from tuner.storage.schema import Trial
@@ -64,6 +65,7 @@ class Task:
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
         self.recorded: list[Trial] = []  # by this task
+        self.resources: dict[Instance, Resources] = {}
         self.first_failure: Failure | None = None
         self.on_trial: Callable[[], None] = lambda: None
         self._set_up: Future[None] | None = None
@@ -122,6 +124,7 @@ class Task:
             time_us=None if isinstance(outcome, Failure) else outcome,
             reason=outcome.reason if isinstance(outcome, Failure) else None,
             elapsed_s=self.elapsed,
+            **self.resources.get(instance, Resources())._asdict(),
         )
         if isinstance(outcome, Failure):
             self.first_failure = self.first_failure or outcome

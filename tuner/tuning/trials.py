@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
 from tuner.core.family import Instance
+from tuner.runtime.executable import Resources
 from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
 _TIMING_QUEUE = 2  # enough that the GPU does not wait while a trial is stored
 
-Timing = Future[tuple[float, bool]] | Failure
+Timing = Future[tuple[float, bool, Resources]] | Failure
 
 
 def run_trials(task: Task, instances: Sequence[Instance], deadline: float = math.inf) -> list[float | None]:
@@ -48,9 +49,10 @@ def _submit(task: Task, compiled: Compiled | Failure, deadline: float) -> Timing
 
 
 def _store(task: Task, instance: Instance, timing: Timing) -> float | None:
-    outcome: float | Failure
     try:
-        outcome, slow = (timing, False) if isinstance(timing, Failure) else timing.result()
+        if isinstance(timing, Failure):
+            raise timing
+        time_us, slow, task.resources[instance] = timing.result()
     except Failure as failure:
-        outcome, slow = failure, False
-    return task.record("search", instance, outcome, slow=slow).time_us
+        return task.record("search", instance, failure).time_us
+    return task.record("search", instance, time_us, slow=slow).time_us

@@ -14,8 +14,10 @@ from tuner.core.plan import Launch
 from tuner.core.tensors import TensorSpec
 from tuner.measure.host_lock import host_lock
 from tuner.measure.inputs import Mismatch, WrongResult
+from tuner.measure.large import NoMemoryForCopy
 from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
+from tuner.runtime.ipc import CannotShare
 from tuner.runtime.triton_api import Binary, OutOfResources, error_summary
 
 _TRACEBACK_CHARACTERS = 8000
@@ -61,8 +63,12 @@ def set_up(state: WorkerState, case: Case, checks: Checks, device: Device) -> fl
 
 
 def clear(state: WorkerState) -> None:
-    if vars(state).pop("runner", None) and state.gpu:
-        gc.collect(1)
+    if not hasattr(state, "runner"):
+        return
+    generation = 2 if state.runner.has_large_tensors else 1  # a full collection takes a tenth of a second
+    del state.runner
+    if state.gpu:
+        gc.collect(generation)
         torch.cuda.empty_cache()
 
 
@@ -75,6 +81,8 @@ def classify(error: Exception) -> tuple[str, str, bool, str]:
     """A trial's status and reason, whether the worker can be trusted after it, and the traceback if that helps."""
     if isinstance(error, WrongResult):
         return "wrong", str(error), isinstance(error, Mismatch), ""
+    if isinstance(error, CannotShare | NoMemoryForCopy):
+        return UNSENT if isinstance(error, CannotShare) else "resources", str(error), True, ""
     reason = error_summary(error)
     if isinstance(error, OutOfResources | torch.OutOfMemoryError):
         return "resources", reason, True, ""

@@ -15,6 +15,7 @@ from tuner.errors import NotEnoughMemory, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
+from tuner.runtime.executable import Resources
 from tuner.storage.schema import KILLED
 from tuner.workers import jobs
 from tuner.workers.worker import IN_PROCESS, Failure, InProcessWorker, Result, Worker, once_more_if_killed
@@ -87,10 +88,10 @@ class TimingWorker:
 
         return self.thread.submit(find)
 
-    def trial(self, plan: AnyPlan, timeout: float) -> Future[tuple[float, bool]]:
+    def trial(self, plan: AnyPlan, timeout: float) -> Future[tuple[float, bool, Resources]]:
         return self.thread.submit(self._run, timeout, TrialRunner.trial, plan)
 
-    def look_for_races(self, plan: AnyPlan, timeout: float) -> Future[None]:
+    def look_for_races(self, plan: AnyPlan, timeout: float) -> Future[Resources]:
         return self.thread.submit(self._run, timeout, TrialRunner.look_for_races, plan)
 
     def final(self, plans: Sequence[AnyPlan], timeout: float) -> Future[list[list[float]]]:

@@ -2,23 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tuner.core.case import Case
-from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.csv_files import BadLine, csv_rows, field_name, is_header, naming_file
 from tuner.dispatch.records import COMMENT, is_record, parse_record
 from tuner.errors import ArgumentError
 from tuner.files import read_text
-from tuner.registry import target_named
+from tuner.registry import kernel_targets, target_named
 from tuner.targets.operation.restoring import checked_problem_of
 from tuner.tuning.task import Request
 from tuner.workloads.flags import problem_from_texts
 
-MOST_BYTES = 4 * 2**20
+MOST_BYTES = 256 * 2**20
+MOST_LINES = 500_000
 
 _SPACE = rf"(?:\s|(?:{'|'.join(COMMENT)}).*+)*+"
 _IS_JSON = re.compile(_SPACE + r"[{\[]")
@@ -29,20 +31,36 @@ Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its ce
 
 
 def read_workload(path: Path) -> list[Request]:
-    """The distinct problems, in the file's order. The calls of a repeated one add up."""
-    text = read_text(path, "a workload", MOST_BYTES)
-    calls: dict[tuple[Target, Problem], int] = {}
+    """One request for each key, in the file's order. The calls of a repeated one add up."""
+    best: dict[tuple[Target, str], Request] = {}
+    calls: Counter[tuple[Target, str]] = Counter()
+    for request in read_rows(path):
+        key = request.target, request.target.key(request.case.problem)
+        best[key] = max(best.get(key, request), request, key=_merit)
+        calls[key] += request.calls
+    return [replace(request, calls=calls[key]) for key, request in best.items()]
+
+
+def _merit(request: Request) -> tuple[bool, int, int]:
+    """Of a kernel's saved calls with one key, as the one to tune on."""
+    listed = request.target.listed(request.case.problem)
+    return not request.case.lack, len(listed or ()), request.calls if listed else 0
+
+
+def read_rows(path: Path) -> list[Request]:
+    """A kernel's key has a row for each specialisation."""
+    text, kernels, requests = read_text(path, "a workload", MOST_BYTES), kernel_targets(), []
+    if text.count("\n") > MOST_LINES:
+        raise ArgumentError(f"{path}: a workload may have at most {MOST_LINES:,} lines")
     with naming_file(path):
         for line, cells in _json_rows(text) if _IS_JSON.match(text) else _csv_rows(text):
             try:
-                request = _recorded(cells) if isinstance(cells, dict) else _request(cells)
+                requests.append(_recorded(cells, kernels, path.parent) if isinstance(cells, dict) else _request(cells))
             except ArgumentError as error:
                 raise BadLine(line, error) from None
-            key = request.target, request.case.problem
-            calls[key] = calls.get(key, 0) + request.calls
-    if not calls:
+    if not requests:
         raise ArgumentError(f"{path}: found no problem, expected rows under a header with an `operation` column")
-    return [Request(target, Case(problem), count) for (target, problem), count in calls.items()]
+    return requests
 
 
 def _csv_rows(text: str) -> Rows:
@@ -68,10 +86,17 @@ def _json_rows(text: str) -> Rows:
         yield number, row if is_record(row) else [(name, "" if v is None else str(v)) for name, v in row.items()]
 
 
-def _recorded(row: dict[str, Any]) -> Request:
-    operation, key, calls = parse_record(row)
-    target = target_named(operation)
-    return Request(target, Case(checked_problem_of(target.operation.problem, key)), calls)
+def _recorded(row: dict[str, Any], kernels: Mapping[str, Target], folder: Path) -> Request:
+    record, calls = parse_record(row)
+    if record.call is None:
+        operation = target_named(record.operation)
+        return Request(operation, Case(checked_problem_of(operation.operation.problem, record.key)), calls)
+    if (target := kernels.get(record.operation)) is None:
+        hint = "--import its module, with --patch if it is under triton.autotune"
+        raise ArgumentError(f"operation: the kernel {record.operation!r:.200} is not defined here, so {hint}")
+    return Request(
+        target, target.saved_case(record.call, folder.absolute() / record.values if record.values else None), calls
+    )
 
 
 def _request(cells: Cells) -> Request:

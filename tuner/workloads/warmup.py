@@ -2,9 +2,13 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,45 +17,65 @@ from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.dispatch.selection import configured_database, select
-from tuner.runtime.devices import current_location
+from tuner.errors import ArgumentError
+from tuner.registry import kernels
+from tuner.runtime.devices import current_location, running_device
+from tuner.targets.kernel.autotuned import Autotuned
 from tuner.targets.operation.call import OperationCall
 from tuner.targets.operation.dispatcher import Dispatcher, made
+from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor
-from tuner.workloads.reading import read_workload
+from tuner.workloads.reading import read_rows
 
 # About what starting the workers costs. Binaries that Triton's cache holds are loaded well within it.
 _ALONE_SECONDS = 5.0
 
 
-def warmup(workload: str | os.PathLike[str]) -> None:
-    """Choose, compile and load an instance for each problem of a workload file, on the current GPU.
+class _Step(NamedTuple):
+    target: Target
+    problem: Problem
+    load: Callable[[], None]
 
-    Calls with those problems then compile nothing. A miss is treated as in a call: under the
-    policy `error` it raises here, and under `tune` it is tuned here.
+
+def warmup(workload: str | os.PathLike[str]) -> None:
+    """Choose, compile and load what each call of a workload file launches, on the current GPU.
+
+    Such calls then compile nothing. A miss is treated as in a call: under the policy `error` it
+    raises here, and under `tune` it is tuned here. Import the modules of its decorated kernels first.
     """
-    location = current_location()
-    left = [
-        (dispatcher, OperationCall(dispatcher._target, request.case.problem, location))
-        for request in read_workload(Path(workload))
-        for dispatcher in made
-        if dispatcher._target.definition is request.target.definition
-    ]
-    deadline = time.monotonic() + _ALONE_SECONDS
+    location, by_name = current_location(), defaultdict(list)
+    for kernel in kernels():
+        by_name[kernel._target.name].append(kernel)
+    # A key is tuned on its first row, so those that can be come first.
+    rows = sorted(read_rows(Path(workload)), key=lambda each: bool(each.case.lack))
+    left = deque(step for each in rows for step in _steps(each, by_name[each.target.name], location))
+    deadline, device = time.monotonic() + _ALONE_SECONDS, running_device(location)
     while left and time.monotonic() < deadline:
-        _load(*left.pop(0))
-    if left:
-        database, device = configured_database(), left[0][1].device
-        choices = [
-            (call.target, call.problem, select(call.target, call.problem, device, database).instance)
-            for _, call in left
-        ]
+        left.popleft().load()
+    if left and device.is_gpu:
+        database = configured_database()
+        choices = [(target, problem, select(target, problem, device, database).instance) for target, problem, _ in left]
         compile_all(choices, device, location)
-    for dispatcher, call in left:
-        _load(dispatcher, call)
+    for each in left:
+        each.load()
+
+
+def _steps(request: Request, named: Sequence[Autotuned], location: torch.device) -> Iterator[_Step]:
+    """One for each object that may get the call. It keeps to its choice, though the predictions may change."""
+    case = request.case
+    if case.call and case.snapshot:
+        values = Path(case.snapshot.values) if case.snapshot.values else None
+        for kernel in named:
+            with suppress(ArgumentError):  # another kernel of the same name
+                own = case if kernel._target is request.target else kernel._target.saved_case(case.call, values)
+                yield _Step(kernel._target, own.problem, partial(kernel._warm_up, own))
+    for dispatcher in made:
+        if dispatcher._target.definition is request.target.definition:
+            call = OperationCall(dispatcher._target, case.problem, location)
+            yield _Step(call.target, call.problem, partial(_load, dispatcher, call))
 
 
 def _load(dispatcher: Dispatcher, call: OperationCall) -> None:
-    """The dispatcher keeps to its choice, though another process may change the predictions."""
     call.load(dispatcher._choice(call).selection.instance)
 
 

@@ -9,21 +9,13 @@ import torch
 import triton
 
 from tuner.core.plan import Buffer
-from tuner.core.tensors import WIDEST_ACCESS, dtype_name
+from tuner.core.tensors import WIDEST_ACCESS, dtype_name, layout
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
-from tuner.runtime.triton_api import named_arguments, parameters_of
+from tuner.runtime.triton_api import named_arguments, parameters_of, positional_arguments, preload
 from tuner.targets.kernel.problem import ConfigLaunch
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
-
-
-def layout(strides: tuple[int, ...]) -> str:
-    """The order of the dims in memory, and whether the innermost has gaps. It does not depend on the lengths."""
-    dims = [dim for dim, stride in enumerate(strides) if stride]
-    order = sorted(dims, key=lambda dim: -strides[dim])
-    text = "" if order == dims else f" order {','.join(map(str, order))}"
-    return text + " strided" * (min(filter(None, strides), default=1) > 1)
 
 
 class Arguments:
@@ -35,7 +27,7 @@ class Arguments:
         self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
         self._parameters = parameters_of(jit.fn)
         self.given = named_arguments(jit.fn, args) | dict(kwargs)
-        self.arguments = self._bound(self.given)
+        self.arguments = self.bound(self.given)
         self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
 
     def tensor_kinds(self) -> tuple[str, ...]:
@@ -52,14 +44,24 @@ class Arguments:
         """With a `Buffer` for each of the call's tensors."""
         return map_leaves(arguments, lambda name, leaf: Buffer(name=name) if name in self.tensors else leaf)
 
-    def launch(self, config: triton.Config) -> ConfigLaunch:
-        """Heuristics and the grid see the caller's arguments, as in Triton. They only read them."""
+    def named(self, config: triton.Config, view: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
+        """All that a launch is given. Heuristics read the caller's arguments, as in Triton, through `view`."""
         named = self.given | config.all_kwargs()
         if config.pre_hook and any(map(is_tensor_wrapper, named.values())):
             named = self._after_hook(config.pre_hook, named)
         for name, heuristic in self._heuristics:
-            named[name] = heuristic(named | {"grid": self.grid, "warmup": False})
-        arguments = self._bound(named)
+            named[name] = heuristic(view(named | {"grid": self.grid, "warmup": False}))
+        return named
+
+    def compile(self, config: triton.Config) -> None:
+        """Into the kernel's own cache, where a call that is specialised alike finds it."""
+        named, positional = self.named(config), named_arguments(self._jit.fn, self.args)
+        args = positional_arguments(self._jit.fn, [named[name] for name in positional])
+        preload(self._jit, args, {name: each for name, each in named.items() if name not in positional})
+
+    def launch(self, config: triton.Config) -> ConfigLaunch:
+        named = self.named(config)
+        arguments = self.bound(named)
         if missing := [name for name in self._parameters if name not in arguments]:
             raise TypeError(f"{self._jit.fn.__name__}() needs a value for {', '.join(missing)}")
         grid = self.grid(arguments) if callable(self.grid) else self.grid or (1,)
@@ -78,9 +80,23 @@ class Arguments:
         hook(dict(empty))
         return map_leaves(empty, lambda name, leaf: self.tensors.get(name, leaf))
 
-    def _bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
+    def bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """The kernel's parameters, with their defaults."""
         values = {name: named.get(name, each.default) for name, each in self._parameters.items()}
         return {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
+
+
+class Launches:
+    """Evaluates a candidate's heuristics and grid when it is first planned, since a search plans few of a long list."""
+
+    def __init__(self, arguments: Arguments, configs: Mapping[str, triton.Config]) -> None:
+        self._arguments, self._configs = arguments, configs
+        self._known: dict[str, ConfigLaunch] = {}
+
+    def __call__(self, name: str) -> ConfigLaunch:
+        if name not in self._known:
+            self._known[name] = self._arguments.launch(self._configs[name])
+        return self._known[name]
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

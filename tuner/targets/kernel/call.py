@@ -1,23 +1,26 @@
-"""A live call of a decorated kernel, as the miss policy sees it."""
+"""A call of a decorated kernel, live or saved, as the miss policy sees it."""
 
+import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
-import triton
 
 from tuner.core.case import Case
 from tuner.core.family import Instance
+from tuner.core.plan import Plan
 from tuner.dispatch.call import Call
-from tuner.measure.snapshot import SnapshotLayout
+from tuner.measure.snapshot import CallTensors, large_regions
 from tuner.runtime.executable import load
-from tuner.runtime.triton_api import error_summary
+from tuner.runtime.stores import written_tensors
 from tuner.targets.kernel.addresses import foreign_memory
+from tuner.targets.kernel.argument_json import CannotSave
 from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.problem import ConfigLaunch, KernelProblem
+from tuner.targets.kernel.problem import KernelProblem
 from tuner.targets.kernel.reports import report
+from tuner.targets.kernel.saving import add_ranges, saved_call
 from tuner.targets.kernel.target import KernelTarget
 from tuner.tuning.memory import check_copied_size
 from tuner.tuning.options import Options
@@ -26,50 +29,77 @@ from tuner.workers.executor import Executor
 
 
 class KernelCall(Call):
-    """`configs` are those that pruning has left."""
-
     target: KernelTarget
     problem: KernelProblem
 
-    def __init__(
-        self, target: KernelTarget, arguments: Arguments, configs: list[triton.Config], options: Options
-    ) -> None:
-        self.target, self.options, self._arguments = target, options, arguments
-        self.problem = target.problem(arguments, configs)
+    def __init__(self, target: KernelTarget, arguments: Arguments, problem: KernelProblem, options: Options) -> None:
+        self.target, self.arguments, self.problem, self.options = target, arguments, problem, options
         self.device, self.location = target.place()
 
     def load(self, instance: Instance) -> None:
-        problem = replace(self.problem, launches={instance.name: self._launch(instance.name)})
-        load(problem, self.target.plan(problem, instance, self.device), self.device, self.location)
+        load(self.problem, self.target.plan(self.problem, instance, self.device), self.device, self.location)
 
     def can_be_tuned(self) -> bool:
         """Not while it is traced, and not if it launches nothing. A mistake in the call is raised from here."""
-        return (
-            self._arguments.grid is not None and math.prod(self._launch(next(iter(self.problem.candidates))).grid) > 0
-        )
+        first = next(iter(self.problem.candidates))
+        return self.arguments.grid is not None and math.prod(self.problem.launches(first).grid) > 0
 
     def wait_for_inputs(self) -> None:
         if self.location.type == "cuda":
             torch.cuda.synchronize(self.location)
 
     def needs_this_process(self) -> str | None:
-        return foreign_memory(self._arguments.arguments)
+        return foreign_memory(self.arguments.arguments)
 
     @contextmanager
     def case(self, executor: Executor) -> Iterator[Case]:
-        layout, launches = SnapshotLayout(self._arguments.tensors), dict[str, ConfigLaunch | str]()
-        check_copied_size(self.problem, layout.size, executor, self.location)
-        for name in self.problem.candidates:
-            try:
-                launches[name] = self._launch(name)
-            except Exception as error:
-                launches[name] = error_summary(error)
+        tensors, checks = CallTensors(self.arguments.tensors, self.problem.arguments), self.target.checks
+        large = large_regions(tensors.layout, checks, self.device)
+        case = Case(self.problem, tensors.layout)
+        check_copied_size(case, checks, self._written() if large else (), executor, self.location, is_live=True)
         self.wait_for_inputs()
-        with layout.snapshot(self.problem.arguments) as snapshot:
-            yield Case(replace(self.problem, launches=launches), snapshot)
+        with tensors.snapshot(large) as snapshot:
+            yield replace(case, snapshot=snapshot, call=self._saved())
 
     def report(self, tuned: Tuned) -> None:
         report(self.target, tuned)
 
-    def _launch(self, name: str) -> ConfigLaunch:
-        return self._arguments.launch(self.target.configs[name])
+    def _written(self) -> Collection[str]:
+        """By the first config that compiles."""
+        for name in self.problem.candidates:
+            with suppress(Exception):
+                plan = self.target.plan(self.problem, self.target.resolve(name), self.device)
+                assert isinstance(plan, Plan)
+                return written_tensors(plan.launches[0], self.problem.tensors, self.device)
+        return ()
+
+    def _saved(self) -> str | None:
+        """For `tuner check`. Addresses would mean nothing in another process."""
+        try:
+            call = saved_call(
+                self.target, self.arguments, [self.target.configs[name] for name in self.problem.candidates]
+            )
+        except CannotSave:
+            return None
+        add_ranges(call, self.arguments.tensors)
+        return None if self.needs_this_process() else json.dumps(call)
+
+
+class SavedCall(KernelCall):
+    """One of a workload's. Its tensors hold no memory."""
+
+    def __init__(self, target: KernelTarget, case: Case, options: Options) -> None:
+        assert case.call and isinstance(case.problem, KernelProblem)
+        super().__init__(target, target.restorer.arguments(case.call)[0], case.problem, options)
+        self._case = case
+
+    def can_be_tuned(self) -> bool:
+        return not self._case.lack
+
+    def needs_this_process(self) -> str | None:
+        return None
+
+    @contextmanager
+    def case(self, executor: Executor) -> Iterator[Case]:
+        check_copied_size(self._case, self.target.checks, (), executor, self.location, is_live=False)
+        yield self._case

@@ -1,17 +1,22 @@
 """From a kernel's live arguments to one of its configs."""
 
+import math
+import weakref
 from dataclasses import dataclass, replace
 
 import triton
 
+from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.dispatch import policy
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection, configured_database, select
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
+from tuner.history.history import History
 from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.call import KernelCall
+from tuner.targets.kernel.call import KernelCall, SavedCall
+from tuner.targets.kernel.problem import KernelProblem
 from tuner.targets.kernel.target import FAMILY, KernelTarget
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -35,38 +40,76 @@ class ConfigChooser:
     """The shared `select`, miss policy and `tune`, with their instances turned back into the user's configs."""
 
     def __init__(self, target: KernelTarget, options: Options) -> None:
-        self.target, self._options = target, options
+        self.target, self.options = target, options
+        self._timed: tuple[KernelProblem, Device] | None = None
         self._lock = ProcessLock()  # a call's pruning may add to the target's configs
+
+    def pruned(self, arguments: Arguments) -> list[triton.Config]:
+        with self._lock:
+            configs = self.target.pruned(arguments)
+        arguments.refuse_conflicts(configs)
+        return configs
+
+    def problem(self, arguments: Arguments) -> tuple[KernelProblem, list[triton.Config]]:
+        """And its candidates."""
+        with self._lock:
+            configs = self.pruned(arguments)
+            return self.target.problem(arguments, self.target.candidates(configs)), configs
 
     def select(self, arguments: Arguments) -> ConfigSelection:
         with self._lock:
-            if only := self._only_choice(configs := self._pruned(arguments)):
+            if only := self._only_choice(configs := self.pruned(arguments)):
                 return only
-            call = KernelCall(self.target, arguments, configs, self._options)
+            call = self._call(arguments, configs, self.options)
             return self._with_config(select(call.target, call.problem, call.device, configured_database()))
 
     def choose(self, arguments: Arguments) -> Choice:
         with self._lock:
-            if only := self._only_choice(configs := self._pruned(arguments)):
+            if only := self._only_choice(configs := self.pruned(arguments)):
                 return Choice(only)
-            choice = policy.choose(KernelCall(self.target, arguments, configs, self._options))
-            if choice.selection.stale and not choice.provisional:
-                self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
-            return choice._replace(selection=self._with_config(choice.selection))
+            return self._choose(self._call(arguments, configs, self.options))
+
+    def choose_saved(self, call: SavedCall) -> Choice:
+        with self._lock:
+            only = self._only_choice(self.pruned(call.arguments))
+            return Choice(only) if only else self._choose(call)
 
     def tune(self, arguments: Arguments, trials: int | None, force: bool) -> TunedConfig:
-        options = replace(self._options, trials=self._options.trials if trials is None else trials, force=force)
+        options = replace(self.options, trials=self.options.trials if trials is None else trials, force=force)
         with self._lock:
-            call = KernelCall(self.target, arguments, self._pruned(arguments), options)
+            call = self._call(arguments, self.pruned(arguments), options)
             if not call.can_be_tuned():
                 raise ArgumentError("grid: expected one that launches at least one program")
             tuned = policy.tune(call, options)
+            self._timed = call.problem, call.device
             return TunedConfig(**vars(tuned), config=self.target.configs[tuned.instance.name])
 
-    def _pruned(self, arguments: Arguments) -> list[triton.Config]:
-        configs = self.target.pruned(arguments)
-        arguments.refuse_conflicts(configs)
-        return configs
+    def timings(self) -> dict[triton.Config, list[float]] | None:
+        """Those of the last key that had a winner of its own, in Triton's form."""
+        if self._timed is None:
+            return None
+        history = History(self.target, *self._timed, configured_database())
+        best = history.best
+        least = best.time_us if best else 0
+        times = {best.instance.name: least} if best else {}
+        # The final has ruled on the winner, whatever a short sample of another config said.
+        times |= {
+            each.instance: max(each.time_us or math.inf, least) for each in history.trials if each.instance not in times
+        }
+        return {self.target.configs[name]: [time / 1000] * 3 for name, time in times.items()}
+
+    def _call(self, arguments: Arguments, configs: list[triton.Config], options: Options) -> KernelCall:
+        """The problem outlives the call, and must not keep its tensors alive."""
+        problem = self.target.problem(weakref.proxy(arguments), self.target.candidates(configs))
+        return KernelCall(self.target, arguments, problem, options)
+
+    def _choose(self, call: KernelCall) -> Choice:
+        choice = policy.choose(call)
+        if choice.selection.stale and not choice.provisional:
+            self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
+        if choice.selection.source == "tuned":
+            self._timed = call.problem, call.device
+        return choice._replace(selection=self._with_config(choice.selection))
 
     def _only_choice(self, configs: list[triton.Config]) -> ConfigSelection | None:
         if self.target.place()[0].backend == "cpu":

@@ -4,13 +4,15 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import triton
 
 from tuner.core.code import code_digest
 from tuner.core.fingerprint import named_files
+from tuner.core.listed import listed_name
 from tuner.errors import ArgumentError
 
 MOST_CONFIGS = 100_000
@@ -47,7 +49,7 @@ def configs(
     return [triton.Config(each, pre_hook=pre_hook, **own) for each, own in zip(accepted, options, strict=True)]
 
 
-def refuse_too_many(listed: list[Any]) -> None:
+def refuse_too_many(listed: Sequence[Any]) -> None:
     if len(listed) > MOST_CONFIGS:
         raise ArgumentError(f"configs: expected at most {MOST_CONFIGS:,}")
 
@@ -57,7 +59,19 @@ class Namer:
 
     def __init__(self, digest: Callable[..., str] = code_digest, *, files: bool = True) -> None:
         self._digest, self._files = digest, files
+        self._names: dict[Any, tuple[str, dict[str, Any]]] = {}
         self._known: dict[int, tuple[Any, str]] = {}
+
+    def named(self, family: str, config: triton.Config) -> tuple[str, dict[str, Any]]:
+        """Its name and settings. They are kept by its values, since pruning may change a config in place."""
+        given = config.all_kwargs()
+        key = *given.items(), *map(type, given.values()), config.pre_hook
+        with suppress(KeyError, TypeError):
+            return self._names[key]
+        found = listed_name(family, settings := self.settings(config)), settings
+        if all(type(each) in (int, bool, float) for each in given.values()):
+            self._names[key] = found
+        return found
 
     def settings(self, config: triton.Config) -> dict[str, Any]:
         given = config.all_kwargs()

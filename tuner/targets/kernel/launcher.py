@@ -1,11 +1,13 @@
 """Launching a compiled kernel directly, for calls that Triton would specialise alike."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 
+from tuner.core.tensors import layout
 from tuner.dispatch.cache import remember
 from tuner.runtime.arguments import is_tensor_wrapper, leaves
 from tuner.runtime.executable import current_device, current_stream
@@ -17,7 +19,8 @@ from tuner.runtime.triton_api import (
     parameters_of,
     through_triton,
 )
-from tuner.targets.kernel.arguments import Heuristics, layout
+from tuner.targets.kernel.arguments import Heuristics
+from tuner.targets.kernel.keys import Key
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
@@ -41,7 +44,7 @@ _CONSTANT_STEP = """
     _t_value{at} = _t_kind{at} = {name}"""
 _DESCRIBER = """
 def describe({parameters}**_t_options):{steps}
-    return (_t_device(), {kinds}*_t_options.items()), [{values}], {{{named}}}"""
+    return (_t_device(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
 
 
 class _Layouts(dict[tuple[int, ...], str]):
@@ -49,13 +52,19 @@ class _Layouts(dict[tuple[int, ...], str]):
         return remember(self, strides, layout(strides))
 
 
-def describer(jit: Any, keys: Collection[str]) -> Describer:
+def describer(jit: Any, key: Key) -> Describer:
     """A function of a call's arguments. It gives a cache key, the values to launch with, and the arguments by name.
 
-    The key holds all that decides the binary, the tensors' layouts, and the values of `keys`.
+    The key holds all that decides the binary, the tensors' layouts, and the values of the decorator's `key`.
     """
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
+    keys = () if callable(key) else key
     steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
+    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    given = (
+        f"{name!r}: " + f"_t_defaults[{name!r}] if {name} is _t_unset else " * (name in defaults) + name
+        for name in parameters
+    )
     source = _DESCRIBER.format(
         parameters="".join(
             f"*{name}, " if each.kind is each.VAR_POSITIONAL else f"{name}=_t_unset, "
@@ -65,12 +74,15 @@ def describer(jit: Any, keys: Collection[str]) -> Describer:
             step.format(name=name, at=at) for at, (name, step) in enumerate(zip(parameters, steps, strict=True))
         ),
         kinds="".join(f"_t_kind{at}, " for at in range(len(parameters))),
+        bucket=f"_t_bucket({{{', '.join(given)}}}), " if callable(key) else "",
         values=", ".join(f"_t_value{at}" for at in range(len(parameters))),
         named=", ".join(f"{name!r}: {name}" for name in parameters),
     )
     helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": _UNSET}
     device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
-    helpers |= {"layouts": _Layouts(), "kind": _kind, "exact": _exact, "device": device}
+    helpers |= {"layouts": _Layouts(), "kind": argument_kind, "exact": _exact, "device": device}
+    if callable(key):
+        helpers |= {"defaults": defaults, "bucket": partial(_bucket, key)}
     scope = {f"_t_{name}": each for name, each in helpers.items()}
     exec(source, scope)
     describe: Any = scope["describe"]
@@ -78,7 +90,8 @@ def describer(jit: Any, keys: Collection[str]) -> Describer:
     return describe
 
 
-def _kind(value: Any) -> Any:
+def argument_kind(value: Any) -> Any:
+    """Equal for the values of a run-time argument that Triton specialises alike."""
     if value is None or value is _UNSET:
         return value
     if type(value) in (float, bool):
@@ -86,19 +99,25 @@ def _kind(value: Any) -> Any:
     if type(value) is int:
         return value == 1, not value & 15, value < 0, (~value if value < 0 else value).bit_length() // 32
     if isinstance(value, tuple):
-        return type(value), *map(_kind, value)
+        return type(value), *map(argument_kind, value)
     if isinstance(value, torch.Tensor):
         return value.dtype, not value.data_ptr() & 15, value.get_device(), layout(value.stride())
     if is_tensor_wrapper(value):
         fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
-        return _kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
+        return argument_kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
     if hasattr(value, "data_ptr"):
         return type(value), getattr(value, "dtype", None), not value.data_ptr() & 15
     return type(value), value
 
 
+def _bucket(key: Callable[..., Any], arguments: dict[str, Any]) -> Hashable:
+    """A result of the wrong kind matches no entry, and the miss refuses it."""
+    values = key(arguments)
+    return (*values.items(),) if isinstance(values, dict) else None
+
+
 def _exact(value: Any) -> Hashable:
-    return _kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
+    return argument_kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
 
 
 def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any]) -> Entry:
@@ -158,9 +177,9 @@ def hooked_entry(
             named[name] = found[name] = heuristic(named)
         kinds = found
         if moving or wrappers:
-            kinds = found | {name: _kind(named[name]) for name in wrappers}
+            kinds = found | {name: argument_kind(named[name]) for name in wrappers}
             for name, at in moving:
-                values[at], kinds[name] = found[name], _kind(found[name])
+                values[at], kinds[name] = found[name], argument_kind(found[name])
             kwargs = kwargs | found
         if direct := entries.get(key := (*kinds.values(),)):
             return direct(grid, args, kwargs, values, named)

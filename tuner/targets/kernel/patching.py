@@ -6,17 +6,23 @@ Nothing here imports torch or Triton, since a script may set their environment v
 import functools
 import importlib.util
 import sys
-import warnings
+import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 from tuner.errors import ArgumentError
 
+# The objects of libraries' subclasses of Triton's `Autotuner`, in order.
+subclassed: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
+
 
 @functools.cache
 def patch() -> None:
-    """Make `triton.autotune` be `tuner.autotune`, for the modules that are imported from now on."""
+    """Make `triton.autotune` be `tuner.autotune`, for the modules that are imported from now on.
+
+    The objects of subclasses of Triton's `Autotuner` are tuned by us too.
+    """
     for name, change in (("triton", _replace_autotune), ("torch", _replace_wrap_triton)):
         if name in sys.modules:
             change(sys.modules[name])
@@ -30,18 +36,49 @@ def _replace_autotune(triton: Any) -> None:
     @functools.wraps(theirs)
     def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
         from tuner.targets.kernel.autotuned import autotune as ours
+        from tuner.targets.kernel.subclasses import warn_left
 
         def decorator(fn: Any) -> Any:
             try:
                 return ours(*args, **kwargs)(fn)
             except (ArgumentError, TypeError) as error:  # a library must still load
                 kernel = theirs(*args, **kwargs)(fn)
-                warnings.warn(f"{kernel.base_fn.__name__} is left to Triton's autotuner: {error}", stacklevel=2)
+                warn_left(kernel, str(error))
                 return kernel
 
         return decorator
 
     triton.autotune = autotune
+    _take_over_subclasses(triton.runtime.Autotuner)
+
+
+def _take_over_subclasses(base: Any) -> None:
+    init, run, bench = base.__init__, base.run, base._bench
+
+    def own_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self) is not base:
+            subclassed[self] = None
+
+    def own_run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is base:
+            return run(self, *args, **kwargs)
+        from tuner.targets.kernel import subclasses
+
+        return subclasses.run(self, run, args, kwargs)
+
+    def own_bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from tuner.targets.kernel.subclasses import warn_left
+
+        if type(self) is base:
+            warn_left(self, "it was made before tuner.patch(), or not by triton.autotune")
+        else:
+            warn_left(self, f"the run of {type(self).__name__} times its configs itself")
+        return bench(self, *args, **kwargs)
+
+    base.__init__, base.run, base._bench = map(
+        functools.update_wrapper, (own_init, own_run, own_bench), (init, run, bench)
+    )
 
 
 def _replace_wrap_triton(torch: Any) -> None:

@@ -1,7 +1,7 @@
 """One call of a decorated kernel as plain data."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +26,12 @@ class KernelProblem(Problem):
     tensor_kinds: tuple[str, ...]  # what the tensors add to the key
     tensors: Mapping[str, TensorSpec]  # their lengths are no part of the key, but tell which calls are alike
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
-    candidates: Mapping[str, None]  # the names of the configs that pruning has left, in order
-    # For the candidates that are to be launched. A text says what evaluating one has raised.
-    launches: Mapping[str, ConfigLaunch | str] = field(default_factory=dict)
+    candidates: Collection[str]  # the names of the configs that pruning has left, in order
+    launches: Callable[[str], ConfigLaunch]  # for a candidate's name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is given plans, and so needs neither of these."""
+        return vars(self) | {"candidates": (), "launches": None}
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:

@@ -1,13 +1,15 @@
 """A decorated kernel as a target, with one family whose instances are its configs."""
 
+import json
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 import triton
 
 from tuner.compat import aliases
-from tuner.core.case import Checks
+from tuner.core.case import Case, Checks
 from tuner.core.code import code_digest, device_code, digest
 from tuner.core.device import INTERPRETER, Device
 from tuner.core.family import Config, Instance, Rule
@@ -22,17 +24,15 @@ from tuner.forks import cached_property
 from tuner.runtime import triton_api
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.torch_api import outside_modes
-from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.kernel.arguments import Arguments, Launches
 from tuner.targets.kernel.configs import OPTIONS, Namer, refuse_too_many
+from tuner.targets.kernel.keys import PREFIX, Key, key_values, stored_lengths
 from tuner.targets.kernel.problem import KernelProblem
+from tuner.targets.kernel.restoring import Restorer
 from tuner.text import one_line
 
 FAMILY = "config"
 _CLOCK = "events, with L2 flushed"  # another way of timing must have another name, which makes the stored times stale
-
-
-class PlanError(Exception):
-    """A config's heuristics, grid or hook raised."""
 
 
 class KernelTarget(Target):
@@ -45,12 +45,14 @@ class KernelTarget(Target):
         self,
         autotuner: triton_api.Autotuner,
         *,
-        name: str | None,
-        reference: Any,
-        tolerance: float | None,
-        verify: bool,
+        key: Key,
+        name: str | None = None,
+        table: Path | None = None,
+        reference: Any = None,
+        tolerance: float | None = None,
+        verify: bool = True,
     ) -> None:
-        self.autotuner, self.jit = autotuner, autotuner.fn
+        self.autotuner, self.jit, self.keyed_by, self.table = autotuner, autotuner.fn, key, table
         self.heuristics: list[tuple[str, Any]] = []
         while type(self.jit) is triton_api.Heuristics:
             self.jit, self.heuristics = self.jit.fn, [*self.heuristics, *self.jit.values.items()]
@@ -63,25 +65,30 @@ class KernelTarget(Target):
         )
         self.families = {}
         self.configs: dict[str, triton.Config] = {}  # by name: all that any call has had
-        self._asked = {"reference": reference, "tolerance": tolerance, "verify": verify}
+        self._asked: dict[str, Any] = {"reference": reference, "tolerance": tolerance, "verify": verify}
         self.has_reference = reference is not None
         self._namer, self._released_namer = Namer(), Namer(aliases.config_value_digest, files=False)
         self._settings: dict[str, Config] = {}
         self._key_values: dict[str, Any] = {}  # what each text with a digest in it stands for
         self._released_names: dict[str, str] = {}
 
+    def renamed(self, name: str) -> Self:
+        """The same kernel, with its results under another name."""
+        return type(self)(self.autotuner, key=self.keyed_by, name=name, table=self.table, **self._asked)
+
     @cached_property
     def checks(self) -> Checks:
         """Read at the first call, when all that the kernel calls is defined. Copies make `restore_value` needless."""
         own, code = self.autotuner, device_code(self.jit)
+        pre_hook, post_hook = triton_api.own_hooks(own)
         return Checks(
             **self._asked,
             multiplies=any(name.startswith("dot") or "mma" in name for name in code.triton_names),
             atomics=frozenset(name for name in code.triton_names if name.startswith("atomic_")),
             loops=code.has_while,
-            pre_hook=own.pre_hook if own.user_defined_pre_hook else None,
-            post_hook=own.post_hook if own.user_defined_post_hook else None,
-            reset_to_zero=() if own.user_defined_pre_hook else own.reset_to_zero,  # as in Triton
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            reset_to_zero=() if pre_hook else own.reset_to_zero,  # as in Triton
             do_bench=triton_api.given_benchmark(own),
         )
 
@@ -98,11 +105,14 @@ class KernelTarget(Target):
         return Arguments(self.jit, self.heuristics, grid, args, kwargs)
 
     def key_values(self, arguments: Arguments) -> dict[str, Any]:
-        values = {name: arguments.arguments.get(name) for name in self.autotuner.keys}
-        values |= {name: tuple(value.shape) for name, value in values.items() if isinstance(value, torch.Tensor)}
-        plain = {name: self._namer.plain(value) for name, value in values.items()}
+        values = key_values(self.keyed_by, arguments.arguments)
+        plain = {name: self.plain(value) for name, value in values.items()}
         self._key_values |= {plain[name]: value for name, value in values.items() if "@" in str(plain[name])}
         return plain
+
+    def plain(self, value: Any) -> Any:
+        """What stands for a value in stored keys and names."""
+        return self._namer.plain(value)
 
     def pruned(self, arguments: Arguments) -> list[triton.Config]:
         if len(self.autotuner.configs) == 1:
@@ -135,15 +145,18 @@ class KernelTarget(Target):
             if unknown := [name for name in names if name not in own.arg_names]:
                 self.warn(f"{option} names {', '.join(map(repr, unknown))}, but it has no such parameter")
 
-    def problem(self, arguments: Arguments, configs: list[triton.Config]) -> KernelProblem:
-        """From now on the family has these configs, even those that pruning has made itself."""
+    def candidates(self, configs: Sequence[triton.Config]) -> dict[str, triton.Config]:
+        """By name. From now on the family has these configs, even those that pruning has made itself."""
         refuse_too_many(configs)
         names = self._add(configs)
         if FAMILY not in self.families or not self._settings.keys() <= self._family.listed.keys():
             self._add(self.autotuner.configs)
             self.families = {FAMILY: self._make_family()}
             self._released_names = {}
-        self.configs |= zip(names, configs, strict=True)
+        self.configs |= (named := dict(zip(names, configs, strict=True)))
+        return named
+
+    def problem(self, arguments: Arguments, candidates: Mapping[str, triton.Config]) -> KernelProblem:
         key = self.key_values(arguments)
         return KernelProblem(
             key=key,
@@ -151,7 +164,8 @@ class KernelTarget(Target):
             tensor_kinds=arguments.tensor_kinds(),
             tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
             arguments=arguments.portable(arguments.arguments),
-            candidates=dict.fromkeys(names),
+            candidates=candidates.keys(),
+            launches=Launches(arguments, candidates),
         )
 
     def _shown(self, plain: Any) -> str:
@@ -160,9 +174,9 @@ class KernelTarget(Target):
         return one_line(value[:60]) if isinstance(value, str) and not value.isascii() else str(plain)
 
     def _add(self, configs: Sequence[triton.Config]) -> list[str]:
-        settings = list(map(self._namer.settings, configs))
-        names = [listed_name(FAMILY, each) for each in settings]
-        self._settings |= zip(names, settings, strict=True)
+        named = [self._namer.named(FAMILY, each) for each in configs]
+        names = [name for name, _ in named]
+        self._settings |= named
         self.configs = dict(zip(names, configs, strict=True)) | self.configs
         return names
 
@@ -177,9 +191,7 @@ class KernelTarget(Target):
         return self._family
 
     def _plan(self, problem: KernelProblem, config: Config, device: Device) -> ConfigPlan:
-        own = problem.launches[listed_name(FAMILY, config)]
-        if isinstance(own, str):
-            raise PlanError(own)
+        own = problem.launches(listed_name(FAMILY, config))
         parameters, named = triton_api.parameters_of(self.jit.fn), {**problem.arguments, **own.values}
         options = {name: each for name, each in own.values.items() if name not in parameters or name in OPTIONS}
         args, options = {name: named[name] for name in parameters}, triton_api.own_options(self.jit) | options
@@ -189,29 +201,46 @@ class KernelTarget(Target):
     # What the pipeline asks
 
     def key_fields(self, problem: Any) -> dict[str, Any]:
-        return {"tensors": problem.tensor_kinds, **{f"key_{name}": value for name, value in problem.key.items()}}
+        return {"tensors": problem.tensor_kinds, **{PREFIX + name: value for name, value in problem.key.items()}}
+
+    def split_key(self, key: str) -> tuple[Any, list[int]]:
+        fields, constants, lengths = json.loads(key), triton_api.constant_names(self.jit.fn), []
+        for name, value in fields.items():
+            if name.removeprefix(PREFIX) not in constants and (own := stored_lengths(value)):
+                fields[name] = [None] * len(own)
+                lengths += own
+        return fields, lengths
+
+    def saved_case(self, call: str, values: Path | None) -> Case:
+        return self.restorer.case(call, values)
+
+    @cached_property
+    def restorer(self) -> Restorer:
+        return Restorer(self)
 
     def listed(self, problem: Any) -> Collection[str]:
         return problem.candidates
 
     def existing(self, name: str) -> Instance | None:
+        if FAMILY not in self.families:
+            self.candidates(self.autotuner.configs)
         found = super().existing(name)
         return found if found or name not in self._released else super().existing(self._released[name])
 
     @property
     def definition(self) -> Hashable:
-        return self._digests
+        return self.version
 
     def fingerprint(self, problem: Any, instance: Instance, device: Device) -> Fingerprint:
         """Calls with one key differ in their grids and arguments, so the config and the heuristics stand for those.
 
         A config's name holds the digests of its hook, of the functions among its values and of the files that it names.
         """
-        code, checks = self._digests
+        code, checks = self.version
         return Fingerprint(code=code, checks=checks, launches=digest(instance.name), device=device)
 
     @cached_property
-    def _digests(self) -> tuple[str, str]:
+    def version(self) -> tuple[str, str]:
         own = self.checks
         clock = _CLOCK, own.do_bench, triton_api.benchmark_options(self.autotuner)
         checks = own.reference, own.tolerance, own.verify, own.pre_hook, own.post_hook, own.reset_to_zero
@@ -224,7 +253,7 @@ class KernelTarget(Target):
     def released_key(self, problem: Any) -> str:
         values = {name: self._key_values[each] for name, each in problem.key.items() if each in self._key_values}
         return key_text(
-            self.key_fields(problem) | {f"key_{n}": self._released_namer.plain(v) for n, v in values.items()}
+            self.key_fields(problem) | {PREFIX + n: self._released_namer.plain(v) for n, v in values.items()}
         )
 
     def released_name(self, name: str) -> str:

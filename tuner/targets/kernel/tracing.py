@@ -3,7 +3,6 @@
 import functools
 import json
 import operator
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 import triton
 
+from tuner import settings
 from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import map_leaves
@@ -19,6 +19,7 @@ from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api import is_interpreted, triton_autotune
 from tuner.targets.kernel.arguments import Arguments
 from tuner.targets.kernel.choosing import ConfigChooser, config_of
+from tuner.targets.kernel.keys import PREFIX, key_values, stored_lengths
 from tuner.targets.kernel.target import KernelTarget
 
 _UNKNOWN_LENGTH = 4096  # stands for one that depends on data
@@ -37,6 +38,8 @@ class TracedConfigs:
         target = self.target
         if is_interpreted(target.jit) or any(config.pre_hook for config in target.autotuner.configs):
             return None
+        if settings.record():
+            target.warn("its launches under torch.compile are not recorded, so record a run without it")
         traced = target.arguments(None, args, kwargs)
         with outside_modes():
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
@@ -123,34 +126,25 @@ def _guard(target: KernelTarget, traced: Arguments, example: Arguments, config: 
     """Lengths stay dynamic, but the graph is traced again for a key that has another winner or is pruned otherwise."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    values = {f"key_{name}": traced.arguments.get(name) for name in target.autotuner.keys}
-    lengths = {name: _lengths(value) for name, value in values.items()}
+    values = key_values(target.keyed_by, traced.arguments)
+    lengths = {PREFIX + name: value if isinstance(value, tuple) else [value] for name, value in values.items()}
     symbols = {name: own for name, own in lengths.items() if any(isinstance(each, torch.SymInt) for each in own)}
     if not symbols:
         return
     if prune := target.autotuner.early_config_prune:
         positional = dict(zip(target.autotuner.arg_names, traced.args, strict=False))
         prune(target.autotuner.configs, positional, **traced.kwargs)
-    problem, device = target.problem(example, [config]), target.place()[0]
+    problem, device = target.problem(example, target.candidates([config])), target.place()[0]
     keys = [json.loads(text) for text in (target.key(problem), target.released_key(problem))]
     chosen = target.default(problem, device)
-    for key, winner in configured_database().winners():
-        if (key.operation, key.device) == (target.name, device.name) and target.existing(winner.instance) != chosen:
+    for key, winner in configured_database().winners_of(target.name):
+        if key.device == device.name and target.existing(winner.instance) != chosen:
             other = json.loads(key.problem)
             alike = any(
                 other | {name: own[name] for name in symbols} == own and other.keys() == own.keys() for own in keys
             )
             if alike and target.change(winner.fingerprint, problem, chosen, device.name, any_launches=True) != "source":
-                pairs = [(own, _stored_lengths(other[name])) for name, own in symbols.items()]
+                pairs = [(own, stored_lengths(other[name]) or [other[name]]) for name, own in symbols.items()]
                 if all(len(own) == len(stored) for own, stored in pairs):
                     equal = [a == b for own, stored in pairs for a, b in zip(own, stored, strict=True)]
                     guard_or_false(functools.reduce(operator.and_, equal))
-
-
-def _lengths(value: Any) -> Sequence[Any]:
-    return value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, tuple) else [value]
-
-
-def _stored_lengths(value: Any) -> list[Any]:
-    """A shape is stored as its lengths, joined by underscores, before a digest."""
-    return list(map(int, re.findall(r"-?\d+", value.partition("@")[0]))) if isinstance(value, str) else [value]

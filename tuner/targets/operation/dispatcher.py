@@ -18,8 +18,9 @@ from tuner.core.target import TORCH
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.dispatch.policy import Choice, choose, tune
 from tuner.dispatch.recording import recorder
+from tuner.dispatch.records import Record
 from tuner.dispatch.selection import Selection, configured_database, select
-from tuner.errors import ArgumentError
+from tuner.errors import ArgumentError, NotTunedError
 from tuner.runtime.executable import Run, Tensors, bind
 from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage
 from tuner.targets.operation.call import OperationCall, parse_call
@@ -137,8 +138,14 @@ class Dispatcher:
 
     def _miss(self, key: Hashable, call: OperationCall, forced: Instance | str | None) -> Run:
         target, problem, device, choice = self._target, call.problem, call.device, None
+        count = (path := settings.record()) and recorder.counter(path, Record(target.name, target.key(problem)))
         if forced is None:
-            choice = self._choice(call)
+            try:
+                choice = self._choice(call)
+            except NotTunedError:
+                if count:
+                    count()
+                raise
             instance = choice.selection.instance
         elif refusal := target.refusal(problem, instance := target.resolve(forced), device):
             raise ArgumentError(refusal)
@@ -149,8 +156,8 @@ class Dispatcher:
             run = guard_destinations(run, problem, call.given)
         if call.order != tuple(range(len(call.order))):
             run = _reordered(run, call.order)
-        if path := settings.record():
-            run = recorder.counted(run, path, target.name, target.key(problem))
+        if count:
+            run = _counted(run, count)
         self._cache.keep(key, run, choice)
         return run
 
@@ -172,6 +179,14 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, tensors: 
 
 def _reordered(run: Run, order: tuple[int, ...]) -> Run:
     return lambda tensors: run([tensors[at] for at in order])
+
+
+def _counted(run: Run, count: Callable[[], None]) -> Run:
+    def counting(tensors: Tensors) -> Tensors:
+        count()
+        return run(tensors)
+
+    return counting
 
 
 def _refuse_tangents(name: str, *values: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tuner.core.problem import Problem, key_text, problem_from_key
+from tuner.core.problem import Problem, key_text, problem_from_key, type_hints
 from tuner.core.tensors import TensorSpec
 from tuner.errors import ArgumentError
 from tuner.targets.operation.functions import function_of
@@ -48,7 +48,7 @@ def _check_value(name: str, hint: Any, value: Any) -> None:
     if not _fits(hint, value):
         raise ArgumentError(f"{name}: expected {getattr(hint, '__name__', hint)}, got {value!r:.60}")
     if is_dataclass(value):
-        hints = typing.get_type_hints(type(value))
+        hints = type_hints(type(value))
         for field in fields(value):
             _check_value(field.name, hints[field.name], getattr(value, field.name))
     if isinstance(value, TensorSpec):

@@ -1,5 +1,6 @@
 """An operation as a target: its families and torch's, with drawn inputs and a reference."""
 
+import json
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,7 @@ from tuner.core.operation import Operation, as_tuple
 from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem
 from tuner.core.target import TORCH, Target
+from tuner.core.tensors import layout
 from tuner.forks import cached_property
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.executable import nonempty_launches, plan_specs
@@ -47,6 +49,19 @@ class OperationTarget(Target):
             if key == self.key(problem) or key == self.released_key(problem):
                 return problem
         return None
+
+    def split_key(self, key: str) -> tuple[Any, list[int]]:
+        """The lengths are those of its tensors."""
+        lengths: list[int] = []
+
+        def without_lengths(fields: dict[str, Any]) -> dict[str, Any]:
+            if not fields.keys() >= {"shape", "strides", "dtype"}:
+                return fields
+            lengths.extend(fields["shape"])
+            strides = fields["strides"]
+            return fields | {"shape": list(map(bool, strides)), "strides": layout(strides)}
+
+        return json.loads(key, object_hook=without_lengths), lengths
 
     def rules(self, family: str) -> tuple[Rule, ...]:
         own = self.families[family].rules

@@ -1,0 +1,166 @@
+"""The commands on what is stored under a name: `tuner show`, `tuner forget`, and `tuner explain` of a kernel."""
+
+import math
+import re
+import statistics
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from tuner import registry
+from tuner.cli.shared import database_of, print_json, say, without_collection
+from tuner.core.fingerprint import version_of
+from tuner.errors import ArgumentError
+from tuner.history.inspection import Inspector
+from tuner.storage.database import Database, StoredCase
+from tuner.storage.schema import Trial
+from tuner.tuning.display import INTERPRETER_NOTE, console, optional, print_winners
+from tuner.tuning.result import summarise
+from tuner.workers.executor import default_executor
+
+_MOST_LISTED = 50  # winners that `show` prints one by one with no name
+_STALE = {
+    "source": "its kernel has changed since, so a call has a miss",
+    "checks": "its reference, tolerance or clock has changed since, so it is stale",
+    "toolchain": "this process has another toolchain, so it is stale",
+}
+
+
+def stored_name(database: Database, name: str) -> str:
+    """A kernel's may leave out its module, as long as one kernel is meant."""
+    if database.keys_of(name):
+        return name
+    names = database.operations()
+    same = [each for each in names if registry.folded(each) == registry.folded(name)]
+    found = same or [each for each in names if registry.folded(each).endswith(f".{registry.folded(name)}")]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ArgumentError(f"{name!r} may be {' or '.join(found[:5])}, so give the whole name")
+    operations = ", ".join(registry.dispatchers())
+    raise ArgumentError(
+        f"{database.name} has nothing under {name!r}: expected a name from `tuner show`, or one of {operations}"
+    )
+
+
+@without_collection()
+def run_show(arguments: Namespace) -> None:
+    database, inspector = database_of(arguments), registry.inspector(default_executor())
+    rows = database.winners_of(stored_name(database, arguments.name)) if arguments.name else database.winners()
+    rows.sort(key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
+    summaries = [summarise(*row) | {"stale": inspector.staleness(*row)} for row in rows]
+    if database.read_only:  # a table has not been through an import
+        summaries = [each | {"invalid": inspector.invalidity(*row)} for each, row in zip(summaries, rows, strict=True)]
+    if arguments.json:
+        print_json(summaries)
+    elif not summaries:
+        say(f"{database.name} has no winners yet; `tuner tune` stores them.")
+    elif arguments.name or len(summaries) <= _MOST_LISTED:
+        print_winners(console(), summaries)
+    else:
+        _print_totals(summaries)
+
+
+def _print_totals(summaries: Sequence[Mapping[str, Any]]) -> None:
+    groups = defaultdict(list)
+    for each in summaries:
+        groups[each["operation"], each["device"]].append(each)
+    table = _table(["name", "device"], ["winners", "stale", "invalid", "vs default"])
+    for names, own in groups.items():
+        gains = [each["speedup_over_default"] for each in own if each["speedup_over_default"]]
+        counts = len(own), *(sum(bool(each.get(what)) for each in own) for what in ("stale", "invalid"))
+        mean = statistics.geometric_mean(gains) if gains else None
+        table.add_row(*names, *(f"{each:,}" for each in counts), optional("{:.2f}x", mean))
+    console().print(table, soft_wrap=False)
+    say(f"{len(summaries):,} winners in all. `tuner show NAME` lists those of one name.")
+    if any(each["interpreted"] for each in summaries):
+        say(INTERPRETER_NOTE)
+
+
+def run_forget(arguments: Namespace) -> None:
+    if not arguments.name:
+        raise ArgumentError("forget takes the name of an operation or a decorated kernel")
+    database = database_of(arguments)
+    keys = database.keys_of(name := stored_name(database, arguments.name))
+    if arguments.key is not None:
+        words = re.compile(rf"(?<![\w.]){re.escape(arguments.key.strip())}(?![\w.])")
+        example, keys = keys[0].label, [each for each in keys if arguments.key.strip() and words.search(each.label)]
+        if not keys:
+            raise ArgumentError(
+                f"--key: no key of {name} has {arguments.key!r} in its label, which reads like {example!r}"
+            )
+    database.forget(keys)
+    if arguments.json:
+        return print_json({"operation": name, "forgotten": [each.label for each in keys]})
+    say(f"deleted the results of {len(keys):,} key{'s' * (len(keys) > 1)} of {name} from {database.name}")
+
+
+def explain_stored(arguments: Namespace) -> None:
+    database, inspector = database_of(arguments), registry.inspector(default_executor())
+    name = stored_name(database, arguments.operation)
+    keys = sorted(database.keys_of(name), key=lambda each: (each.device, each.min_bytes))
+    explained = [_explained(each, inspector) for key in keys for each in database.find(key) if each.key == key]
+    if arguments.json:
+        return print_json({"operation": name, "keys": explained})
+    out = console()
+    for each in explained:
+        out.print("{name} for {problem} on {device} ({toolchain})".format(name=name, **each))
+        out.print(f"picks {each['instance']}, because {each['reason']}" if each["instance"] else each["reason"])
+        table = _table(["config"], ["search us", "final us", "registers", "spills", "shared bytes"])
+        table.add_column("refusal", overflow="fold")
+        for trial in each["trials"]:
+            times = (optional("{:,.1f}", trial[stage]) for stage in ("search_us", "final_us"))
+            used = (optional("{:,}", trial[what]) for what in ("registers", "spills", "shared_bytes"))
+            refusal = f"{trial['status']}: {trial['reason']}" if trial["reason"] else ""
+            table.add_row(trial["instance"].removeprefix("config:"), *times, *used, refusal)
+        out.print(table, soft_wrap=False)
+    if name not in inspector.targets:
+        out.print("With --import of its module, this also says whether the kernel has changed since.")
+
+
+def _explained(case: StoredCase, inspector: Inspector) -> dict[str, Any]:
+    key = case.key
+    about = {"problem": key.label, "device": key.device, "toolchain": key.toolchain}
+    # Of the present code if that is known, and else of the newest; and of those the fastest.
+    winners = sorted(case.winners, key=lambda each: bool(inspector.code_change(key, each)))
+    tried = [each for each in case.trials if each.stage in ("search", "final")]
+    if not winners:
+        reason = "it has no winner, since " + (
+            "every config has failed" if case.settled else "its tuning has not ended"
+        )
+        return about | {"instance": None, "stale": None, "reason": reason, "trials": _by_config(tried)}
+    version = version_of(winners[0].fingerprint)
+    winner = min((each for each in winners if version_of(each.fingerprint) == version), key=lambda each: each.time_us)
+    trials = _by_config([each for each in tried if version_of(each.fingerprint) == version])
+    reason = f"it won the final with {winner.time_us:,.1f} us"
+    if others := [each["final_us"] for each in trials if each["final_us"] and each["instance"] != winner.instance]:
+        reason += f", against {min(others):,.1f} for the next" + " (within the noise)" * (min(others) < winner.time_us)
+    if winner.default_us:
+        reason += f", and is {winner.default_us / winner.time_us:.2f}x as fast as the first config"
+    if stale := inspector.staleness(key, winner):
+        reason += f"; but {_STALE[stale]}"
+    return about | {"instance": winner.instance, "stale": stale, "reason": reason, "trials": trials}
+
+
+def _by_config(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """The finalists, then the others by their times, then those that were refused."""
+    rows: dict[str, dict[str, Any]] = {}
+    for each in trials:
+        used = {name: getattr(each, name) for name in ("registers", "spills", "shared_bytes")}
+        row = rows.setdefault(each.instance, {"instance": each.instance, "search_us": None, "final_us": None} | used)
+        row |= {f"{each.stage}_us": each.time_us, "status": each.status, "reason": each.reason}
+        row |= {name: value for name, value in used.items() if value is not None}
+    return sorted(rows.values(), key=lambda row: (row["final_us"] or math.inf, row["search_us"] or math.inf))
+
+
+def _table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in texts:
+        table.add_column(heading, overflow="fold")
+    for heading in numbers:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table

@@ -1,0 +1,89 @@
+"""Giving the ranks of one `torch.distributed` job the same choice, on whatever hosts and databases they are.
+
+The first rank to meet a key chooses, and the others read its answer from the job's store. No collective is called, so a
+rank that never meets the key holds nobody up.
+"""
+
+import json
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tuner.core.code import digest
+from tuner.dispatch.selection import Selection
+from tuner.errors import DatabaseError
+from tuner.history.history import History
+from tuner.runtime.torch_api import job_store
+from tuner.storage.table_entry import entry_text, parse_entry
+
+_BEAT_SECONDS = 1.0
+_SILENCE_SECONDS = 60.0  # then the first rank is taken for dead
+_POLL_SECONDS = 0.02
+
+_turns: Counter[str] = Counter()  # a key is chosen for again after `configure` or `tune`
+
+
+def shared_choice(history: History, choose: Callable[[], Selection], can_run: Callable[[Selection], bool]) -> Selection:
+    """A rank chooses for itself if the store cannot be reached, or the answer does not come or is of no use here."""
+    if (store := job_store()) is None:
+        return choose()
+    target, key = history.target, history.key
+    name = digest(
+        repr((key.operation, key.problem, key.device, target.version, *(target.listed(history.problem) or ())))
+    )
+    _turns[name] += 1
+    name = f"instance-tuner/{name}/{_turns[name]}"
+    try:
+        is_first = store.add(f"{name}/ranks", 1) == 1
+        answer = None if is_first else _wait(store, name)
+    except RuntimeError:
+        return choose()
+    if is_first:
+        return _answer(store, name, history, choose)
+    selection = _taken(json.loads(answer), history) if answer else None
+    return selection if selection and can_run(selection) else choose()
+
+
+def _answer(store: Any, name: str, history: History, choose: Callable[[], Selection]) -> Selection:
+    answer, done = "", threading.Event()
+
+    def beat() -> None:
+        with suppress(RuntimeError):
+            while not done.wait(_BEAT_SECONDS):
+                store.add(f"{name}/beats", 1)
+
+    threading.Thread(target=beat, name="tuner-beat", daemon=True).start()
+    try:
+        selection = choose()
+        entries = list(map(entry_text, history.database.entries(history.key)))
+        answer = json.dumps(vars(selection) | {"instance": selection.instance.name, "entries": entries})
+        return selection
+    finally:
+        done.set()
+        with suppress(RuntimeError):
+            store.set(name, answer)
+
+
+def _wait(store: Any, name: str) -> bytes | None:
+    """By polling, since a blocking wait would keep the process's other threads from the store."""
+    beats, heard = 0, time.monotonic()
+    while not store.check([name]):
+        if beats != (beats := store.add(f"{name}/beats", 0)):
+            heard = time.monotonic()
+        if time.monotonic() > heard + _SILENCE_SECONDS:
+            return None
+        time.sleep(_POLL_SECONDS)
+    return store.get(name)
+
+
+def _taken(answer: dict[str, Any], history: History) -> Selection | None:
+    """A database that lacks the winner gets it, so that the next job has a hit whichever rank is first."""
+    entries = [parse_entry(json.loads(each), 1) for each in answer.pop("entries")]
+    if entries and not history.best and not history.database.read_only:
+        with suppress(DatabaseError):
+            history.database.merge(entries)
+    instance = history.usable(answer.pop("instance"))
+    return Selection(**answer, instance=instance) if instance and instance.name not in history.faulty else None

@@ -1,0 +1,143 @@
+"""A region that is too large to be copied for each comparison, such as a KV cache.
+
+Configs that only read it run on the original. For those that write it there is one copy, and only the pages that they
+change are compared and restored.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tuner.measure.guarded import GUARD_BYTES
+from tuner.measure.inputs import Mismatch
+from tuner.measure.regions import GUARD
+from tuner.measure.snapshot import checksum
+
+COMPARED_SHARE = 4  # at most `large_bytes` over this is compared
+_PAGE = 4096
+_CHUNK = 2**16  # pages that are scanned at a time
+
+
+class NoMemoryForCopy(Exception):
+    """It is the failure of one config, since another may only read the tensor."""
+
+
+class LargeRegion:
+    """`original` holds its bytes as the call found them. `memory` is what a launch gets."""
+
+    def __init__(self, original: torch.Tensor, most_compared: int) -> None:
+        self.original = self.memory = original
+        self._checksum, self._most = checksum(original), most_compared // _PAGE
+        self.is_copied = False
+        self.compared = torch.empty(0, dtype=torch.int64, device=original.device)  # the numbers of those pages
+
+    def is_intact(self) -> bool:
+        return bool(checksum(self.original) == self._checksum)
+
+    def copy(self, name: str) -> None:
+        original, start = self.original, GUARD_BYTES + int(self.original.storage_offset())
+        end = start + len(original)
+        try:
+            work = torch.empty((end + GUARD_BYTES) // _PAGE + 1, _PAGE, dtype=torch.uint8, device=original.device)
+        except torch.OutOfMemoryError:
+            raise NoMemoryForCopy(
+                f"it writes {name}, and a copy of its {len(original) >> 20:,} MiB does not fit"
+            ) from None
+        flat, self._pages = work.view(-1), work.view(torch.int64)
+        self.memory, self._guards, self.is_copied = flat[start:end], (flat[:start], flat[end:]), True
+        self._whole = slice(-(-start // _PAGE), end // _PAGE)  # the pages that have no guard in them
+        inside = original[self._whole.start * _PAGE - start : self._whole.stop * _PAGE - start]
+        self._original_pages = inside.view(torch.int64).view(-1, _PAGE // 8)
+        self._written = torch.zeros(len(work), dtype=torch.bool, device=work.device)  # by any run
+        self.expected = self._written.clone()  # by the sample
+        self.forget_writes()
+        self.reset()
+        self._ends = [self._whole.start - 1, self._whole.stop]
+        self._original_ends = self._pages[self._ends]
+
+    def forget_writes(self) -> None:
+        """Any page may have changed."""
+        self._to_restore: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._are_few = int(self._written.sum()) <= self._most
+
+    def reset(self) -> None:
+        if self._to_restore:
+            self._pages.index_copy_(0, *self._to_restore)
+            return
+        self.memory.copy_(self.original)
+        self._restore_guards()
+        if self._are_few:
+            numbers = self._written.nonzero()[:, 0]
+            self._to_restore = numbers, self._pages[numbers]
+
+    def changed_pages(self) -> torch.Tensor:
+        """A mask of those that differ from the original."""
+        if any((each != GUARD).any() for each in self._guards):
+            self.forget_writes()
+            raise Mismatch("it writes outside the storage of its tensors")
+        changed = self._differing(self._original_pages)
+        changed[self._ends] = (self._pages[self._ends] != self._original_ends).any(1)
+        if (changed & ~self._written).any():
+            self._written |= changed
+            self.forget_writes()
+        return changed
+
+    def mark(self, dtype: torch.dtype, value: float) -> None:
+        """Fill all of it, so that a write shows even if it stores what the original holds."""
+        self._pages.view(dtype).fill_(value)
+        self._mark = self._pages[0].clone()
+        self.forget_writes()
+
+    def unmarked_pages(self) -> torch.Tensor:
+        return self._differing(self._mark.expand_as(self._original_pages))
+
+    def choose_compared(self) -> None:
+        """The expected pages. Of too many, those at both ends and a random choice of the rest."""
+        self._written |= self.expected
+        self.forget_writes()
+        self.reset()
+        self.compared = numbers = self.expected.nonzero()[:, 0]
+        if len(numbers) > self._most:
+            order, end = torch.rand(len(numbers), generator=torch.Generator().manual_seed(0)), self._most // 8
+            order[:end] = order[-end:] = -1
+            self.compared = numbers[order.argsort()[: self._most].sort().values.to(numbers.device)]
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        """A copy of the compared pages, a row for each."""
+        return self._pages[self.compared].view(dtype)
+
+    def fill(self, dtype: torch.dtype, value: float) -> None:
+        """The compared pages."""
+        page = torch.full((_PAGE // dtype.itemsize,), value, dtype=dtype, device=self._pages.device)
+        self._pages[self.compared] = page.view(torch.int64)
+        self._restore_guards()
+
+    def _differing(self, others: torch.Tensor) -> torch.Tensor:
+        mask = torch.zeros_like(self._written)
+        parts = (each.split(_CHUNK) for each in (self._pages[self._whole], others, mask[self._whole]))
+        for own, other, found in zip(*parts, strict=True):
+            torch.any(own != other, 1, out=found)
+        return mask
+
+    def _restore_guards(self) -> None:
+        for each in self._guards:
+            each.fill_(GUARD)
+
+
+class ReadOnly(TorchDispatchMode):
+    """Stops a hook or a reference before torch changes a tensor that is the caller's own."""
+
+    def __init__(self, regions: Collection[LargeRegion]) -> None:
+        super().__init__()
+        self._storages = {each.original.untyped_storage().data_ptr() for each in regions}
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        parameters = function._schema.arguments
+        named = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
+        for each in (named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write):
+            for tensor in each if isinstance(each, list | tuple) else [each]:
+                if tensor is not None and tensor.untyped_storage().data_ptr() in self._storages:
+                    raise ValueError("a hook or the reference changes a large tensor that the kernel only reads")
+        return function(*args, **kwargs or {})

@@ -1,0 +1,68 @@
+"""Making a snapshot's regions in a worker: from the caller's bytes, or from drawn floats and saved integers."""
+
+import zlib
+
+import torch
+
+from tuner.core.case import FilePart, GpuMemory, Snapshot, View
+from tuner.core.tensors import stored_shape
+from tuner.measure.guarded import INTEGERS
+from tuner.runtime.ipc import open_shared
+
+GUARD = 0xFF  # of the bytes around a region: a NaN in nearly every floating-point format
+_CHUNK = 2**26  # elements that are drawn at a time
+_DEVIATIONS = 7  # between the least and the most of some thousand normal values
+
+
+def tensor_in(memory: torch.Tensor, view: View, *, stored: bool = False, as_bits: bool = False) -> torch.Tensor:
+    """A view of a region's bytes. With `stored`, each broadcast dim counts once."""
+    spec, size = view.spec, view.spec.dtype.itemsize
+    typed = memory[view.offset : view.offset + spec.span * size].view(INTEGERS[size] if as_bits else spec.dtype)
+    return typed.as_strided(stored_shape(spec) if stored else spec.shape, view.strides)
+
+
+def large_original(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
+    size, misalignment, source = snapshot.regions[at]
+    if isinstance(source, GpuMemory):
+        return open_shared(source, size)
+    memory = torch.empty(misalignment + size, dtype=torch.uint8, device=location)[misalignment:]
+    fill_region(memory, snapshot, at, is_large=True)
+    return memory
+
+
+def fill_region(memory: torch.Tensor, snapshot: Snapshot, at: int, *, is_large: bool = False) -> None:
+    """Every worker gets the same values."""
+    if isinstance(source := snapshot.regions[at].source, FilePart):
+        file = torch.from_file(source.path, True, source.offset + len(memory), dtype=torch.uint8, device="cpu")
+        memory.copy_(file[source.offset :])
+        return
+    views = {name: view for name, view in snapshot.views.items() if view.region == at}
+    floats = [name for name, view in views.items() if view.spec.dtype.is_floating_point]
+    memory.zero_()
+    for name in floats[: 1 if is_large else None]:
+        bounds = snapshot.ranges.get(name)
+        if is_large and bounds and bounds[0] == bounds[1]:  # a small one that is constant is also verified on others
+            bounds = None
+        random, dtype = torch.Generator(memory.device).manual_seed(zlib.crc32(name.encode())), views[name].spec.dtype
+        if name == floats[0]:  # the storage around the tensors too
+            lead = views[name].offset % dtype.itemsize
+            parts = memory[lead : len(memory) - (len(memory) - lead) % dtype.itemsize].view(dtype).split(_CHUNK)
+        else:
+            parts = (tensor_in(memory, views[name], stored=True),)
+        for part in parts:
+            part.copy_(_drawn(part, bounds, random))
+    if others := [name for name in views if name not in floats]:
+        from safetensors.torch import load_file
+
+        values = load_file(snapshot.values or "")
+        for name in others:
+            tensor_in(memory, views[name], stored=True, as_bits=True).copy_(values[name])
+
+
+def _drawn(like: torch.Tensor, bounds: tuple[float, float] | None, random: torch.Generator) -> torch.Tensor:
+    dtype = torch.promote_types(like.dtype, torch.float32) if like.itemsize > 1 else torch.float32
+    values = torch.randn(like.shape, dtype=dtype, device=like.device, generator=random)
+    if bounds is None:
+        return values
+    least, most = bounds
+    return values.mul_(most / _DEVIATIONS - least / _DEVIATIONS).add_(least / 2 + most / 2).clamp_(least, most)

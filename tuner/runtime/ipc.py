@@ -1,0 +1,70 @@
+"""Giving another process a view of this one's GPU memory, through the CUDA driver.
+
+torch's own sharing counts references, and would keep the caller's memory for ever after a worker has crashed.
+"""
+
+import ctypes
+import functools
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tuner.core.case import ALIGNMENT, GpuMemory
+
+_LAZY_PEER_ACCESS = 1
+
+
+class CannotShare(Exception):
+    pass
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+def share(memory: torch.Tensor) -> GpuMemory:
+    """It has no handle on AMD, or if it is virtual memory, as under `expandable_segments`."""
+    address, base, handle = memory.data_ptr(), ctypes.c_uint64(), _Handle()
+    with suppress(CannotShare, OSError), torch.cuda.device(memory.device):
+        torch.cuda.current_stream().query()  # this gives the thread its context
+        _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(address))
+        _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+        return GpuMemory(os.getpid(), address, bytes(handle), address - base.value)
+    return GpuMemory(os.getpid(), address, None, 0)
+
+
+def open_shared(source: GpuMemory, size: int) -> torch.Tensor:
+    """Its bytes, in a storage that starts at an aligned address. It stays open while a view of it is alive."""
+    array, address = _Array(), source.address
+    if source.owner != os.getpid():
+        if source.handle is None:
+            raise CannotShare("a large tensor's memory has no CUDA IPC handle, as under expandable_segments")
+        base, handle = ctypes.c_uint64(), _Handle.from_buffer_copy(source.handle)
+        _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _LAZY_PEER_ACCESS)
+        weakref.finalize(array, _driver().cuIpcCloseMemHandle, base)
+        address = base.value + source.offset
+    lead = address % ALIGNMENT
+    array.__cuda_array_interface__ = {
+        "shape": (lead + size,),
+        "typestr": "|u1",
+        "data": (address - lead, False),
+        "version": 2,
+    }
+    return torch.as_tensor(array)[lead:]
+
+
+class _Array:
+    __cuda_array_interface__: dict[str, Any]
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := _driver()[name](*arguments):
+        raise CannotShare(f"a large tensor cannot be shared: {name} failed with CUDA error {status}")

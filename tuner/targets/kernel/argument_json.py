@@ -1,0 +1,111 @@
+"""A kernel's arguments as JSON, and back. Reading imports and calls nothing that the data names."""
+
+import enum
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tuner.core.plan import Buffer
+from tuner.core.tensors import dtype_name, dtype_named
+from tuner.runtime.arguments import is_tensor_wrapper
+from tuner.runtime.triton_api import decorator_of
+
+_TRITON_DTYPES = {str(each): each for each in vars(tl).values() if isinstance(each, tl.dtype)}
+
+
+class CannotSave(Exception):
+    pass
+
+
+def encode(value: Any) -> Any:
+    """Its tensors are `Buffer`s. What JSON lacks becomes an object with one field, which names its kind."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is float:
+        return {"float": str(value)}
+    if isinstance(value, np.generic):
+        return encode(value.item())
+    if kind is Buffer:
+        return {"tensor": value.name}
+    if kind is list:
+        return list(map(encode, value))
+    if kind in (tuple, torch.Size):
+        return {"tuple": list(map(encode, value))}
+    if kind is torch.dtype:
+        return {"torch_dtype": dtype_name(value)}
+    if kind is tl.dtype:
+        return {"dtype": str(value)}
+    if kind is tl.constexpr:
+        return {"constexpr": encode(value.value)}
+    if kind is TensorDescriptor:
+        return {"descriptor": {name: encode(each) for name, each in vars(value).items()}}
+    if is_tensor_wrapper(value) and kind.__name__ == "TensorWrapper":
+        return {"reinterpret": [encode(value.base), encode(value.dtype)]}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {"named_tuple": [_name_of(kind, kind), *map(encode, value)]}
+    if isinstance(value, enum.Enum):
+        return {"enum": [_name_of(kind, kind), value.name]}
+    if decorator_of(value):
+        return {"function": _name_of(value.fn, value)}
+    raise CannotSave(f"a {kind.__name__} cannot be saved")
+
+
+def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
+    """`main` is the module that stands for `__main__`. It may raise anything."""
+    if type(value) is list:
+        return [decode(each, tensors, main) for each in value]
+    if type(value) is not dict:
+        return value
+    [(kind, data)] = value.items()
+    match kind:
+        case "tensor":
+            return tensors[data]
+        case "float":
+            return float(data)
+        case "tuple":
+            return tuple(decode(data, tensors, main))
+        case "torch_dtype" if dtype := dtype_named(data):
+            return dtype
+        case "dtype":
+            return _TRITON_DTYPES[data]
+        case "constexpr":
+            return tl.constexpr(decode(data, tensors, main))
+        case "descriptor":
+            return TensorDescriptor(**{name: decode(each, tensors, main) for name, each in data.items()})
+        case "reinterpret":
+            return triton.reinterpret(*decode(data, tensors, main))
+        case "named_tuple" if issubclass(found := _named(data[0], main), tuple):
+            return tuple.__new__(found, decode(data[1:], tensors, main))
+        case "enum" if issubclass(found := _named(data[0], main), enum.Enum):
+            return found[data[1]]
+        case "function" if decorator_of(found := _named(data, main)):
+            return found
+    raise ValueError(f"{value!r:.80} is no argument")
+
+
+def _name_of(source: Any, value: Any) -> str:
+    name = f"{source.__module__}:{source.__qualname__}"
+    try:
+        if _named(name, "__main__") is value:
+            return name
+    except ValueError:
+        pass
+    raise CannotSave(f"{source.__qualname__} is not defined at the top level of a module")
+
+
+def _named(name: str, main: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(main if module == "__main__" else module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if found is None:
+        raise ValueError(f"{name} is not defined, so --import its module")
+    return found

@@ -1,0 +1,95 @@
+"""Tuned Triton configs, written by `tuner export`. This module needs only the standard library.
+
+    @triton.autotune(configs, key=["N"], prune_configs_by={"early_config_prune": prune("mylib.kernel")})
+
+Triton 3.6 still times the one config that is left. Give it `do_bench=lambda *args, **kwargs: [0.0] * 3` to skip that.
+"""
+
+import functools
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+
+
+def config(name: str, /, **key: Any) -> dict[str, Any]:
+    """The winner of this key, or of the nearest. A tensor or a dtype, under its argument's name, chooses by dtype."""
+    return dict(_nearest(name, key)[0][3])
+
+
+def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> Callable[..., list[Any]]:
+    """An `early_config_prune` that leaves the winner alone. Give `key` if the kernel was tuned with a key function.
+
+    It leaves all configs on a GPU model that has no winner, and if no winner is among them.
+    """
+    _rows(name)
+
+    def early_config_prune(configs: list[Any], named_args: Mapping[str, Any], **kwargs: Any) -> list[Any]:
+        arguments, gpu = {**named_args, **kwargs}, _gpu()
+        for device, _, _, winner in _nearest(name, arguments | key(arguments) if key else arguments):
+            for each in configs if gpu in (None, device) else ():
+                if _is_config(each, winner):
+                    return [each]
+        return configs
+
+    return early_config_prune
+
+
+@functools.cache
+def _rows(name: str) -> list[Any]:
+    """For each winner: its GPU model, its key, its tensors' dtypes and its config."""
+    if name not in _WINNERS:
+        raise KeyError(f"no kernel {name!r} was exported, only {', '.join(_WINNERS)}")
+    return list(map(json.loads, _WINNERS[name]))
+
+
+def _nearest(name: str, given: Mapping[str, Any]) -> list[Any]:
+    gpu = _gpu()
+
+    def distance(row: list[Any]) -> tuple[bool, int, float]:
+        device, key, dtypes, _ = row
+        gaps = [_gap(given[name], value) for name, value in key.items() if name in given]
+        named = ((given[name], own) for name, own in dtypes.items() if name in given)
+        gaps += [_gap(getattr(each, "dtype", each), own) for each, own in named if not isinstance(each, (tuple, list))]
+        return gpu not in (None, device), gaps.count(math.inf), sum(each for each in gaps if each < math.inf)
+
+    return sorted(_rows(name), key=distance)
+
+
+def _gap(value: Any, stored: Any) -> float:
+    """Infinite for values that differ and are no lengths."""
+    value = getattr(value, "shape", value)
+    if isinstance(stored, list) and isinstance(value, (tuple, list)) and len(value) == len(stored):
+        return sum(map(_gap, value, stored))
+    if type(value) is int and type(stored) is int and value > 0 and stored > 0:
+        return abs(math.log(value / stored))
+    return 0.0 if _is_value(value, stored) else math.inf
+
+
+def _is_config(candidate: Any, winner: Mapping[str, Any]) -> bool:
+    own = {"num_ctas": 1, **candidate.all_kwargs(), "pre_hook": candidate.pre_hook}
+    stored = {"num_ctas": 1, **winner}
+    return all(_is_value(own.get(name), stored.get(name)) for name in {*own, *stored})
+
+
+def _is_value(value: Any, stored: Any) -> bool:
+    """A value that is no number or plain word is stored as its name or its words, before an @ and a digest."""
+    if type(value).__name__ == "constexpr":
+        value = value.value
+    if not isinstance(stored, str):
+        return bool(value == stored)
+    text = getattr(value, "__name__", None) or str(value)
+    short = _DTYPES.get(text.removeprefix("torch."), text.removeprefix("torch."))
+    return stored.partition("@")[0] in (text, short, "_".join(re.findall(r"[A-Za-z0-9.-]+", text))[:40])
+
+
+def _gpu() -> "str | None":
+    torch = sys.modules.get("torch")
+    return torch.cuda.get_device_name() if torch and torch.cuda.is_available() else None
+
+
+_WINNERS: dict[str, list[str]] = {}

@@ -1,0 +1,123 @@
+"""Recording a kernel's launches: one saved call for each key and specialisation, and a count."""
+
+import json
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from tuner.core.code import digest
+from tuner.dispatch.cache import remember
+from tuner.dispatch.recording import recorder
+from tuner.dispatch.records import Record
+from tuner.runtime.devices import is_capturing
+from tuner.runtime.torch_api import outside_modes
+from tuner.runtime.triton_api import constant_names, parameters_of
+from tuner.targets.kernel.addresses import foreign_memory
+from tuner.targets.kernel.argument_json import CannotSave, encode
+from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.kernel.choosing import ConfigChooser
+from tuner.targets.kernel.grids import Watched
+from tuner.targets.kernel.launcher import Entry, argument_kind
+from tuner.targets.kernel.saving import add_ranges, integer_tensors, save_values, saved_call
+
+
+class LaunchRecorder:
+    """For the calls that share an entry of the launch cache, the first of which has `arguments`."""
+
+    def __init__(self, chooser: ConfigChooser, path: Path, arguments: Arguments) -> None:
+        self._chooser, self._target, self._path = chooser, chooser.target, path
+        self._counters: dict[Hashable, Callable[[], None]] = {}  # by the results of the heuristics
+        self._probes = self._distinct_to_heuristics(arguments) if self._target.heuristics else []
+
+    def recording(self, entry: Entry) -> Entry:
+        def record_and_launch(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *described: Any) -> Any:
+            self.count(grid, args, kwargs)
+            return entry(grid, args, kwargs, *described)
+
+        return record_and_launch
+
+    def count(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        results = self._heuristics(self._target.arguments(grid, args, kwargs)) if self._probes else ()
+        if count := self._counters.get(results) or self._save(self._target.arguments(grid, args, kwargs), results):
+            count()
+
+    def _distinct_to_heuristics(self, arguments: Arguments) -> list[triton.Config]:
+        """Heuristics may change the binary of a config that wins later, so they are followed for all configs."""
+        read: set[str] = set()
+        configs = []
+        for config in self._chooser.pruned(arguments):
+            try:
+                arguments.named(config, partial(Watched, read))
+            except Exception:
+                continue
+            configs.append(config)
+        names = sorted(read)
+        return list({repr([each.all_kwargs().get(name) for name in names]): each for each in configs}.values())
+
+    def _heuristics(self, arguments: Arguments) -> tuple[Any, ...]:
+        target = self._target
+        constants = constant_names(target.jit.fn)
+        return tuple(
+            target.plain(named[name] if name in constants else argument_kind(named[name]))
+            for named in map(arguments.named, self._probes)
+            for name, _ in target.heuristics
+        )
+
+    @outside_modes()
+    def _save(self, arguments: Arguments, results: tuple[Any, ...]) -> Callable[[], None] | None:
+        """A counter for the call. It is kept unless a later call may be a better example."""
+        target = self._target
+        problem, configs = self._chooser.problem(arguments)
+        try:
+            call = saved_call(target, arguments, configs)
+        except CannotSave as error:
+            target.warn(f"a call is not recorded, because of its argument {error}", "not recorded")
+            return remember(self._counters, results, lambda: None)
+        grids = [grid for _, grid in call["grid"]["rows"]] if callable(arguments.grid) else [call["grid"]]
+        if not any(map(math.prod, grids)):
+            return None
+        record = Record(target.name, target.key(problem), self._variant(arguments, call, results))
+        known, integers = recorder.known(self._path, record.identity), integer_tensors(arguments.tensors)
+        if known and (not integers or (known.values and (self._path.parent / known.values).exists())):
+            return remember(self._counters, results, recorder.counter(self._path, known))
+        values, capturing = None, is_capturing(target.place()[1])
+        try:
+            if not capturing:
+                if cause := foreign_memory(arguments.arguments):
+                    target.warn(f"a call is not recorded, because {cause}", "not recorded")
+                    return remember(self._counters, results, lambda: None)
+                add_ranges(call, arguments.tensors)
+                values = save_values(integers, self._path) if integers else None
+            elif integers:
+                raise CannotSave("they cannot be read while a CUDA graph is captured")
+        except CannotSave as error:
+            text = (
+                f"a call is recorded without the values of {', '.join(integers)}, so it can be warmed up but not tuned"
+            )
+            target.warn(f"{text}: {error}", "no values")
+        count = recorder.counter(self._path, record._replace(call=json.dumps(call), values=values))
+        return count if capturing and integers else remember(self._counters, results, count)
+
+    def _variant(self, arguments: Arguments, call: dict[str, Any], results: tuple[Any, ...]) -> str:
+        """A digest of what Triton specialises on beyond the key, and of the configs that the grid is known for."""
+        function = self._target.jit.fn
+        variables = parameters_of(function).keys() - constant_names(function)
+        given = {name: encode(each) for name, each in sorted(arguments.portable(arguments.given).items())}
+        kinds = {name: _specialised(each) if name in variables else each for name, each in given.items()}
+        rows = sorted(repr(values) for values, _ in call["grid"]["rows"]) if callable(arguments.grid) else []
+        return digest(json.dumps([kinds, results, rows]))
+
+
+def _specialised(value: Any) -> Any:
+    """Of an encoded run-time argument."""
+    if type(value) in (int, float, bool):
+        return repr(argument_kind(value))
+    if type(value) is dict:
+        return {
+            name: each if name in ("block_shape", "constexpr") else _specialised(each) for name, each in value.items()
+        }
+    return list(map(_specialised, value)) if type(value) is list else value

@@ -1,0 +1,64 @@
+"""Under `patch()`: running an `Autotuner` that a library has made itself, usually of a subclass, through our pipeline.
+
+Only `Autotuner.run` is replaced, so whatever a subclass does around it still happens.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tuner.errors import ArgumentError
+from tuner.forks import ProcessLock
+from tuner.runtime.triton_api import Autotuner, has_own_benchmark, tritons_key
+from tuner.targets.kernel.autotuned import Autotuned
+from tuner.targets.kernel.target import KernelTarget
+from tuner.tuning.options import Options
+
+_lock = ProcessLock()
+
+
+class _Adopted:
+    def __init__(self, autotuner: Autotuner) -> None:
+        if has_own_benchmark(autotuner):
+            raise ArgumentError(f"{type(autotuner).__name__} times its configs in a way of its own")
+        self.kernel = Autotuned(KernelTarget(autotuner, key=autotuner.keys), Options())
+        self.configs = autotuner.configs
+        self.cached: dict[Any, Any] = {}  # what we have put into its cache
+
+
+def adopt(autotuner: Autotuner) -> _Adopted | None:
+    """Once for each. None if it stays Triton's."""
+    with _lock:
+        if not hasattr(autotuner, "_tuner_adopted"):
+            try:
+                autotuner._tuner_adopted = _Adopted(autotuner)
+            except ArgumentError as error:
+                autotuner._tuner_adopted = None
+                warn_left(autotuner, str(error))
+    return autotuner._tuner_adopted
+
+
+def warn_left(autotuner: Autotuner, cause: str) -> None:
+    if not getattr(autotuner, "_tuner_warned", False):
+        autotuner._tuner_warned = True
+        warnings.warn(f"{autotuner.base_fn.__name__} is left to Triton's autotuner: {cause}", stacklevel=3)
+
+
+def run(autotuner: Autotuner, theirs: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A config that the subclass has put into the cache runs as it would, since Triton times nothing then."""
+    adopted = getattr(autotuner, "_tuner_adopted", None) or adopt(autotuner)
+    if adopted is None:
+        return theirs(autotuner, *args, **kwargs)
+    key, kernel = tritons_key(autotuner, args, kwargs), adopted.kernel
+    if (known := autotuner.cache.get(key)) is not None and known is not adopted.cached.get(key):
+        return theirs(autotuner, *args, **kwargs)
+    if autotuner.configs is not adopted.configs:
+        kernel.configs = adopted.configs = autotuner.configs
+    compiled = kernel.run(*args, **kwargs)
+    if not kwargs.get("warmup"):
+        autotuner.cache[key] = adopted.cached[key] = autotuner.best_config = kernel.best_config
+        if known is None:
+            with suppress(AttributeError):
+                autotuner.configs_timings = kernel.configs_timings
+    return compiled
