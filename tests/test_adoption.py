@@ -92,6 +92,8 @@ def test_patch_leaves_to_triton_what_it_cannot_tune(monkeypatch):
     from user_kernels import add_one
 
     monkeypatch.setattr(triton, "autotune", triton.autotune)
+    for name in ("__init__", "run", "_bench"):
+        monkeypatch.setattr(triton.runtime.Autotuner, name, getattr(triton.runtime.Autotuner, name))
     patching._replace_autotune(triton)
     inner = triton.autotune(configs=blocks(32), key=["n"])(add_one)
     assert repr(inner) == "<Autotuned user_kernels.add_one>"

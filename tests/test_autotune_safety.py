@@ -71,13 +71,13 @@ def test_the_copies_keep_strides_alignment_aliasing_and_values(db):
 
 def test_only_a_margin_of_a_large_storage_is_copied(monkeypatch):
     monkeypatch.setattr(snapshot, "MARGIN_BYTES", 1024)
-    storage = vector(2**20)
+    storage = vector(2**20).normal_()
     tensors = {"a": storage[5000:5010], "b": storage[5100:5110].view(torch.int32), "c": storage[-3:], "d": storage[:0]}
     with snapshot.CallTensors(tensors, {}).snapshot(large=()) as taken:
         copies = CallMemory(taken, Checks(reference=None, tolerance=None), DEVICE, LOCATION).tensors
     assert len(taken.regions) == 2 and sum(each.size for each in taken.regions) < 4096
     assert all(torch.equal(copies[name], each) for name, each in tensors.items())
-    assert copies["a"].as_strided((1,), (1,), copies["a"].storage_offset() - 1) == storage[4999]
+    assert torch.equal(copies["a"].as_strided((256,), (1,), copies["a"].storage_offset() - 256), storage[4744:5000])
 
 
 @pytest.mark.parametrize("reference", [None, plus_one])

@@ -53,7 +53,7 @@ def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, simulat
     alter(db, f"{UPGRADE}; {EDIT}")
     before = db.read_bytes()
     text = run("check").out
-    assert "tuned under triton 2.0, and this is triton 3" in text and "source of its family has changed" in text
+    assert "tuned under triton 2.0, and this is triton 3" in text and "source of its kernel has changed" in text
     run(f"export {tmp_path}/table.json")
     findings = run.json(f"check --db {tmp_path}/table.json")
     assert findings == run.json("check") and verdicts(findings) == [("ok", "source"), ("ok", "toolchain")]
@@ -125,5 +125,5 @@ def test_what_cannot_be_checked_here_is_reported_and_does_not_fail(run, simulato
     alter(db, "update problems set device = 'A100' where id = 1; update problems set operation = 'mine' where id = 2")
     text = run("check --update").out
     assert text.count("not checkable here") == 3 and not simulator.binaries
-    assert all(words in text for words in ("operation is not known", "GPU model is not here", "from its key"))
+    assert all(words in text for words in ("operation or kernel is not known", "GPU model is not here", "from its key"))
     assert "--max-slowdown" in run.refuses("check --max-slowdown nan")

@@ -102,7 +102,7 @@ def test_help_does_not_load_torch():
         ("import absent.json", "absent.json cannot be read: No such file"),
         ("check --timeout 0", "timeout:"),
         ("--db postgresql://me:secret@/db show", "postgresql://me:***@/db"),
-        ("show --database postgresql:///db?password=secret", "password=***"),
+        ("check --database postgresql:///db?password=secret", "password=***"),
     ],
 )
 def test_bad_usage_exits_2_with_one_line_and_stores_nothing(tuner, db, line, words):

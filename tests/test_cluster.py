@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from commanding import Terminal
+from support import output_of, python
 
 from tuner import ArgumentError, registry
 from tuner.cli.main import main
@@ -59,6 +60,29 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
         trials = database.find(key)[0].trials
         assert trials == [trial for each, trial in stored if each == key]
         assert len({trial.instance for trial in trials if trial.stage == "search"}) == 3
+
+
+KERNEL = """
+import torch, triton, triton.language as tl, tuner
+
+@tuner.autotune(tuner.configs(BLOCK=[16, 32]), ["n"], reference=lambda args: {"y": torch.arange(20) % 3})
+@triton.jit
+def remote_copy(index, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(index + at, at < n), at < n)
+
+if __name__ == "__main__":
+    remote_copy[lambda meta: (triton.cdiv(20, meta["BLOCK"]),)](torch.arange(20) % 3, torch.zeros(20), 20)
+"""
+
+
+@pytest.mark.skipif(not ADDRESS, reason="needs a Ray instance: see .ci/with-servers")
+def test_a_recorded_kernel_is_tuned_on_its_saved_integers(tmp_path, monkeypatch, capsys):
+    (script := tmp_path / "remote_kernels.py").write_text(KERNEL)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    output_of(python(script, TUNER_RECORD=f"{tmp_path}/calls.jsonl", TUNER_ON_MISS="default"))
+    [summary] = Terminal(capsys).json(f"tune --workload {tmp_path}/calls.jsonl --import {script} --ray {ADDRESS}")
+    assert (summary["operation"], summary["trials"], summary["failures"]) == ("__main__.remote_copy", 2, [])
 
 
 def test_an_address_that_is_malformed_or_closed_is_refused(workload, capsys, db):

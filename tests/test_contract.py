@@ -75,6 +75,16 @@ def test_the_other_policies_predict_only_near_a_tuned_key_and_write_nothing(targ
     assert db.read_bytes() == before
 
 
+def test_reuse_tunes_only_where_no_tuned_key_is_within_a_factor_of_two(target, simulator):
+    tuner.configure(on_miss="reuse")
+    own = target([32, 128])
+    for n, runs in ((100, 1), (200, 1), (50, 1), (201, 2), (400, 2), (49, 3)):
+        own.call(n)
+        assert simulator.runs == runs
+    assert [own.select(n) for n in (100, 150)] == [(128, "tuned", False), (128, "reused", False)]
+    assert target([32, 128], kernel=edited).select(150)[1] != "reused" and target([32, 64]).select(150)[1] != "reused"
+
+
 def test_threads_tune_once(target, simulator):
     targets, barrier = [target([32, 128]) for _ in range(2)], threading.Barrier(8)
     with ThreadPoolExecutor(8) as threads:

@@ -111,7 +111,7 @@ def test_an_entry_whose_source_changed_is_a_hint(simulator, db):
     winner = simulator.select(NORM, TUNED[4]).instance
     sqlite3.connect(db).executescript("update winners set fingerprint = 'old'; update trials set fingerprint = 'old'")
     selection = simulator.select(NORM, TUNED[4])
-    assert selection.source == "predicted" and "source of its family has changed" in selection.reason
+    assert selection.source == "predicted" and "source of its kernel has changed" in selection.reason
     assert time_of(TUNED[4], selection.instance) < 1.05 * time_of(TUNED[4], winner)
 
 
@@ -131,7 +131,8 @@ def test_what_has_failed_is_not_predicted(simulator):
     "damage",
     [
         "update evidence set format = 99",
-        "drop table predictors; drop table evidence; update tuner_schema set version = 1",
+        "drop table predictors; drop table evidence; drop table saved_calls; update tuner_schema set version = 1;"
+        + "".join(f"alter table trials drop column {name};" for name in ("registers", "spills", "shared_bytes")),
     ],
     ids=["another format", "schema 1"],
 )

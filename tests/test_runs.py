@@ -13,6 +13,7 @@ from simulated import GPU, OTHER_GPU
 from support import NORM, REDUCE, problem
 
 import tuner
+from tuner.errors import NotReached
 from tuner.history.plans import main_launch, run_time_parameters
 from tuner.tuning import budget, run, search, task, trials
 from tuner.tuning.budget import Budget, possible_saving
@@ -111,8 +112,25 @@ def test_seconds_go_where_calls_times_the_time_to_be_saved_is_largest(simulator,
     counts = Counter(problem for _, problem in simulator.timed)
     assert [each.new_trials for each in outcomes] == [counts[each] for each in problems]
     assert counts[called] > counts[less] > counts[rare] >= counts[at_ceiling] == 1
-    assert [problem for _, problem in simulator.timed[:5]] == [*problems, called]
+    assert [problem for _, problem in simulator.timed[:5]] == [at_ceiling, called, less, rare, called]
     assert 120 <= clock.now <= 120 + 4 * 6  # only finals run late
+
+
+def test_seconds_bound_a_long_workload_and_the_same_run_goes_on_with_the_rest(simulator, clock, db):
+    problems = sums(*(f"{64 * rows}x1024" for rows in range(1, 201)))
+
+    def a_second_each(problem, plan, device):
+        clock.now += 1
+        return simulated.cost(problem, plan)
+
+    simulator.time, reached = a_second_each, []
+    for _ in range(2):
+        start, outcomes = clock.now, simulator.tune(REDUCE, *problems, seconds=30)
+        reached.append([at for at, each in enumerate(outcomes) if not isinstance(each, NotReached)])
+        assert clock.now - start <= 30 + 1 + 6  # a trial and a final
+    assert 199 in reached[0] and 1 < len(reached[0]) < 20 and max(reached[1]) < min(reached[0])
+    assert sqlite3.connect(db).execute("select count(*) from problems").fetchone()[0] < 40
+    assert sum(not isinstance(each, NotReached) for each in simulator.tune(REDUCE, *problems, seconds=1e-3)) == 1
 
 
 def test_time_that_others_leave_comes_back_to_a_problem_that_was_cut_short(simulator, clock):

@@ -88,6 +88,20 @@ def test_a_process_follows_a_table_that_is_replaced_and_keeps_one_that_is_remove
         Database(str(table)).winners()
 
 
+def test_of_a_large_table_a_call_reads_only_the_entries_that_it_needs(table, run):
+    entries = read_table(table)
+    others = [replace(entries[0], key=replace(entries[0].key, operation=f"other {at}")) for at in range(400)]
+    write_table([*entries, *others], table)
+    good, answers = table.read_text(), [select(table, each) for each in (*TUNED, UNSEEN)]
+    assert len(good) > 2**20 and [each.source for each in answers] == ["tuned"] * 3 + ["predicted"]
+    table.write_text(good.replace('"spread_us": ', '"spread_us": nothing', 1), newline="\r\n")
+    assert [select(table, each) for each in (*TUNED, UNSEEN)] == answers
+    assert "entry 1 is not JSON" in run.refuses(f"show --db {table}")
+    table.write_text(good[:-3])
+    with pytest.raises(tuner.DatabaseError, match="it is not JSON"):
+        select(table, TUNED[0])
+
+
 def test_the_same_results_give_the_same_bytes_in_whatever_order_and_form_they_came(made, table, run, tmp_path, db):
     document = json.loads(table.read_text(), parse_float=lambda text: int(x) if (x := float(text)) % 1 == 0 else x)
     labels = [entry["label"] for entry in document["entries"]]

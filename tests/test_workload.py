@@ -8,7 +8,7 @@ from commanding import Terminal
 from support import NORM, ROOT, problem
 
 from tuner import ArgumentError
-from tuner.workloads.reading import MOST_BYTES, read_workload
+from tuner.workloads.reading import MOST_BYTES, MOST_LINES, read_workload
 
 OP = "norm_bwd_gamma_beta"
 CLEAN = f'operation,shape,dims,dtype,calls\n{OP},8x16,,bf16,3\n{OP},2x4x8,"0,2",fp16,\n'
@@ -89,7 +89,7 @@ def test_a_bad_last_row_stops_the_command_before_anything_is_tuned(tmp_path, db,
         ('{"a": ' * 100_000, "line 1: expected one JSON object"),
         ('# ours\n[\n{"operation": "reduce", "shape": 4},\n\n7]', "line 5: expected one JSON object"),
         (CLEAN.encode("utf-16"), "UTF-8"),
-        (CLEAN + "\n" * MOST_BYTES, "at most 4 MiB"),
+        (CLEAN + "\n" * MOST_LINES, "at most 500,000 lines"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -100,3 +100,10 @@ def test_a_bad_file_is_refused_with_its_line_and_field(tmp_path, content, words)
 
 def test_the_example_holds_eight_distinct_problems():
     assert len(read_workload(ROOT / "examples/models.csv")) == 8
+
+
+def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(MOST_BYTES + 1)
+    with pytest.raises(ArgumentError, match="at most 256 MiB"):
+        read_workload(tmp_path / "huge.csv")

@@ -45,13 +45,16 @@ def include(name: str) -> None:
         raise ArgumentError(f"--import: {name} does not exist")
     # The workers import it by name, from this process's path.
     sys.path.append(str(path.parent.absolute()) if is_file else os.getcwd())
+    before = set(kernels())
     try:
         module = import_module(path.stem if is_file else name)
     except Exception as error:
         raise ArgumentError(f"--import: {name} raised {type(error).__name__}: {error}") from None
     if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
-    _add(dispatchers(), module, f"--import: {name}", may_be_empty=bool(kernels()))
+    within = (f"{each._target.jit.fn.__module__}.".startswith(f"{module.__name__}.") for each in before)
+    has_kernels = any(each not in before for each in kernels()) or any(within)
+    _add(dispatchers(), module, f"--import: {name}", may_be_empty=has_kernels)
     for target in (each._target for each in kernels()):
         if target.jit.fn.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
             alias = target.renamed(target.name.replace(module.__name__, "__main__", 1))
@@ -97,7 +100,7 @@ def target_named(name: str) -> OperationTarget:
 def _add(known: dict[str, Dispatcher], source: Any, origin: str, *, may_be_empty: bool = False) -> None:
     found = [each for each in (source, *vars(source).values()) if isinstance(each, Dispatcher)]
     if not found and not may_be_empty and not any(map(is_kernel, vars(source).values())):
-        raise ArgumentError(f"{origin} defines no tuner.Dispatcher, and no @triton.jit function")
+        raise ArgumentError(f"{origin} defines no tuner.Dispatcher, no decorated kernel and no @triton.jit function")
     for each in found:
         name = each.operation.name
         same = next((other for taken, other in known.items() if folded(taken) == folded(name)), None)

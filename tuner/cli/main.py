@@ -83,7 +83,7 @@ def _run(argv: list[str]) -> None:
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")
 
-    if first.command == "tune" and first.workload and not first.help and os.path.isfile(first.workload):
+    if first.command == "tune" and first.workload and first.seconds and os.path.isfile(first.workload):
         print(printable(f"reading {first.workload}"), file=sys.stderr, flush=True)
     if getattr(first, "patch", False):
         if not first.imports:

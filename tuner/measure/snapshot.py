@@ -67,15 +67,18 @@ class CallTensors:
         shared: dict[int, torch.Tensor] = {}
         try:
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
+            on_gpu = {at for at in large if self._pieces[at][0].is_cuda}
+            # It is mapped once, since torch writes a zero to the start of a file that it makes longer.
+            size = sum(each.size for at, each in enumerate(regions) if at not in on_gpu)
+            file = torch.from_file(path, shared=True, size=size + 1, dtype=torch.uint8, device="cpu")
             for at, pieces in enumerate(self._pieces):
-                if at in large and pieces[0].is_cuda:
+                if at in on_gpu:
                     regions[at] = regions[at]._replace(source=(source := share(pieces[0])))
                     shared[at] = open_shared(source, regions[at].size)
                     continue
                 regions[at] = regions[at]._replace(source=FilePart(path, used))
-                memory = torch.from_file(path, True, used + regions[at].size, dtype=torch.uint8, device="cpu")
                 for each in pieces:
-                    memory[used : used + len(each)] = each
+                    file[used : used + len(each)] = each
                     used += len(each)
             before = {at: int(checksum(each)) for at, each in shared.items()}
             yield replace(self.layout, regions=regions)
