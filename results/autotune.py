@@ -6,7 +6,6 @@ Each tuning runs in a new process, with an empty database and an empty Triton ca
 import argparse
 import contextlib
 import csv
-import dataclasses
 import functools
 import json
 import multiprocessing
@@ -84,8 +83,7 @@ def compile_one(at, device):
     a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     target, config = example.matmul_kernel._target, example.CONFIGS[at]
     arguments = target.arguments((1,), (a, a, a, 4096, 4096, 4096, 4096, 1, 4096, 1), {})
-    problem = target.problem(arguments, [config])
-    problem = dataclasses.replace(problem, launches=dict.fromkeys(problem.candidates, arguments.launch(config)))
+    problem = target.problem(arguments, target.candidates([config]))
     with contextlib.suppress(*UNFIT):
         [launch] = target.plan(problem, target.default(problem, device), device).launches
         Binary(launch, dict.fromkeys("abc", tuner.TensorSpec.of(a)), device).compile()

@@ -81,9 +81,8 @@ def main():
         small, line = measure(folder, "small"), calls.read_text()
         multiply(folder / "tuner.db")
         lines = [line.replace(", 20, 16]", f", {n}, 16]", 1) for n in range(20, 20 + LINES)]
-        calls.write_text("".join(lines[:1000]))
-        large = measure(folder, "large")
         calls.write_text("".join(lines))
+        large = measure(folder, "large")
         reading = (
             "import sys, attention, pathlib, tuner.workloads.reading as r; r.read_workload(pathlib.Path(sys.argv[1]))"
         )

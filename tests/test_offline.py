@@ -247,6 +247,9 @@ def test_the_budget_goes_by_traffic(request, path, run, simulator):
     out, err = run(f"tune --workload {path} --seconds 1e-6 --json")
     assert [each["problem"] for each in json.loads(out)] == ["n=100 fp32"]
     assert err.startswith("reading") and "2 of 3 problems were not reached" in err
+    path.write_text(path.read_text() * 1000 + "never read")
+    out, err = run(f"tune --workload {path} --seconds 1e-6 --json")
+    assert [each["problem"] for each in json.loads(out)] == ["n=110 fp32"] and "only up to line 2,000" in err
 
 
 @triton.jit

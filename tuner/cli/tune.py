@@ -1,5 +1,6 @@
 """`tuner tune`."""
 
+import math
 import time
 from argparse import Namespace
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.reading import read_workload
 
 _LEAST_SECONDS = 0.001
+_ALWAYS_READ = 2000  # lines of a workload
 
 
 def run_tune(arguments: Namespace) -> None:
@@ -33,7 +35,7 @@ def run_tune(arguments: Namespace) -> None:
     if arguments.ray is not None and not arguments.workload:
         raise ArgumentError("--ray needs --workload FILE")
     if arguments.workload:
-        requests = _workload(Path(arguments.workload))
+        requests = _workload(Path(arguments.workload), arguments.started + (options.seconds or math.inf) / 2)
     else:
         target = target_named(arguments.operation)
         requests = [Request(target, Case(problem_from_arguments(target, arguments)))]
@@ -61,8 +63,16 @@ def run_tune(arguments: Namespace) -> None:
 
 
 @without_collection()
-def _workload(path: Path) -> list[Request]:
-    requests = read_workload(path)
+def _workload(path: Path, until: float) -> list[Request]:
+    """No run has the time to tune as many lines as it can read, and a recording has the most called first."""
+
+    def go_on(line: int) -> bool:
+        if line > _ALWAYS_READ and time.monotonic() > until:
+            say(f"half of --seconds is over, so {path} is read only up to line {line - 1:,}", stderr=True)
+            return False
+        return True
+
+    requests = read_workload(path, go_on)
     chosen = [each for each in requests if each.target.has_choice(each.case.problem) or each.case.lack]
     if len(chosen) < len(requests):
         say(

@@ -32,7 +32,7 @@ class Neighbour:
 class TunedCases:
     """An operation's problems that have evidence, each by its newest."""
 
-    def __init__(self, database: Database, operation: str, device: str | None, most: int | None = _RECENT) -> None:
+    def __init__(self, database: Database, operation: str, device: str | None, most: int = _RECENT) -> None:
         newest = {
             (each.problem, each.device): each
             for each in reversed(database.evidence.tuned_cases(operation, FORMAT, device, most))

@@ -14,6 +14,7 @@ from tuner.text import one_line
 
 # Problems that keep their evidence, which is ten times an entry's size: of one operation and device, and of all.
 _MOST_EVIDENCE, _LEAST_EVIDENCE, _ALL_EVIDENCE = 256, 4, 2048
+_CHOSEN_FROM = 8  # times as many of the newest
 
 
 def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
@@ -44,7 +45,7 @@ def _spread_out_evidence(database: Database, groups: set[tuple[str, str]]) -> di
     most = min(max(_ALL_EVIDENCE // len(groups), _LEAST_EVIDENCE), _MOST_EVIDENCE)
     found: dict[tuple[str, ...], StoredEvidence] = {}
     for operation, device in groups:
-        tuned = TunedCases(database, operation, device, most=None)
+        tuned = TunedCases(database, operation, device, most=_CHOSEN_FROM * most)
         cases = [tuned.cases[at] for at in tuned.index.spread(most)]
         for case, trials in zip(cases, database.evidence.trials(cases), strict=True):
             if Evidence.parse(trials):

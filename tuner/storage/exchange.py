@@ -142,7 +142,13 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
     for problem, each in taken:  # a problem's winners have its trials in common
         tried[problem.id, problem.search] |= {(trial.instance, trial.fingerprint): trial for trial in each.trials}
     rows = (
-        {"problem_id": problem_id, "search": search, **vars(trial)}
+        {"problem_id": problem_id, "search": search, "stage": trial.stage, "status": trial.status, "elapsed_s": 0}
+        | {
+            "instance": trial.instance,
+            "fingerprint": trial.fingerprint,
+            "time_us": trial.time_us,
+            "reason": trial.reason,
+        }
         for (problem_id, search), own in tried.items()
         for trial in own.values()
     )

@@ -1,9 +1,9 @@
 """An entry of an exported table, as JSON. A table may be anyone's, so each field's type and range is checked."""
 
+import functools
 import json
 import re
 import reprlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -49,6 +49,12 @@ def _is_text(value: Any) -> bool:
     """What every database can store: no NUL, and no half of a surrogate pair."""
     fits = type(value) is str and len(value) <= _MOST_CHARACTERS and "\0" not in value
     return fits and (value.isascii() or value.encode(errors="replace").decode() == value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _known_text(text: str) -> str | None:
+    """Most entries repeat a few texts, which are so checked once and share their memory."""
+    return text if _is_text(text) else None
 
 
 def _is_time(value: Any) -> Any:
@@ -124,12 +130,16 @@ def parse_entry(fields: Any, number: int) -> TableEntry:
 
 
 def take(fields: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
-    """The named fields of a JSON object. Equal texts share their memory, since most entries repeat a few."""
+    """The named fields of a JSON object."""
     if type(fields) is not dict:
         raise ValueError(f"expected an object, got {reprlib.repr(fields)}")
     taken = {}
-    for name, (expected, holds) in kinds.items():
-        if not holds(value := fields.get(name)):
-            raise ValueError(f"{name}: expected {expected}, got {reprlib.repr(value) if name in fields else 'nothing'}")
-        taken[name] = sys.intern(value) if type(value) is str else value
+    for name, kind in kinds.items():
+        if type(value := fields.get(name)) is str and kind is _TEXT and (known := _known_text(value)):
+            taken[name] = known
+        elif kind.holds(value):
+            taken[name] = value
+        else:
+            got = reprlib.repr(value) if name in fields else "nothing"
+            raise ValueError(f"{name}: expected {kind.expected}, got {got}")
     return taken

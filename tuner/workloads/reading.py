@@ -1,9 +1,9 @@
-"""Reading a workload file. All of it is checked before anything is tuned."""
+"""Reading a workload file. What is read is checked before anything is tuned."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,11 +30,11 @@ Cells = list[tuple[str, str]]  # a row's fields with their texts
 Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its cells or its record
 
 
-def read_workload(path: Path) -> list[Request]:
+def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
     """One request for each key, in the file's order. The calls of a repeated one add up."""
     best: dict[tuple[Target, str], Request] = {}
     calls: Counter[tuple[Target, str]] = Counter()
-    for request in read_rows(path):
+    for request in read_rows(path, go_on):
         key = request.target, request.target.key(request.case.problem)
         best[key] = max(best.get(key, request), request, key=_merit)
         calls[key] += request.calls
@@ -47,13 +47,15 @@ def _merit(request: Request) -> tuple[bool, int, int]:
     return not request.case.lack, len(listed or ()), request.calls if listed else 0
 
 
-def read_rows(path: Path) -> list[Request]:
-    """A kernel's key has a row for each specialisation."""
+def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
+    """A kernel's key has a row for each specialisation. It ends before the first line that `go_on` declines."""
     text, kernels, requests = read_text(path, "a workload", MOST_BYTES), kernel_targets(), []
     if text.count("\n") > MOST_LINES:
         raise ArgumentError(f"{path}: a workload may have at most {MOST_LINES:,} lines")
     with naming_file(path):
         for line, cells in _json_rows(text) if _IS_JSON.match(text) else _csv_rows(text):
+            if not go_on(line):
+                break
             try:
                 requests.append(_recorded(cells, kernels, path.parent) if isinstance(cells, dict) else _request(cells))
             except ArgumentError as error:
