@@ -1,7 +1,7 @@
 """Time the commands at a server's size, with no GPU: `TRITON_INTERPRET=1 python results/scale.py OUT.csv`.
 
-One key of examples/attention.py is recorded and tuned. Its rows are then copied to 300 names with 200 keys each, and its
-recorded line to 100,000 lengths. Each command runs in a new process, on those and on the single key.
+One key of examples/attention.py is recorded and tuned. Its rows are then copied to 300 names with 200 keys each, and
+its recorded line to 100,000 lengths. Each command runs in a new process, on those and on the single key.
 """
 
 import csv

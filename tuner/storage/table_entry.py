@@ -133,7 +133,7 @@ def take(fields: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
     """The named fields of a JSON object."""
     if type(fields) is not dict:
         raise ValueError(f"expected an object, got {reprlib.repr(fields)}")
-    taken = {}
+    taken: dict[str, Any] = {}
     for name, kind in kinds.items():
         if type(value := fields.get(name)) is str and kind is _TEXT and (known := _known_text(value)):
             taken[name] = known
