@@ -243,6 +243,14 @@ def commands() -> str:
 {trials:,.0f} trials, and the page has {report_mb:.1f} MB.""".format(**read("commands").set_index("measure").value)
 
 
+def scale() -> str:
+    rows = [
+        (row.command, f"{row.small_s:.1f} s", f"{row.large_s:.1f} s", f"{row.large_mib - row.small_mib:,.0f} MiB")
+        for row in read("scale").itertuples()
+    ]
+    return table(["", "one entry or line", "60,000 entries or 100,000 lines", "more memory"], rows)
+
+
 def chart() -> str:
     configs, seconds, _ = long_list()
     (ours, theirs), host = (seconds.ours.sum(), seconds.peer.sum()), beside_triton("host.*autotune").loc["matmul"]
@@ -265,7 +273,7 @@ def chart() -> str:
     )
 
 
-BLOCKS = headline, operations, decorator, packages, search, replay, prediction, shipped, training, commands
+BLOCKS = headline, operations, decorator, packages, search, replay, prediction, shipped, training, commands, scale
 
 
 def published() -> dict[Path, str]:

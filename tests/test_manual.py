@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import sys
 
 import pytest
 import simulated
@@ -51,6 +52,7 @@ def test_the_commands_run(page, folder, simulator, monkeypatch):
     simulator.time = lambda problem, plan, device: 10 + simulated.jitter(repr(plan))
     known = registry.dispatchers().copy()  # --import adds to it
     monkeypatch.setattr(registry, "dispatchers", lambda: known)
+    monkeypatch.setattr("sys.path", list(sys.path))
     for words in commands(page):
         if words[0] in ("bench", "run") or "--ray" in words:
             assert make_parsers()[0].parse_args(words).command == words[0]
