@@ -2,6 +2,7 @@
 
 import enum
 import json
+import shutil
 import sqlite3
 from typing import NamedTuple
 
@@ -214,6 +215,14 @@ def test_a_damaged_recording_is_refused_in_one_sentence_and_left_alone(path, run
     before = path.read_bytes()
     assert words in run.refuses(f"tune --workload {path}") and "line 1" in run.refuses(f"check --workload {path}")
     assert path.read_bytes() == before and not db.exists() and kernel
+
+
+def test_recording_again_replaces_values_that_were_deleted(request, path):
+    kernel = named(request, kernel=picked)
+    for step in (1, 2):
+        kernel[over(9)](vector(5), vector(9, torch.int32) * step % 5, vector(9), 9)
+        assert [each.calls for each in recorded(path)] == [step]
+        shutil.rmtree(path.with_name("calls.jsonl.tensors"))
 
 
 def replace(path, old, new):

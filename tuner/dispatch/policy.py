@@ -39,12 +39,16 @@ def choose(call: Call) -> Choice:
     lookup = _lookup(call, database)
     if lookup.policy not in TUNING:
         return Choice(_first_that_loads(call, lookup))
-    if lookup.needs_tuning:
-        if is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned():
-            return Choice(_first_that_loads(call, lookup), provisional=True)
-        if not database.read_only:
-            call.wait_for_inputs()  # they may come from another process, which must not be waiting for this one
-    return Choice(shared_choice(lookup.history, partial(_after_tuning, call, lookup), partial(_loads, call)))
+    if lookup.needs_tuning and (is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned()):
+        return Choice(_first_that_loads(call, lookup), provisional=True)
+    # Tuning, and even loading a binary, may wait for the GPU, and that for another rank. So no rank waits for this yet.
+    if lookup.needs_tuning and not database.read_only:
+        call.wait_for_inputs()
+        return Choice(shared_choice(lookup.history, partial(_after_tuning, call, lookup), partial(_loads, call)))
+    if lookup.needs_tuning and not lookup.history.best:
+        call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
+    own = _first_that_loads(call, lookup)
+    return Choice(shared_choice(lookup.history, lambda: own, partial(_loads, call)))
 
 
 @outside_modes()
@@ -62,13 +66,10 @@ def _lookup(call: Call, database: Database) -> Lookup:
 
 def _after_tuning(call: Call, lookup: Lookup) -> Selection:
     database = lookup.history.database
-    if lookup.needs_tuning and not database.read_only:
-        tuned_now = _tune_once(call, lookup, database)
-        lookup = _lookup(call, database)
-        if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
-            return selection
-    elif lookup.needs_tuning and not lookup.history.best:
-        call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
+    tuned_now = _tune_once(call, lookup, database)
+    lookup = _lookup(call, database)
+    if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
+        return selection
     return _first_that_loads(call, lookup)
 
 

@@ -68,7 +68,7 @@ class _Recorder:
         """A function that counts one call."""
         self.known(path, record.identity)
         with self._lock:
-            _keep(self._records[path], record)
+            _keep(self._records[path], record, path)
             add = self._tallies.setdefault(path, {}).setdefault(record.identity, _Tally()).add
 
         def count() -> None:
@@ -163,9 +163,10 @@ def _checked_records(path: Path) -> dict[Identity, Record]:
     return _parse(path, path.read_bytes())[2]
 
 
-def _keep(records: dict[Identity, Record], record: Record) -> None:
+def _keep(records: dict[Identity, Record], record: Record, path: Path) -> None:
     """The first of its identity, unless a later one has saved values and that one has none."""
-    if not records.setdefault(record.identity, record).values and record.values:
+    values = records.setdefault(record.identity, record).values
+    if record.values not in (None, values) and not (values and (path.parent / values).exists()):
         records[record.identity] = record
 
 
@@ -180,7 +181,7 @@ def _parse(path: Path, content: bytes) -> tuple[list[str], Counts, dict[Identity
                 if not text.startswith(COMMENT) and is_record(row := json.loads(text)):
                     record, calls = parse_record(row)
                     counts[record.identity] += calls
-                    _keep(records, record)
+                    _keep(records, record, path)
                 else:
                     others.append(text)
         except (ValueError, AttributeError, RecursionError) as error:
@@ -194,7 +195,7 @@ def _add(path: Path, counts: Counts, own: dict[Identity, Record]) -> None:
     with _locked(path) as content:
         lines, stored, records = _parse(path, content)
         for identity in counts:
-            _keep(records, own[identity])
+            _keep(records, own[identity], path)
         ranked = sorted((stored + counts).items(), key=lambda item: (-item[1], item[0]))
         lines += [records[identity].line(calls) for identity, calls in ranked]
         replace_file(path, (f"{line}\n".encode() for line in lines))

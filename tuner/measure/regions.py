@@ -24,7 +24,7 @@ def tensor_in(memory: torch.Tensor, view: View, *, stored: bool = False, as_bits
 def large_original(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
     size, misalignment, source = snapshot.regions[at]
     if isinstance(source, GpuMemory):
-        return open_shared(source, size)
+        return open_shared(source, size, location)
     memory = torch.empty(misalignment + size, dtype=torch.uint8, device=location)[misalignment:]
     fill_region(memory, snapshot, at, is_large=True)
     return memory

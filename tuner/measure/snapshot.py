@@ -74,7 +74,7 @@ class CallTensors:
             for at, pieces in enumerate(self._pieces):
                 if at in on_gpu:
                     regions[at] = regions[at]._replace(source=(source := share(pieces[0])))
-                    shared[at] = open_shared(source, regions[at].size)
+                    shared[at] = open_shared(source, regions[at].size, pieces[0].device)
                     continue
                 regions[at] = regions[at]._replace(source=FilePart(path, used))
                 for each in pieces:

@@ -36,7 +36,7 @@ def share(memory: torch.Tensor) -> GpuMemory:
     return GpuMemory(os.getpid(), address, None, 0)
 
 
-def open_shared(source: GpuMemory, size: int) -> torch.Tensor:
+def open_shared(source: GpuMemory, size: int, location: torch.device) -> torch.Tensor:
     """Its bytes, in a storage that starts at an aligned address. It stays open while a view of it is alive."""
     array, address = _Array(), source.address
     if source.owner != os.getpid():
@@ -53,7 +53,7 @@ def open_shared(source: GpuMemory, size: int) -> torch.Tensor:
         "data": (address - lead, False),
         "version": 2,
     }
-    return torch.as_tensor(array)[lead:]
+    return torch.as_tensor(array, device=location)[lead:]
 
 
 class _Array:
