@@ -1,4 +1,4 @@
-"""One kernel as an operation and under the decorator, behind the same few calls."""
+"""One kernel as an operation, under the decorator and in a decorated function, behind the same few calls."""
 
 from dataclasses import dataclass
 
@@ -86,3 +86,29 @@ class AsKernel:
 
     def call(self, n=100):
         launch(self.kernel, vector(n))
+
+
+class AsFunction:
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+        configs = [triton.Config({"BLOCK": each, "FAULT": (faults or {}).get(each, RIGHT)}) for each in blocks]
+
+        @tuner.autotune(configs, ["x"], reference=lambda a: expected(a["x"]), name="add", **options)
+        def function(x, BLOCK, FAULT):
+            y = torch.empty_like(x)
+            kernel[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK, FAULT)
+            return y
+
+        self.run = function
+
+    def select(self, n=100):
+        selection = self.run.select(vector(n))
+        return selection.config.kwargs["BLOCK"], selection.source, selection.stale
+
+    def tune(self, n=100, **options):
+        return self.run.tune(vector(n), **options)
+
+    call = AsOperation.call
+
+
+def block_of(plan):
+    return (plan.launches[0].args if plan.launches else plan.values)["BLOCK"]

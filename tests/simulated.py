@@ -113,6 +113,9 @@ class Simulator:
         self.binaries.update(map(compiled_form, getattr(plan, "launches", ())))
         return []
 
+    def compile_function(self, timer, case, plan, timeout):
+        return done(lambda: None)
+
     def has_binary(self, problem, plan, launch, device):
         return compiled_form(launch) in self.binaries
 
@@ -134,7 +137,7 @@ class _Timer:
     def load(self, plan, timeout=None):
         return done(lambda: None)
 
-    verify = load
+    verify = choose_clock = load
 
     def look_for_races(self, plan, timeout):
         return done(lambda: USED)

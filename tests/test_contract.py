@@ -1,4 +1,4 @@
-"""What the pipeline promises for every kind of target. Each test runs on an operation and on a decorated kernel."""
+"""What the pipeline promises for every kind of target. Each test runs on an operation, a kernel and a function."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from both_targets import AsKernel, AsOperation
+from both_targets import AsFunction, AsKernel, AsOperation, block_of
 from commanding import alter
 from support import DEVICE, ON_GPU
 from user_kernels import DOUBLED, ILLEGAL, LAZY, REFUSES, vector
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add. (conf
 UPGRADE = "update problems set toolchain = 'triton 2'"
 
 
-@pytest.fixture(params=[AsOperation, AsKernel], ids=["operation", "kernel"])
+@pytest.fixture(params=[AsOperation, AsKernel, AsFunction], ids=["operation", "kernel", "function"])
 def target(request):
     tuner.configure(on_miss="tune")
     return request.param
@@ -35,7 +35,7 @@ def simulator(simulator):
     """The largest block is the fastest. `failures` makes a block fail."""
 
     def time(problem, plan, device):
-        if failure := simulator.failures.get(block := plan.launches[0].args["BLOCK"]):
+        if failure := simulator.failures.get(block := block_of(plan)):
             raise Failure(failure, "planted")
         return 1000 / block
 
@@ -104,7 +104,7 @@ def test_an_exported_table_serves_hits_and_predicts_its_misses(target, simulator
 
 def test_a_case_that_does_not_fit_is_refused_by_tune_and_predicted_on_a_miss(target, simulator, db):
     own, simulator.memory = target([2**15, 2**14] if not ON_GPU else [512, 1024]), lambda location: (2**20, 2**20)
-    n = 2**18 if ON_GPU else 2**23 + 2**20
+    n = 2**18 if ON_GPU else 2**24 + 2**20
     with pytest.raises(tuner.ArgumentError, match="MiB"):
         own.tune(n)
     with pytest.warns(UserWarning, match="predicted and not tuned.*MiB"):

@@ -74,6 +74,21 @@ def test_a_reordered_sum_passes_and_one_planted_fault_does_not(data):
     assert "outside the error bound" in str(sums.verify(actual))
 
 
+def test_a_row_that_has_cancelled_passes_though_its_terms_dwarf_the_other_rows():
+    terms = torch.randn(2, 16, 24) * torch.tensor([1e3, 1e-3])[:, None, None]
+    terms = torch.cat([terms, terms * torch.tensor([-1, 1])[:, None, None]], 2)
+    expected, actual = terms.double().sum(2), sum(terms[..., torch.randperm(48)].unbind(2))
+
+    def move(draw):
+        perturb([moved := terms.clone()], ACCUMULATION, draw)
+        return moved.double().sum(2) - expected
+
+    assert mismatch(actual, expected) and not mismatch(actual, expected, sensitivity=lambda: sensitivity(move))
+    for row, offset in ((0, 100), (1, 1e-3)):
+        wrong = actual.index_add(0, torch.tensor([row]), torch.full((1, 16), float(offset)))
+        assert mismatch(wrong, expected, sensitivity=lambda: sensitivity(move))
+
+
 @pytest.mark.parametrize("spread", [1, 10])
 @pytest.mark.parametrize("function", [torch.nn.functional.gelu, lambda x: (1 + x.exp()).log(), lambda x: x.softmax(1)])
 def test_tails_that_have_lost_their_digits_beside_ordinary_values_pass(function, spread):

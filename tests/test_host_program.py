@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from both_targets import AsKernel, AsOperation
+from both_targets import AsFunction, AsKernel, AsOperation, block_of
 from support import DEVICE, ON_GPU
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +22,7 @@ from tuner.workers.executor import local_executor
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*y holds an address")
 
 
-@pytest.fixture(params=[AsOperation, AsKernel], ids=["operation", "kernel"])
+@pytest.fixture(params=[AsOperation, AsKernel, AsFunction], ids=["operation", "kernel", "function"])
 def target(request):
     tuner.configure(on_miss="tune")
     return request.param
@@ -131,7 +131,7 @@ def home(tmp_path, monkeypatch):
 
 def test_with_a_home_that_cannot_be_written_winners_stay_in_memory_after_one_warning(target, simulator, home):
     home.write_text("a file, under which even root can make nothing")
-    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1 / plan.launches[0].args["BLOCK"]
+    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1 / block_of(plan)
     with pytest.warns(UserWarning, match="tuner.db cannot be written, so new winners are kept in memory"):
         target([64, 128]).call()
     target([64, 128]).call(50)

@@ -72,6 +72,7 @@ def test_reuse_takes_shapes_for_lengths_and_needs_constants_to_be_equal(simulato
 def test_configs_timings_are_as_in_triton_and_nothing_keeps_the_calls_tensors(simulator):
     kernel, x = tuned(blocks(32, 8, 64)), vector()
     assert not hasattr(kernel, "configs_timings")
+    launch(kernel, vector(99))  # Triton's compiler leaves cycles that hold its callers' frames
     gc.disable()
     try:
         launch(kernel, x)
@@ -120,7 +121,7 @@ def test_forget_deletes_one_name_or_the_keys_with_whole_words(run, db):
     assert other.tune(vector(10), vector(10), 10, grid=(1,)).new_trials == 2
 
 
-def test_show_sums_up_a_long_list_and_the_report_gives_the_gain_over_the_first_config(run):
+def test_show_sums_up_a_long_list(run):
     kernel = tuned(blocks(32, 64), name="long")
     for n in range(1, 52):
         kernel.tune(vector(n), vector(n), n, grid=(1,))
@@ -129,4 +130,8 @@ def test_show_sums_up_a_long_list_and_the_report_gives_the_gain_over_the_first_c
     assert len(rows) < 12 and [row[-4:] for row in rows if row[:1] == ["long"]] == [["51", "0", "0", "2.00x"]]
     assert run("show long").out.count("winner ") == 51 and len(run.json("show")) == 52
     assert [each["speedup_over_default"] for each in run.json("show short")] == [4]
-    assert "4.00x as fast as the default" in run("report --only short --json").out
+
+
+def test_the_report_gives_the_gain_over_the_first_config(run):
+    launch(tuned(blocks(32, 128)))
+    assert "4.00x as fast as the default" in run("report --json").out

@@ -12,7 +12,7 @@ from user_kernels import DOUBLED, ILLEGAL, LAZY, LOCATION, RIGHT, SCRIBBLES, fau
 import tuner
 from tuner import Buffer, Launch, TensorSpec
 from tuner.cli.main import main
-from tuner.measure.large import LargeRegion, ReadOnly
+from tuner.measure.large import LargeRegion, ReadOnly, WriteToOriginal
 from tuner.measure.snapshot import CallTensors, large_bytes
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.stores import written_tensors
@@ -87,7 +87,7 @@ def test_a_hook_or_reference_is_stopped_before_it_changes_a_shared_tensor():
     with ReadOnly([LargeRegion(shared.view(torch.uint8), 0)]):
         own.add_(shared)
         for change in (lambda: shared[3:].zero_(), lambda: torch.add(own, 1, out=shared)):
-            with pytest.raises(ValueError, match="changes a large tensor that the kernel only reads"):
+            with pytest.raises(WriteToOriginal):
                 change()
     assert torch.equal(shared, vector()) and torch.equal(own, 2 * shared)
 

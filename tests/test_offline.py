@@ -17,7 +17,7 @@ from user_kernels import LOCATION, add_one, blocks, doubled, launch, over, scale
 
 import tuner
 from tuner.measure.call_memory import CallMemory
-from tuner.targets.kernel import saving
+from tuner.targets.decorated import saving
 from tuner.workloads.reading import read_rows, read_workload
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

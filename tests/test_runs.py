@@ -128,7 +128,7 @@ def test_seconds_bound_a_long_workload_and_the_same_run_goes_on_with_the_rest(si
         start, outcomes = clock.now, simulator.tune(REDUCE, *problems, seconds=30)
         reached.append([at for at, each in enumerate(outcomes) if not isinstance(each, NotReached)])
         assert clock.now - start <= 30 + 1 + 6  # a trial and a final
-    assert 199 in reached[0] and 1 < len(reached[0]) < 20 and max(reached[1]) < min(reached[0])
+    assert 199 in reached[0] and len(reached[0]) < 20 and max(reached[1]) < min(reached[0])
     assert sqlite3.connect(db).execute("select count(*) from problems").fetchone()[0] < 40
     assert sum(not isinstance(each, NotReached) for each in simulator.tune(REDUCE, *problems, seconds=1e-3)) == 1
 

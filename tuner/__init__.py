@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from tuner.errors import ArgumentError, DatabaseError, NotTunedError, TunerError, TuningError
     from tuner.index_map import IndexMap
     from tuner.settings import configure
-    from tuner.targets.kernel.autotuned import autotune
-    from tuner.targets.kernel.configs import configs
+    from tuner.targets.decorated.configs import configs
+    from tuner.targets.decorator import autotune
     from tuner.targets.kernel.patching import patch
     from tuner.targets.operation.dispatcher import Dispatcher
     from tuner.workloads.warmup import warmup
@@ -50,8 +50,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    "targets.kernel.autotuned": ("autotune",),
-    "targets.kernel.configs": ("configs",),
+    "targets.decorator": ("autotune",),
+    "targets.decorated.configs": ("configs",),
     "targets.kernel.patching": ("patch",),
     "targets.operation.dispatcher": ("Dispatcher",),
     "errors": ("ArgumentError", "DatabaseError", "NotTunedError", "TunerError", "TuningError"),

@@ -13,17 +13,17 @@ from tuner.core.target import Target
 from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
 from tuner.runtime.triton_api import is_kernel
-from tuner.targets.kernel import autotuned
+from tuner.targets.decorated import base
+from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.kernel.patching import subclassed
 from tuner.targets.kernel.subclasses import adopt
-from tuner.targets.kernel.target import KernelTarget
 from tuner.targets.operation.dispatcher import Dispatcher, made
 from tuner.targets.operation.target import OperationTarget
 from tuner.workers.executor import Executor, device_locations
 
 ENTRY_POINTS = "instance_tuner.operations"
 
-_main_kernels: dict[str, KernelTarget] = {}  # those of the imported modules, as they are named when run as scripts
+_main_kernels: dict[str, DecoratedTarget] = {}  # those of the imported modules, as they are named when run as scripts
 
 
 @functools.cache
@@ -52,23 +52,23 @@ def include(name: str) -> None:
         raise ArgumentError(f"--import: {name} raised {type(error).__name__}: {error}") from None
     if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
-    within = (f"{each._target.jit.fn.__module__}.".startswith(f"{module.__name__}.") for each in before)
+    within = (f"{each._target.function.__module__}.".startswith(f"{module.__name__}.") for each in before)
     has_kernels = any(each not in before for each in kernels()) or any(within)
     _add(dispatchers(), module, f"--import: {name}", may_be_empty=has_kernels)
     for target in (each._target for each in kernels()):
-        if target.jit.fn.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
+        if target.function.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
             alias = target.renamed(target.name.replace(module.__name__, "__main__", 1))
             _main_kernels[alias.name] = alias
 
 
-def kernels() -> list[autotuned.Autotuned]:
-    """The decorated kernels of this process, in order."""
+def kernels() -> list[base.Decorated[Any]]:
+    """The decorated kernels and functions of this process, in order."""
     for each in list(subclassed):
         adopt(each)
-    return list(autotuned.made.values())
+    return list(base.made.values())
 
 
-def kernel_targets() -> dict[str, KernelTarget]:
+def kernel_targets() -> dict[str, DecoratedTarget]:
     """Of several with one name, the last."""
     return _main_kernels | {each._target.name: each._target for each in kernels()}
 

@@ -79,6 +79,7 @@ class GroupNormalisation(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, mean, inv_std, weight, bias), wanted, groups = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.groups
         if leaves_to_torch(dy, x):  # through autograd, since torch's backward kernel has no derivative either
+            dy = torch.zeros_like(x) if dy._is_zerotensor() else dy  # torch 2.11 reads a lazy zero's memory
             with torch.enable_grad():
                 y = torch.nn.functional.group_norm(x, groups, weight, bias, ctx.eps)
             sources = [each for each, needed in zip((x, weight, bias), wanted, strict=True) if needed]

@@ -8,7 +8,7 @@ from tuner.cli.shared import database_of, print_json, say, without_collection
 from tuner.errors import ArgumentError
 from tuner.history.tables import export_table, import_table
 from tuner.storage.table import is_table
-from tuner.targets.kernel.exporting import export_module
+from tuner.targets.decorated.exporting import export_module
 from tuner.workers.executor import default_executor
 
 _NAMED = 10

@@ -43,11 +43,12 @@ class View(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """A kernel call's arguments, and the memory of its tensors."""
+    """A decorated target's arguments, and the memory of its tensors."""
 
     regions: Sequence[Region]
     views: Mapping[str, View]
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
+    function: Callable[..., Any] | None = None  # that gets them, if the target is one
     # For regions with no source: the least and the most that each floating tensor held, and a file with the others.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     values: str | None = None

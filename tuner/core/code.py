@@ -173,6 +173,8 @@ class _Reader:
             return _jit_options(kernel) + self.describe_function(kernel.fn, on_device=True)
         code = device_code(kernel)
         self.code.kernels |= code.kernels
+        self.code.triton_names |= code.triton_names
+        self.code.has_while |= code.has_while
         return code.digest
 
     def _host_function(self, function: FunctionType) -> str:

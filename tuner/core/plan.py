@@ -44,6 +44,16 @@ class ConfigPlan(Plan):
     grid_is_function: bool = False  # hooks get the grid in the form that the caller gave
 
 
+@dataclass(frozen=True, kw_only=True)
+class FunctionPlan(Plan):
+    """The plan of a decorated function's config: what it adds to the call. Its launches show only when it runs."""
+
+    launches: Sequence[Launch] = ()
+    name: str
+    values: Mapping[str, Any]
+    hook: Callable[..., Any] | None = None
+
+
 @dataclass(frozen=True)
 class TorchPlan:
     """The plan of the `torch` instance: a function of the problem and its inputs that returns the outputs."""

@@ -21,12 +21,13 @@ TORCH = Instance(family="torch", config={})
 
 
 class Target(ABC):
-    """An operation or a decorated kernel. A candidate is an `Instance` of one of its families."""
+    """An operation, or a decorated kernel or function. A candidate is an `Instance` of one of its families."""
 
     families: Mapping[str, Family]
     checks: Checks
     miss_policy: str  # where no setting gives one
     draws_inputs: bool  # otherwise a case has the values of a real call
+    is_function = False  # its plans are `FunctionPlan`s
     table: Path | None = None  # of winners that come with it
 
     def __init__(self, name: str, source: CodeType | None) -> None:
@@ -156,13 +157,13 @@ class Target(ABC):
         return None
 
     @property
-    @abstractmethod
     def released_fingerprints(self) -> Collection[str]:
         """Those under which earlier releases stored the results of this same code."""
+        return ()
 
-    @abstractmethod
     def released_key(self, problem: Problem) -> str:
         """The key under which earlier releases stored this problem."""
+        return self.key(problem)
 
     def released_name(self, name: str) -> str:
         """The name under which earlier releases stored this candidate."""

@@ -45,10 +45,9 @@ def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quie
 
 
 def _only_workers_may_fail(call: Call, failed: FailedAlike, executor: Executor) -> bool:
-    """As they do if the kernel's code depends on what the program has done to a module. No GPU has run it yet."""
-    if call.device != executor.device(call.location) or failed.status != (
-        "compile_error" if call.device.is_gpu else "error"
-    ):
+    """As they do if the code depends on what the program has done to a module. No config has crashed."""
+    expected = "compile_error" if call.device.is_gpu and not call.target.is_function else "error"
+    if call.device != executor.device(call.location) or failed.status != expected or "CUDA" in failed.reason:
         return False
     try:
         call.load(call.target.default(call.problem, call.device))

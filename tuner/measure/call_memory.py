@@ -1,10 +1,11 @@
-"""Running a user's kernel on copies of one call's tensors, and seeing what it wrote."""
+"""Running a user's kernel or function on copies of one call's tensors, and seeing what it wrote."""
 
 import copy
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,15 +13,21 @@ import triton
 
 from tuner.core.case import ALIGNMENT, Checks, Snapshot
 from tuner.core.device import Device
-from tuner.core.plan import ConfigPlan
+from tuner.core.plan import ConfigPlan, FunctionPlan
+from tuner.core.tensors import TensorSpec
+from tuner.measure.functions import RETURN, Form, FunctionCaller, MissingBinary, Returned, first_missing_binary
 from tuner.measure.guarded import GUARD_BYTES, bits, marker
 from tuner.measure.inputs import Mismatch, WrongResult
-from tuner.measure.large import COMPARED_SHARE, LargeRegion, ReadOnly
-from tuner.measure.regions import GUARD, fill_region, large_original, tensor_in
+from tuner.measure.large import COMPARED_SHARE, LargeRegion, ReadOnly, WriteToOriginal
+from tuner.measure.regions import GUARD, fill_region, made_region, tensor_in
 from tuner.measure.snapshot import checksum, large_bytes, large_regions
 from tuner.runtime.arguments import with_tensors
 from tuner.runtime.executable import bind_launch
+from tuner.runtime.launches import watched_launch
 from tuner.runtime.stores import written_tensors
+from tuner.runtime.triton_api import watching_launches
+
+AnyPlan = ConfigPlan | FunctionPlan
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Changes:
     masks: dict[str, torch.Tensor] = field(default_factory=dict)  # flat, for each tensor with a changed element
     # Whether the storage outside all the tensors has changed, or a page of a large one that the sample leaves alone.
     writes_outside: bool = False
+    returned: dict[str, Form] = field(default_factory=dict)  # by a function. Its tensors are among the masks
 
 
 class CallMemory:
@@ -43,8 +51,7 @@ class CallMemory:
         self._snapshot, self._checks, self._device, self._location = snapshot, checks, device, location
         most = large_bytes(device) // COMPARED_SHARE
         self._regions = {
-            at: LargeRegion(large_original(snapshot, at, location), most)
-            for at in large_regions(snapshot, checks, device)
+            at: LargeRegion(made_region(snapshot, at, location), most) for at in large_regions(snapshot, checks, device)
         }
         views = snapshot.views.items()
         self._large = {name: self._regions[view.region] for name, view in views if view.region in self._regions}
@@ -60,6 +67,8 @@ class CallMemory:
             )
             for name, each in views
         }
+        self._function = FunctionCaller(snapshot, device, location)
+        self._known_writes: set[str] = set()  # the configs of a function whose large tensors have been copied
         # For descriptors that a kernel makes itself. The user's allocator is a setting of the caller's thread.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=location))
 
@@ -101,13 +110,32 @@ class CallMemory:
             else:
                 self.small[name].fill_(value)
 
-    def bind(self, plan: ConfigPlan) -> Callable[..., None]:
-        """A launch between the hooks, in Triton's order. `inspect` runs before the hook that may undo the launch."""
-        [launch], checks = plan.launches, self._checks
+    def bind(self, plan: AnyPlan) -> Callable[..., None]:
+        """A run between the hooks, in Triton's order. `inspect` runs before the hook that may undo it."""
         self._copy_written(plan)
-        run = bind_launch(launch, self.tensors, self._device, self._location)
-        named = with_tensors({**launch.options, **launch.args}, self.tensors)
-        named |= {"grid": (lambda _: launch.grid) if plan.grid_is_function else launch.grid, "warmup": False}
+        return self._bind(plan)
+
+    def missing_binary(self, plan: FunctionPlan, compiled: Collection[str]) -> MissingBinary | None:
+        def run() -> None:
+            self._copy_written(plan)
+            self.reset()
+            self._bind(plan)()
+
+        try:
+            return first_missing_binary(run, compiled, self._device)
+        finally:
+            self._forget_writes()
+
+    def _bind(self, plan: AnyPlan) -> Callable[..., None]:
+        checks = self._checks
+        if isinstance(plan, FunctionPlan):
+            named = with_tensors({**self._snapshot.arguments, **plan.values}, self.tensors)
+            run: Callable[[bool], None] = partial(self._function, named)
+        else:
+            [launch] = plan.launches
+            bound = bind_launch(launch, self.tensors, self._device, self._location)
+            named, run = with_tensors({**launch.options, **launch.args}, self.tensors), lambda _: bound()
+            named |= {"grid": (lambda _: launch.grid) if plan.grid_is_function else launch.grid, "warmup": False}
 
         def call(inspect: Callable[[], None] | None = None) -> None:
             def hook(function: Callable[..., Any] | None, **more: Any) -> None:
@@ -118,7 +146,7 @@ class CallMemory:
             hook(plan.hook)
             hook(checks.pre_hook)
             try:
-                run()
+                run(bool(inspect))
             except Exception as error:
                 self._forget_writes()
                 hook(checks.post_hook, exception=error)
@@ -128,6 +156,10 @@ class CallMemory:
             hook(checks.post_hook, exception=None)
 
         return call
+
+    def shape(self, name: str) -> Sequence[int]:
+        """Of what is compared of a tensor. That of a result is the last run's."""
+        return getattr(self.start.get(name, self._function.returned.tensors.get(name)), "shape", ())
 
     def changes(self, keep: Collection[str] = ()) -> tuple[Changes, dict[str, torch.Tensor]]:
         """What has changed since the call began, and flat copies of those tensors and of the ones to `keep`."""
@@ -145,22 +177,38 @@ class CallMemory:
         if outside:
             raise Mismatch("it writes outside the storage of its tensors")
         flat = {name: mask.reshape(-1) for (name, mask), flag in zip(masks.items(), changed, strict=True) if flag}
-        return Changes(flat, writes_outside), {name: self.read(name) for name in {*flat, *keep}}
+        flat |= {
+            name: each.new_ones(each.numel(), dtype=torch.bool)
+            for name, each in self._function.returned.tensors.items()
+        }
+        return Changes(flat, writes_outside, dict(self._function.returned.forms)), {
+            name: self.read(name) for name in {*flat, *keep}
+        }
 
     def read(self, name: str) -> torch.Tensor:
         """A flat copy of what is compared of a tensor, as it is now."""
         if name in self._large:
             return self._large[name].read(self.tensors[name].dtype).view(-1)
-        return self.small[name].reshape(-1).clone()
+        return {**self.small, **self._function.returned.tensors}.get(name, self._work[:0]).reshape(-1).clone()
 
-    def referenced(self, fills: Mapping[str, float]) -> dict[str, torch.Tensor]:
-        """What the reference returns, in the form that `read` gives."""
+    def referenced(self, fills: Mapping[str, float]) -> tuple[dict[str, torch.Tensor], dict[str, Form] | None]:
+        """What the reference gives, as `read` would; and the forms of what a function must return, if it says."""
         assert self._checks.reference is not None
         self.reset(fills)
         self._forget_writes()
         with self._read_only():
             results = self._checks.reference(with_tensors(self._snapshot.arguments, self.tensors))
-        if not isinstance(results, Mapping) or not results:
+        returned = None
+        if self._snapshot.function:
+            if not (
+                isinstance(results, Mapping)
+                and results
+                and (RETURN in results or results.keys() <= self.tensors.keys())
+            ):
+                results = {RETURN: results}
+            returned = Returned.of(results[RETURN], self._location) if RETURN in results else None
+            results = {name: each for name, each in results.items() if name != RETURN}
+        elif not isinstance(results, Mapping) or not results:
             raise TypeError(f"reference must return the expected tensors by name, got a {type(results).__name__}")
         for name, result in results.items():
             if name not in self.tensors:
@@ -169,14 +217,17 @@ class CallMemory:
                 raise ValueError(f"reference returned {name} with shape {shape and (*shape,)}, expected {(*wanted,)}")
             if name in self._large and self._large[name].is_copied:
                 self.tensors[name].copy_(result.detach())
-        return {
+        values = {
             name: self.read(name) if name in self._large else each.detach().to(self._location).reshape(-1).clone()
             for name, each in results.items()
             if name in self.start
         }
+        values |= {name: each.reshape(-1).clone() for name, each in returned.tensors.items()} if returned else {}
+        return values, returned.forms if returned else None
 
     def checksum(self) -> torch.Tensor:
-        return sum((each.read(torch.int64).sum() for each in self._copied), checksum(self._work))
+        parts = *(each.read(torch.int64) for each in self._copied), *map(bits, self._function.returned.tensors.values())
+        return sum((each.sum() for each in parts), checksum(self._work))
 
     @contextmanager
     def protected(self) -> Iterator[None]:
@@ -199,9 +250,7 @@ class CallMemory:
 
     # The large tensors
 
-    def find_written_pages(
-        self, sample: Sequence[ConfigPlan], marked: Sequence[ConfigPlan], probed: Collection[str]
-    ) -> None:
+    def find_written_pages(self, sample: Sequence[AnyPlan], marked: Sequence[AnyPlan], probed: Collection[str]) -> None:
         """From now on, those that the sample or the reference writes are compared.
 
         The plans in `marked` also run over markers and on drawn floats, since a run may change nothing that it writes.
@@ -242,19 +291,50 @@ class CallMemory:
     def _copied(self) -> list[LargeRegion]:
         return [each for each in self._regions.values() if each.is_copied]
 
-    def _copy_written(self, plan: ConfigPlan) -> None:
+    def _copy_written(self, plan: AnyPlan) -> None:
         if len(self._copied) == len(self._regions):
             return
-        views = self._snapshot.views
-        specs = {name: each.spec for name, each in views.items()}
-        for name in sorted(written_tensors(plan.launches[0], specs, self._device) & self._large.keys()):
-            if not self._large[name].is_copied:
-                self._large[name].copy(name)
-                self.tensors.update({name: tensor_in(each.memory, views[name]) for name, each in self._large.items()})
+        if isinstance(plan, ConfigPlan):
+            specs = {name: each.spec for name, each in self._snapshot.views.items()}
+            for name in sorted(written_tensors(plan.launches[0], specs, self._device) & self._large.keys()):
+                self._copy(self._large[name])
+        while isinstance(plan, FunctionPlan) and plan.name not in self._known_writes:
+            try:
+                self._run_until_write(plan)
+                self._known_writes.add(plan.name)
+            except WriteToOriginal as write:
+                self._copy(write.region)
+            finally:
+                self._forget_writes()
+                self.reset()
+
+    def _run_until_write(self, plan: FunctionPlan) -> None:
+        """What a function writes shows only as it runs."""
+        read_only = ReadOnly(self._regions.values())
+
+        def watch(*call: Any) -> None:
+            launch, tensors = watched_launch(*call)
+            specs = {name: TensorSpec.of(each) for name, each in tensors.items()}
+            read_only.check(tensors[name] for name in written_tensors(launch, specs, self._device))
+
+        self.reset()
+        with read_only, watching_launches(watch):
+            self._bind(plan)()
+
+    def _copy(self, region: LargeRegion) -> None:
+        if not region.is_copied:
+            region.copy(next(name for name, each in self._large.items() if each is region))
+            views = self._snapshot.views
+            self.tensors.update({name: tensor_in(each.memory, views[name]) for name, each in self._large.items()})
 
     def _forget_writes(self) -> None:
         for each in self._copied:
             each.forget_writes()
 
-    def _read_only(self) -> AbstractContextManager[Any]:
-        return ReadOnly(self._regions.values()) if self._regions else nullcontext()
+    @contextmanager
+    def _read_only(self) -> Iterator[None]:
+        try:
+            with ReadOnly(self._regions.values()) if self._regions else nullcontext():
+                yield
+        except WriteToOriginal:
+            raise ValueError("a hook or the reference changes a large tensor that the configs only read") from None

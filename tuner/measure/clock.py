@@ -20,20 +20,49 @@ class Clock(Protocol):
         """`count` measurements of the time of one call."""
 
 
+def _captured(calls: Sequence[Call], stream: torch.cuda.Stream, pool: Any = None) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool)
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+class FunctionGraphs:
+    """Captures a function's configs. Their graphs share one pool of memory, since nobody reads what they return."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._last: torch.cuda.CUDAGraph | None = None  # it keeps the pool alive
+
+    def replay_of(self, call: Call) -> Call | None:
+        """None if torch finds that it waits for the GPU. Any other obstacle raises, and may damage the process."""
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(self._stream):  # libraries set themselves up for each stream
+                call()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return None
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
+        self._last = _captured([call], self._stream, self._last and self._last.pool())
+        return self._last.replay
+
+
 class GraphClock:
     """Replays `calls` as one graph, which takes the host's launch time out of the measurement."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = len(calls)
-        self._graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            self._graph.capture_begin()
-            try:
-                for call in calls:
-                    call()
-            finally:
-                self._graph.capture_end()
+        self._calls, self._graph = len(calls), _captured(calls, torch.cuda.Stream())
 
     def sample(self, count: int) -> list[float]:
         # The first replay is not timed: it warms up, and lets the host get ahead of the GPU.

@@ -100,9 +100,12 @@ def mismatch(
         scale = rms if whole_numbers else windows.scale(known, rms).clamp(min=least)
         relative = off / torch.maximum(size[at], scale)
         needed, far = max(needed, float(relative.max()) / ELEMENT_FACTOR), relative > bound
-        if sensitivity and (doubtful := far & (off <= bound * rms.maximum(scale * _SCALE_RANGE[1]))).any():
+        is_small, is_cancelled = off <= bound * rms.maximum(scale * _SCALE_RANGE[1]), size[at] <= off
+        if sensitivity and far.any() and (is_small | is_cancelled | ~far).all():
             moves = sensitivity().reshape(-1)
-            far &= ~doubtful | (off > _SENSITIVITY_FACTOR * moves[at].maximum(windows.typical(moves)))
+            admitted = far & (off <= _SENSITIVITY_FACTOR * moves[at].maximum(windows.typical(moves)))
+            far, error[at[admitted & ~is_small]] = far & ~admitted, 0
+            rms_error = float((error.square().sum() / count).sqrt() / rms)
         if far.any():
             return Difference(_describe(at[far], actual, expected, "are outside the error bound"), needed)
     if rms_error > tolerance:

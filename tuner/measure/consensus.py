@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tuner.core.plan import ConfigPlan
+import torch
+
+from tuner.measure.call_memory import AnyPlan
 from tuner.measure.compare import Difference
 from tuner.measure.guarded import bits, marker
 from tuner.measure.outcomes import Comparer, Outcome, Written, holds
@@ -40,23 +42,24 @@ class Drawn:
 class Expected:
     """The results to match: the reference's if there is one, and else the baseline's."""
 
-    def __init__(self, comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
+    def __init__(self, comparer: Comparer, sample: Sequence[AnyPlan], consensus: Consensus) -> None:
         self.comparer, self.outputs = comparer, consensus.outputs
         self._referenced, baseline = comparer.checks.reference is not None, Outcome({}, False)
         if consensus.baseline is not None:
             baseline = comparer.outcome(sample[consensus.baseline], self.outputs)
         if self._referenced:
-            self._expected = Outcome(_reference(comparer, self.outputs, baseline), False)
+            self._expected = _reference(comparer, self.outputs, baseline)
             self._names = [*self._expected.tensors, *consensus.inputs]
         else:
             self._expected = baseline
-            self._names = [name for name in comparer.memory.start if name not in consensus.scratch]
+            names = (*comparer.memory.start, *(baseline.returned or ()))
+            self._names = [name for name in names if name not in consensus.scratch]
 
     def fault(self, outcome: Outcome) -> Difference | None:
         return self.comparer.fault(outcome, self._expected, self._names, self._referenced)
 
 
-def find_consensus(comparer: Comparer, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
+def find_consensus(comparer: Comparer, sample: Sequence[AnyPlan], probed: Sequence[str]) -> Consensus:
     """Each plan of the sample has run once and stayed within the tensors' storage."""
     outputs, inputs = find_roles(comparer, sample[:PROBED], probed)
     consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs, probed=tuple(probed))
@@ -72,10 +75,10 @@ def find_consensus(comparer: Comparer, sample: Sequence[ConfigPlan], probed: Seq
     return replace(consensus, baseline=most, mismatches=mismatches)
 
 
-def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Consensus) -> Consensus:
+def _by_majority(comparer: Comparer, sample: Sequence[AnyPlan], consensus: Consensus) -> Consensus:
     names = list(comparer.memory.start)
     kinds: dict[str, list[Written]] = {}  # for each tensor, one result of each kind. Kind 0 is "as it was".
-    kinds_of, counts, writes_outside = [], [], []
+    kinds_of, counts, writes_outside, forms = [], [], [], []
     for plan in sample:
         outcome = comparer.outcome(plan, consensus.outputs)
         for name in outcome.tensors.keys() - kinds.keys():
@@ -85,11 +88,16 @@ def _by_majority(comparer: Comparer, sample: Sequence[ConfigPlan], consensus: Co
         )
         counts.append(_counts(outcome, consensus.outputs))
         writes_outside.append(outcome.writes_outside)
-    written = [name for name in names if name in kinds]
-    scratch = [name for name in written if len(_largest([each[name] for each in kinds_of])) <= len(sample) / 2]
+        forms.append(tuple((outcome.returned or {}).items()))
+    changed = [name for name in names if name in kinds]
+    written = [*changed, *sorted(kinds.keys() - names)]  # with what a function returns, which is never scratch
+    scratch = [name for name in changed if len(_largest([each[name] for each in kinds_of])) <= len(sample) / 2]
     if len(scratch) == len(written):  # then they are the results, which leaves no majority
         scratch = []
-    results = [tuple(each[name] for name in written if name not in scratch) for each in kinds_of]
+    results = [
+        (form, *(each[name] for name in written if name not in scratch))
+        for form, each in zip(forms, kinds_of, strict=True)
+    ]
     majority = _largest(results)
     if len(majority) <= len(sample) / 2:
         unrepeatable = [_unrepeatable(comparer, plan, scratch) for plan in sample]
@@ -127,13 +135,13 @@ def _counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
     return {name: int(each.mask.sum()) if each.complete else len(each.mask) for name, each in results.items()}
 
 
-def _unrepeatable(comparer: Comparer, plan: ConfigPlan, scratch: Collection[str]) -> list[str]:
+def _unrepeatable(comparer: Comparer, plan: AnyPlan, scratch: Collection[str]) -> list[str]:
     first, second = comparer.outcome(plan), comparer.outcome(plan)
     return [name for name in first.tensors if name not in scratch and comparer.fault(first, second, [name], False)]
 
 
 def find_roles(
-    comparer: Comparer, plans: Sequence[ConfigPlan], probed: Sequence[str]
+    comparer: Comparer, plans: Sequence[AnyPlan], probed: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The outputs and the inputs, found by running with one tensor at a time filled with something else.
 
@@ -149,7 +157,7 @@ def find_roles(
             fills = [marker(tensor)] if tensor.is_floating_point() else [0, marker(tensor)][: 2 - comparer.checks.loops]
             for fill in fills:
                 changes, values = comparer.run(plan, {name: fill})
-                read = comparer.fault(Outcome.of(changes, values), plain, start.keys() - {name}, False)
+                read = comparer.fault(Outcome.of(changes, values), plain, {*start, *plain.tensors} - {name}, False)
                 if name not in plain.tensors and holds(values[name], fill).all():
                     inputs += [name] * bool(read)
                     break
@@ -159,18 +167,30 @@ def find_roles(
     return tuple(outputs), tuple(name for name in start if name in inputs and name not in outputs)
 
 
-def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> dict[str, Written]:
+def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> Outcome:
     """What it returns. It too runs again over markers, since it may pass on parts of a tensor as they were."""
+    (results, forms), known = comparer.memory.referenced({}), baseline.returned or {}
     expected = {}
-    for name, values in comparer.memory.referenced({}).items():
-        start = comparer.untouched(name).values
-        expected[name] = Written(values, bits(values.to(start.dtype)) != bits(start))
+    for name, values in results.items():
+        if name in comparer.memory.start:
+            start = comparer.untouched(name).values
+            expected[name] = Written(values, bits(values.to(start.dtype)) != bits(start))
+        else:
+            expected[name] = Written(values, torch.ones_like(values, dtype=torch.bool))
     if marks := {name: marker(comparer.memory.start[name]) for name in outputs if name in expected}:
-        marked = comparer.memory.referenced(marks)
+        marked, _ = comparer.memory.referenced(marks)
         for name, mark in marks.items():
             values, dtype = expected[name].values, comparer.memory.start[name].dtype
             # Zeros that no right config writes are the caller's to provide.
             needed = expected[name].mask | ~holds(values.to(dtype), 0)
             needed |= name in baseline.tensors and baseline.tensors[name].complete and baseline.tensors[name].mask
             expected[name] = Written(values, needed & ~holds(marked[name].to(dtype), mark), complete=True)
-    return expected
+    # It may compute in a wider dtype, and may leave a function's result to the first config that it accepts.
+    if forms is None:
+        expected |= {name: each for name, each in baseline.tensors.items() if name in known}
+        return Outcome(expected, False, baseline.returned)
+    return Outcome(
+        expected,
+        False,
+        {name: each._replace(dtype=known.get(name, each._replace(dtype=None)).dtype) for name, each in forms.items()},
+    )

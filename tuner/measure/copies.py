@@ -1,17 +1,18 @@
 """Copies of a real call's tensors as the inputs. Each launch starts from the call's values, so it may work in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
 from tuner.core.case import Checks, Snapshot
 from tuner.core.device import Device
-from tuner.core.plan import ConfigPlan
-from tuner.measure.call_memory import CallMemory
+from tuner.core.plan import FunctionPlan
+from tuner.measure.call_memory import AnyPlan, CallMemory
 from tuner.measure.clock import Call
 from tuner.measure.compare import Difference
 from tuner.measure.consensus import PROBED, Consensus, Expected, find_consensus
+from tuner.measure.functions import MissingBinary
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch
 from tuner.measure.outcomes import Comparer, Outcome
 from tuner.measure.uniform_inputs import add_drawn, with_drawn
@@ -31,7 +32,7 @@ class InputCopies(Inputs):
         self.reset = self._memory.reset
         self._memory.changes()  # so that loading torch's kernels is no part of a candidate's timeout
 
-    def find_consensus(self, sample: Sequence[ConfigPlan], probed: Sequence[str]) -> Consensus:
+    def find_consensus(self, sample: Sequence[AnyPlan], probed: Sequence[str]) -> Consensus:
         comparer, self._expected = Comparer(self._memory, self._checks, sample), []
         with self._memory.protected():
             self._memory.find_written_pages(sample, sample[:PROBED], probed)
@@ -41,7 +42,7 @@ class InputCopies(Inputs):
             self._expect(comparer, consensus)
         return consensus
 
-    def expect(self, sample: Sequence[ConfigPlan], consensus: Consensus) -> None:
+    def expect(self, sample: Sequence[AnyPlan], consensus: Consensus) -> None:
         self._memory.find_written_pages(sample, sample[:PROBED], consensus.probed)
         self._expect(Comparer(self._memory, self._checks, sample), consensus)
 
@@ -52,11 +53,15 @@ class InputCopies(Inputs):
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
         self.sets = len(self._expected)
 
+    def missing_binary(self, plan: FunctionPlan, compiled: Collection[str]) -> MissingBinary | None:
+        with self._memory.protected():
+            return self._memory.missing_binary(plan, compiled)
+
     def describe(self, fault: Difference, number: int) -> str:
         return f"with drawn values in {', '.join(self._drawn_names)}: " * (number % self.sets) + str(fault)
 
     @contextmanager
-    def checked_runs(self, plan: ConfigPlan) -> Iterator[CheckedRun]:
+    def checked_runs(self, plan: AnyPlan) -> Iterator[CheckedRun]:
         launch = self._memory.bind(plan)
 
         def run(number: int, inspect: Inspect) -> None:
@@ -76,8 +81,8 @@ class InputCopies(Inputs):
                 protected.enter_context(memory.protected())
             yield run
 
-    def repeat_seconds(self, plan: ConfigPlan) -> float:
+    def repeat_seconds(self, plan: AnyPlan) -> float:
         return _RACE_SECONDS if self._expected and self._device.is_gpu else 0
 
-    def timed_calls(self, plan: ConfigPlan) -> list[Call]:
+    def timed_calls(self, plan: AnyPlan) -> list[Call]:
         return [self._memory.bind(plan)]

@@ -4,7 +4,7 @@ Configs that only read it run on the original. For those that write it there is 
 change are compared and restored.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -126,18 +126,26 @@ class LargeRegion:
             each.fill_(GUARD)
 
 
+class WriteToOriginal(BaseException):
+    def __init__(self, region: LargeRegion) -> None:
+        self.region = region
+
+
 class ReadOnly(TorchDispatchMode):
-    """Stops a hook or a reference before torch changes a tensor that is the caller's own."""
+    """Raises `WriteToOriginal` before torch changes a tensor that is the caller's own."""
 
     def __init__(self, regions: Collection[LargeRegion]) -> None:
         super().__init__()
-        self._storages = {each.original.untyped_storage().data_ptr() for each in regions}
+        self._regions = {each.original.untyped_storage().data_ptr(): each for each in regions}
+
+    def check(self, written: Iterable[torch.Tensor]) -> None:
+        for each in written:
+            if region := self._regions.get(each.untyped_storage().data_ptr()):
+                raise WriteToOriginal(region)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         parameters = function._schema.arguments
         named = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
         for each in (named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write):
-            for tensor in each if isinstance(each, list | tuple) else [each]:
-                if tensor is not None and tensor.untyped_storage().data_ptr() in self._storages:
-                    raise ValueError("a hook or the reference changes a large tensor that the kernel only reads")
+            self.check(each if isinstance(each, list | tuple) else [] if each is None else [each])
         return function(*args, **kwargs or {})

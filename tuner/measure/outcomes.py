@@ -8,9 +8,9 @@ from typing import Self
 import torch
 
 from tuner.core.case import Checks
-from tuner.core.plan import ConfigPlan
-from tuner.measure.call_memory import CallMemory, Changes
+from tuner.measure.call_memory import AnyPlan, CallMemory, Changes
 from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length
+from tuner.measure.functions import Form, form_difference
 from tuner.measure.guarded import bits, marker
 from tuner.measure.sensitivity import perturb, sensitivity
 
@@ -33,10 +33,12 @@ class Written:
 class Outcome:
     tensors: dict[str, Written]
     writes_outside: bool
+    returned: Mapping[str, Form] | None = None  # None if it is not known
 
     @classmethod
     def of(cls, changes: Changes, values: Mapping[str, torch.Tensor]) -> Self:
-        return cls({name: Written(values[name], mask) for name, mask in changes.masks.items()}, changes.writes_outside)
+        tensors = {name: Written(values[name], mask) for name, mask in changes.masks.items()}
+        return cls(tensors, changes.writes_outside, changes.returned)
 
 
 def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
@@ -46,22 +48,20 @@ def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
 class Comparer:
     """The first plans of `sample` show how sensitive the results are to rounding."""
 
-    def __init__(self, memory: CallMemory, checks: Checks, sample: Sequence[ConfigPlan] = ()) -> None:
+    def __init__(self, memory: CallMemory, checks: Checks, sample: Sequence[AnyPlan] = ()) -> None:
         self.memory, self.checks, self.sample = memory, checks, sample
-        self._sensitivities: dict[str, torch.Tensor] = {}
+        self._sensitivities: dict[tuple[str, int], torch.Tensor] = {}
         self._tolerance = None if callable(checks.tolerance) else checks.tolerance
         floats = [torch.finfo(each.dtype).eps for each in memory.tensors.values() if each.is_floating_point()]
         self._operands = min(max([_TF32_EPSILON, *floats]), _BF16_EPSILON) if checks.multiplies else 0
 
-    def run(
-        self, plan: ConfigPlan, fills: Mapping[str, float] | None = None
-    ) -> tuple[Changes, dict[str, torch.Tensor]]:
+    def run(self, plan: AnyPlan, fills: Mapping[str, float] | None = None) -> tuple[Changes, dict[str, torch.Tensor]]:
         seen = []
         self.memory.reset(fills)
         self.memory.bind(plan)(lambda: seen.append(self.memory.changes(keep=fills or ())))
         return seen[0]
 
-    def outcome(self, plan: ConfigPlan, outputs: Collection[str] = ()) -> Outcome:
+    def outcome(self, plan: AnyPlan, outputs: Collection[str] = ()) -> Outcome:
         """A second run, over markers, shows which elements of `outputs` are written, even with what they held."""
         outcome = Outcome.of(*self.run(plan))
         tensors = outcome.tensors
@@ -79,7 +79,7 @@ class Comparer:
         return Written(plain.values, mask, complete=not self.difference(name, Written(merged, mask), plain))
 
     def untouched(self, name: str) -> Written:
-        values = self.memory.start[name].reshape(-1)
+        values = self.memory.start[name].reshape(-1) if name in self.memory.start else torch.empty(0)
         return Written(values, torch.zeros_like(values, dtype=torch.bool))
 
     def difference(
@@ -87,11 +87,13 @@ class Comparer:
     ) -> Difference | None:
         """Why the values disagree, or None."""
         got, wanted = actual.values, expected.values
-        if got.dtype == wanted.dtype and torch.equal(bits(got), bits(wanted)):
+        if len(got) != len(wanted):
+            return Difference("has another shape")
+        if not len(got) or (got.dtype == wanted.dtype and torch.equal(bits(got), bits(wanted))):
             return None
         (tolerance, factor), among = self._bound(got.dtype, referenced), actual.mask | expected.mask
         compare = partial(mismatch, tolerance=tolerance, element_factor=factor)
-        row, found = min(row_length(self.memory.start[name].shape), _CHUNK), []
+        row, found = min(row_length(self.memory.shape(name)), _CHUNK), []
         for start in range(0, len(got), size := _CHUNK // row * row):
             part = slice(start, start + size)
             a, b = got[part], wanted[part]
@@ -101,7 +103,7 @@ class Comparer:
                 a, b = a.float() if a.itemsize == 1 else a, b.double()  # torch has no arithmetic for fp8
             shape = (-1, row) if len(a) % row == 0 else (-1,)
             fault = compare(
-                a.view(shape), b.view(shape), among=among[part], sensitivity=partial(self._moves, name, part)
+                a.view(shape), b.view(shape), among=among[part], sensitivity=partial(self._moves, name, len(got), part)
             )
             found.append(fault and replace(fault, text=fault.text + f" (counting from element {start})" * bool(start)))
         return largest(found)
@@ -114,6 +116,9 @@ class Comparer:
         self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool
     ) -> Iterator[Difference]:
         whose = "the reference" if referenced else "the baseline"
+        if right.returned is not None and (text := form_difference(outcome.returned or {}, right.returned, whose)):
+            yield Difference(text)
+            return
         for name in (name for name in names if name in outcome.tensors or name in right.tensors):
             actual, expected = (each.tensors.get(name) or self.untouched(name) for each in (outcome, right))
             if actual.complete and expected.complete and (missing := int((expected.mask & ~actual.mask).sum())):
@@ -135,7 +140,7 @@ class Comparer:
             return ACCUMULATION + max(rounding, _ATOMIC_EPSILONS * epsilon), _ATOMIC_ELEMENT_FACTOR
         return ACCUMULATION + rounding, ELEMENT_FACTOR
 
-    def _moves(self, name: str, part: slice) -> torch.Tensor:
+    def _moves(self, name: str, length: int, part: slice) -> torch.Tensor:
         memory, change = self.memory, max(self._tolerance or ACCUMULATION, self._operands)
 
         def result(draw: int, perturbed: bool) -> torch.Tensor:
@@ -143,8 +148,10 @@ class Comparer:
             memory.reset()
             perturb(memory.small.values() if perturbed else (), change, draw)
             memory.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(memory.read(name)))
+            if len(seen[0]) != length:  # that config returns something else
+                return seen[0].new_zeros(length, dtype=torch.float32)
             return seen[0].to(torch.float64 if seen[0].itemsize == 8 else torch.float32)
 
-        if name not in self._sensitivities:
-            self._sensitivities[name] = sensitivity(lambda draw: result(draw, True) - result(draw, False))
-        return self._sensitivities[name][part]
+        if (name, length) not in self._sensitivities:
+            self._sensitivities[name, length] = sensitivity(lambda draw: result(draw, True) - result(draw, False))
+        return self._sensitivities[name, length][part]

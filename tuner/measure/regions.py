@@ -21,13 +21,23 @@ def tensor_in(memory: torch.Tensor, view: View, *, stored: bool = False, as_bits
     return typed.as_strided(stored_shape(spec) if stored else spec.shape, view.strides)
 
 
-def large_original(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
+def made_region(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
     size, misalignment, source = snapshot.regions[at]
     if isinstance(source, GpuMemory):
         return open_shared(source, size, location)
     memory = torch.empty(misalignment + size, dtype=torch.uint8, device=location)[misalignment:]
     fill_region(memory, snapshot, at, is_large=True)
     return memory
+
+
+def made_tensors(snapshot: Snapshot, location: torch.device) -> dict[str, torch.Tensor]:
+    """One copy of each, with no guards."""
+    regions = {at: made_region(snapshot, at, location) for at in range(len(snapshot.regions))}
+    nothing = torch.empty(0, dtype=torch.uint8, device=location)
+    return {
+        name: tensor_in(nothing if each.region is None else regions[each.region], each)
+        for name, each in snapshot.views.items()
+    }
 
 
 def fill_region(memory: torch.Tensor, snapshot: Snapshot, at: int, *, is_large: bool = False) -> None:

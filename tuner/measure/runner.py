@@ -2,18 +2,30 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from tuner.core.case import Case, Checks
 from tuner.core.device import Device
+from tuner.core.plan import FunctionPlan
 from tuner.measure.ceiling import ceiling
-from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, GraphClock, WallClock, interleave, time_once
+from tuner.measure.clock import (
+    Call,
+    Clock,
+    ColdClock,
+    FunctionGraphs,
+    GivenClock,
+    GraphClock,
+    WallClock,
+    interleave,
+    time_once,
+)
 from tuner.measure.consensus import Consensus
 from tuner.measure.copies import InputCopies
 from tuner.measure.drawn import DrawnInputs
+from tuner.measure.functions import MissingBinary
 from tuner.measure.inputs import Inputs
 from tuner.measure.snapshot import large_regions
 from tuner.measure.verifier import RACE_RUNS, verify
@@ -36,6 +48,8 @@ class TrialRunner:
         self._location, self._best = location, math.inf
         self.has_large_tensors = bool(case.snapshot and large_regions(case.snapshot, checks, device))
         self.ceiling: float | None = None
+        self._graphs: FunctionGraphs | None = None
+        self._compiled: set[str] = set()  # the names of a function's binaries
         self._inputs: Inputs
         if case.snapshot:
             self._inputs = InputCopies(case.snapshot, checks, device, location)
@@ -47,6 +61,19 @@ class TrialRunner:
 
     def load(self, plan: Any) -> None:
         self._inputs.timed_calls(plan)
+
+    def missing_binary(self, plan: FunctionPlan, compiled: Collection[str]) -> MissingBinary | None:
+        """The first that a function's config launches and that is not among those which it has been told of."""
+        assert isinstance(self._inputs, InputCopies)
+        self._compiled.update(compiled)
+        return self._inputs.missing_binary(plan, self._compiled)
+
+    def use_graphs(self, sample: Sequence[FunctionPlan]) -> bool:
+        """From now on a function is timed in a CUDA graph, if all of these configs can be."""
+        self._graphs = FunctionGraphs()
+        if not all(self._replay_of(self._inputs.timed_calls(plan)[0]) for plan in sample):
+            self._graphs = None
+        return bool(self._graphs)
 
     def verify(self, plan: Any) -> None:
         verify(self._inputs, plan)
@@ -63,7 +90,7 @@ class TrialRunner:
     def trial(self, plan: Any) -> tuple[float, bool, Resources]:
         """Verify and time. Returns the time, whether the candidate was dropped early as slow, and what it uses."""
         verify(self._inputs, plan)
-        return *self._time(self._inputs.timed_calls(plan)), resources(self._problem, plan, self._device, self._location)
+        return *self._time(*self._timed_calls([plan])), resources(self._problem, plan, self._device, self._location)
 
     def _time(self, calls: list[Call]) -> tuple[float, bool]:
         once = self._time_once(calls[0])
@@ -83,7 +110,7 @@ class TrialRunner:
 
     def final(self, plans: Sequence[Any]) -> list[list[float]]:
         """Interleaved samples of each plan's time. A very slow one gets two plain launches."""
-        calls = [self._inputs.timed_calls(plan) for plan in plans]  # these own the memory that the graphs use
+        calls = self._timed_calls(plans)  # these own the memory that the graphs use
         samples = [[self._time_once(each[0]) for _ in range(2)] for each in calls]
         limit = _VERY_SLOW * min(map(min, samples)) + _LAUNCH_US
         close = [at for at, once in enumerate(samples) if min(once) <= limit]
@@ -91,6 +118,18 @@ class TrialRunner:
         for at, each in zip(close, interleave(clocks, _FINAL_ROUNDS if self._device.is_gpu else 3), strict=True):
             samples[at] = each
         return samples
+
+    def _timed_calls(self, plans: Sequence[Any]) -> list[list[Call]]:
+        """For each plan. Either all are replays of graphs, or none is."""
+        calls = [self._inputs.timed_calls(plan) for plan in plans]
+        replays = [self._replay_of(each[0]) for each in calls]
+        return [[each] for each in replays if each] if all(replays) else calls
+
+    def _replay_of(self, call: Call) -> Call | None:
+        if not (self._graphs and self._inputs.reset):
+            return None
+        self._inputs.reset()
+        return self._graphs.replay_of(call)
 
     def _time_once(self, call: Call) -> float:
         """0 where no clock needs the estimate."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from tuner.core.plan import ConfigPlan
+from tuner.measure.call_memory import AnyPlan
 from tuner.measure.consensus import PROBED, Consensus, Drawn, find_consensus, find_roles
 from tuner.measure.guarded import bits
 from tuner.measure.outcomes import Comparer
@@ -42,7 +42,7 @@ def add_drawn(comparer: Comparer, consensus: Consensus, probed: Sequence[str]) -
 
 
 def _read(
-    comparer: Comparer, plans: Sequence[ConfigPlan], names: Sequence[str], outputs: Collection[str]
+    comparer: Comparer, plans: Sequence[AnyPlan], names: Sequence[str], outputs: Collection[str]
 ) -> tuple[str, ...]:
     """Those that are neither outputs nor sums. Configs may differ in whether they rely on the zeros in those."""
     left = [name for name in names if name not in outputs]

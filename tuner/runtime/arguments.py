@@ -1,12 +1,24 @@
-"""The tensors among a kernel's arguments: bare, in tuples, and behind descriptors and reinterpreted views."""
+"""The tensors among a call's arguments: bare, in containers and modules, and behind descriptors and views."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast
+
+import torch
 
 from tuner.core.plan import Buffer
 
 Change = Callable[[str, Any], Any]
+
+_PLAIN = (int, float, bool, str, type(None), torch.Tensor, Buffer)
+_MEMBERS = ("_parameters", "_buffers", "_modules")  # of a module, whose items are named as its attributes
+
+
+class TunedMethod:
+    """A class with one of these among its members has objects whose tensors are those of a call."""
 
 
 def is_tensor_wrapper(value: Any) -> bool:
@@ -15,8 +27,11 @@ def is_tensor_wrapper(value: Any) -> bool:
 
 
 def map_leaves(arguments: Mapping[str, Any], change: Change) -> dict[str, Any]:
-    """The arguments with `change(name, leaf)` for each leaf. Wrappers are copied. `x`'s first item is `x[0]`."""
-    return {name: _mapped(name, value, change) for name, value in arguments.items()}
+    """The arguments with `change(name, leaf)` for each leaf. What holds a changed leaf is copied, and so are wrappers.
+
+    A leaf's name is the way to it, such as `x[0]` or `self.weight`.
+    """
+    return {name: _mapped(name, value, change, ()) for name, value in arguments.items()}
 
 
 def leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,15 +44,43 @@ def with_tensors(arguments: Mapping[str, Any], tensors: Mapping[str, Any]) -> di
     return map_leaves(arguments, lambda _, leaf: tensors[leaf.name] if isinstance(leaf, Buffer) else leaf)
 
 
-def _mapped(name: str, value: Any, change: Change) -> Any:
+def _mapped(name: str, value: Any, change: Change, around: tuple[int, ...]) -> Any:
+    if type(value) in _PLAIN or id(value) in around:
+        return change(name, value)
+    around = (*around, id(value))
     if isinstance(value, tuple | list):
-        items = [_mapped(f"{name}[{at}]", item, change) for at, item in enumerate(value)]
+        items = [_mapped(f"{name}[{at}]", item, change, around) for at, item in enumerate(value)]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if not is_tensor_wrapper(value):
+    if type(value) in (dict, OrderedDict):
+        owner, _, member = name.rpartition(".")
+        names = (f"{owner}.{key}" if member in _MEMBERS else f"{name}[{key!r}]" for key in value)
+        new = _changed(value, dict(zip(value, names, strict=True)), change, around)
+        return type(value)(value | new) if new else value
+    if is_tensor_wrapper(value):
+        clone, base = copy.copy(value), change(name, value.base)
+        for field, each in vars(value).items():
+            setattr(clone, field, base if field in ("base", "data") else list(each) if type(each) is list else each)
+        return clone
+    if not (hasattr(value, "__dict__") and _is_open(cast(Hashable, type(value)))):
         return change(name, value)
-    clone, base = copy.copy(value), change(name, value.base)
-    for field, each in vars(value).items():
-        setattr(clone, field, base if field in ("base", "data") else list(each) if type(each) is list else each)
-    return clone
+    if new := _changed(vars(value), {field: f"{name}.{field}" for field in vars(value)}, change, around):
+        vars(value := copy.copy(value)).update(new)
+    return value
+
+
+def _changed(items: Mapping[Any, Any], names: Mapping[Any, str], change: Change, around: tuple[int, ...]) -> Any:
+    mapped = ((key, old, _mapped(names[key], old, change, around)) for key, old in items.items())
+    return {key: new for key, old, new in mapped if new is not old}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_open(kind: type) -> bool:
+    """Whether its objects' attributes are looked into."""
+    members = (each for base in kind.__mro__ for each in vars(base).values())
+    return (
+        issubclass(kind, torch.nn.Module)
+        or dataclasses.is_dataclass(kind)
+        or any(isinstance(each, TunedMethod) for each in members)
+    )

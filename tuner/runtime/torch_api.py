@@ -38,6 +38,11 @@ def has_storage(tensor: Tensor) -> bool:
     return not (wrapped or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
 
 
+def version_of(tensor: Tensor) -> object:
+    """It changes when torch writes the tensor. An inference tensor keeps none, and so always seems to have changed."""
+    return object() if tensor.is_inference() else tensor._version
+
+
 @contextmanager
 def outside_modes() -> Iterator[None]:
     """What runs here is no part of the caller's program: no mode, transform or autograd graph records it."""

@@ -5,9 +5,10 @@ import functools
 import inspect
 import re
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -33,8 +34,13 @@ from tuner.runtime.arguments import with_tensors
 
 __all__ = ["Autotuner", "Heuristics", "KernelInterface", "OutOfResources", "triton_autotune"]
 
+
+class CannotRun(Exception):
+    """An earlier run of a config has raised one of the errors below."""
+
+
 # The errors by which Triton's own autotuner passes a config over.
-UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError, CannotRun)
 
 _PRINTING = re.compile("DUMP|DEBUG|TIMING|DIAGNOSTICS|REPRODUCER|LINE_INFO|_LOC$")
 
@@ -42,6 +48,9 @@ _PRINTING = re.compile("DUMP|DEBUG|TIMING|DIAGNOSTICS|REPRODUCER|LINE_INFO|_LOC$
 _interpreter_lock = ProcessLock()
 # Triton unloads a kernel that is no longer referenced, even if a CUDA graph still launches it.
 _loaded: dict[tuple[Any, int], Any] = {}
+_watchers: dict[int, list[Callable[..., None]]] = {}  # by thread
+_watchers_lock = ProcessLock()
+_unwatched: dict[Any, Callable[..., Any]] = {}
 
 
 def interpreting() -> bool:
@@ -106,7 +115,7 @@ def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[s
     for at, (name, each) in enumerate(parameters_of(function).items()):
         if each.kind is each.VAR_POSITIONAL:
             return named | {name: tuple(args[at:])}
-        if at < len(args):
+        if at < len(args) and each.kind < each.KEYWORD_ONLY:
             named[name] = args[at]
     return named
 
@@ -245,11 +254,49 @@ def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> Non
     except _MemoryAccess:
         pass
     except Exception as error:  # any other is left to the real launch
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        if "static_assert" in traceback.extract_tb(cause.__traceback__)[-1].name:
-            raise CompileTimeAssertionFailure(None, None, str(cause)) from error
+        if is_unfit(error):
+            raise CompileTimeAssertionFailure(None, None, error_summary(error).partition(": ")[2]) from error
+
+
+def is_unfit(error: BaseException) -> bool:
+    """Whether it is one of `UNFIT`, or what the interpreter makes of a `static_assert`."""
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    frames = traceback.extract_tb(cause.__traceback__)
+    return isinstance(error, UNFIT) or (bool(frames) and "static_assert" in frames[-1].name)
+
+
+@contextmanager
+def watching_launches(watch: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> Iterator[None]:
+    """`watch` gets the kernel and the arguments before each launch that this thread makes through Triton."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def watched(run: Callable[..., Any]) -> Callable[..., Any]:
+        def watched_run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            if (own := _watchers.get(threading.get_ident())) and not warmup:
+                for each in own:
+                    each(kernel, args, kwargs)
+            with _corrected_interpreter() if own and is_interpreted(kernel) else nullcontext():
+                return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+        return watched_run
+
+    thread = threading.get_ident()
+    with _watchers_lock:
+        if not _watchers:
+            for kind in (JITFunction, InterpretedFunction):
+                _unwatched[kind], kind.run = kind.run, watched(kind.run)
+        _watchers.setdefault(thread, []).append(watch)
+    try:
+        yield
+    finally:
+        with _watchers_lock:
+            _watchers[thread].pop()
+            if not _watchers[thread]:
+                del _watchers[thread]
+            for kind, run in () if _watchers else _unwatched.items():
+                kind.run = run
 
 
 @contextmanager
@@ -350,6 +397,12 @@ class Binary:
         # Two functions can print alike, so those passed as arguments stand in the key as themselves.
         functions = (self._kernel, *filter(is_kernel, launch.args.values()))
         self.key = (functions, repr(self._specialisation), repr(sorted(self._options.items())))
+
+    @property
+    def name(self) -> str:
+        """Like `key`, but the same in every process."""
+        functions, *rest = self.key
+        return repr([*(each.cache_key for each in functions), *rest])
 
     def compile(self) -> Any:
         """Compile, or fetch from Triton's cache on disk. No GPU is needed."""

@@ -54,6 +54,9 @@ class Candidates:
         run_time = {family: pool.run_time for family, pool in self.pools.items()}
         for instance in {binary_of(each.name, run_time): each for each in known}.values():
             pick = self.find(instance, any_run_time=True)
+            if pick and task.target.is_function:  # its launches are not known, and are mostly the same
+                yield pick
+                continue
             plan = pick and task.target.try_plan(task.problem, self.instance(pick), task.device)
             launch = main_launch(task.problem, plan) if plan else None
             if (

@@ -38,7 +38,7 @@ class Sample:
 
 
 def compare_sample(task: Task, trials: int | None) -> Sample:
-    """From now on the task's timing worker holds each candidate to the result."""
+    """From now on the task's timing worker holds each candidate to the result, and has one clock for a function."""
     names = list(task.target.listed(task.problem) or ())
     broken = {trial.instance for trial in task.history.trials if trial.reason and trial.status != "wrong"}
     size = min(max(trials, _LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
@@ -50,9 +50,13 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
         sample += _working(task, waiting[:size])
         waiting = waiting[size:]
         if sample and (len(sample) >= _LEAST_SAMPLE or not waiting):
-            found = Sample([each.instance for each in sample], _consensus(task, sample))
+            found = Sample(
+                [each.instance for each in sample], _consensus(task, sample) if task.target.checks.verify else None
+            )
             if all(each.share >= _CLEAR_SHARE for each in found.parts):
                 break
+    if sample and task.target.is_function and task.device.is_gpu and not task.target.checks.do_bench:
+        task.timer.choose_clock([each.plan for each in sample], task.timeout * len(sample)).result()
     return found
 
 
@@ -89,6 +93,6 @@ def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:
             return task.timer.find_consensus(plans, probed, timeout).result()
         except Failure as failure:
             reason = failure.reason
-            if failure.status == "error":
+            if failure.status == "error" and not task.target.is_function:
                 break
     raise TuningError(f"{task.problem.label}: the configs could not be compared: {reason}")

@@ -15,6 +15,7 @@ from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
 FINALISTS = 4
+_MOST_RACE_SECONDS = 600  # a user's clock may give any time
 _LEAST_NOISE = 0.005  # of the time: samples taken back to back spread less than runs do
 
 
@@ -102,7 +103,9 @@ def _finalists(task: Task, previous: Instance | None) -> list[Compiled]:
             try:
                 compiled = ready(task.compile(instance))
                 allowance = 2 * RACE_RUNS * times.get(instance.name, 0) / 1e6 if task.device.is_gpu else 1
-                task.resources[instance] = task.timer.look_for_races(compiled.plan, task.timeout + allowance).result()
+                task.resources[instance] = task.timer.look_for_races(
+                    compiled.plan, task.timeout + min(allowance, _MOST_RACE_SECONDS)
+                ).result()
             except Failure as failure:
                 task.record("final", instance, failure)
                 continue

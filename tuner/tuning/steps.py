@@ -22,7 +22,8 @@ class Steps:
         # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
         if task.history.all_failed and not task.request.recheck:
             task.start_new_search()
-        if not task.target.draws_inputs and task.target.checks.verify and not self._is_done():
+        target = task.target
+        if not target.draws_inputs and (target.checks.verify or target.is_function) and not self._is_done():
             self._sample = self._compare_sample()
         added = shuffled(task.history.added)[: options.trials or SHORT_LIST]
         run_trials(task, list(map(task.target.resolve, added)))

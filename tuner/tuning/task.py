@@ -11,7 +11,7 @@ import torch
 from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.plan import Plan, TorchPlan
+from tuner.core.plan import FunctionPlan, Plan, TorchPlan
 from tuner.core.target import Target
 from tuner.errors import TuningError
 from tuner.history.history import History
@@ -105,6 +105,10 @@ class Task:
         """Start compiling an instance. The failure is that of its plan."""
         try:
             plan = self.target.plan(self.problem, instance, self.device)
+            if isinstance(plan, FunctionPlan) and self.device.is_gpu:
+                self.set_up()
+                binaries = self.pool.compile_function(self.timer, self.request.case, plan, self.timeout)
+                return Compiled(instance, plan, [binaries])
             return Compiled(instance, plan, self.pool.compile(self.problem, plan, self.device))
         except Exception as error:
             return Failure("error", f"its plan raised {error_summary(error)}")

@@ -14,6 +14,7 @@ from tuner.core.target import Target
 from tuner.runtime.devices import tuning_device
 from tuner.workers.helper import helper, import_path
 from tuner.workers.pool import WorkerPool
+from tuner.workers.worker import worker_environment
 
 IDLE_SECONDS = 30.0  # then the workers end, and the timing worker's CUDA context with them
 
@@ -122,7 +123,7 @@ class _KeptPool:
 
 
 def _environment() -> object:
-    return dict(os.environ), import_path(), os.getcwd()
+    return worker_environment(), import_path(), os.getcwd()
 
 
 local_executor = LocalExecutor()

@@ -1,8 +1,9 @@
 """The jobs that workers do, and the names of the ways in which they fail."""
 
 import gc
+import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from tuner.core.case import Case, Checks
 from tuner.core.device import Device
-from tuner.core.plan import Launch
+from tuner.core.plan import FunctionPlan, Launch
 from tuner.core.tensors import TensorSpec
 from tuner.measure.host_lock import host_lock
 from tuner.measure.inputs import Mismatch, WrongResult
@@ -19,6 +20,7 @@ from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
 from tuner.runtime.ipc import CannotShare
 from tuner.runtime.triton_api import Binary, OutOfResources, error_summary
+from tuner.workers.transport import dumps
 
 _TRACEBACK_CHARACTERS = 8000
 UNSENT = "unsent"  # the status of a job that its worker could not load
@@ -41,6 +43,25 @@ class WorkerState:
 def compile_launch(state: WorkerState, launch: Launch, specs: dict[str, TensorSpec], device: Device) -> None:
     """Leave the binary in Triton's cache on disk, where the timing worker finds it."""
     Binary(launch, specs, device).compile()
+
+
+def compile_sent(state: WorkerState, sent: Any, device: Device) -> None:
+    """What `missing_binary` has found."""
+    launch, specs = pickle.loads(sent) if isinstance(sent, bytes) else sent
+    compile_launch(state, launch, specs, device)
+
+
+def missing_binary(
+    state: WorkerState, plan: FunctionPlan, compiled: Collection[str], isolated: bool
+) -> tuple[str, Any] | None:
+    """Its name, and its launch in a form that the caller can pass on unread."""
+    if (missing := state.runner.missing_binary(plan, compiled)) is None:
+        return None
+    found = missing.launch, missing.specs
+    try:
+        return missing.name, dumps(found) if isolated else found
+    except Exception:  # then it is compiled where it is launched
+        return missing.name, None
 
 
 def attach(state: WorkerState, gpu: str) -> None:

@@ -5,14 +5,17 @@ Each has a thread that waits for it, so that a run sees only futures. They start
 
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 
+from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.core.family import Family, Instance
-from tuner.core.plan import Launch, Plan, TorchPlan
+from tuner.core.plan import FunctionPlan, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem
 from tuner.errors import TuningError
 from tuner.runtime.executable import nonempty_launches, plan_specs
@@ -24,6 +27,7 @@ from tuner.workers.timing import TimingWorker
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
 
 _COMPILE_SECONDS = 120.0
+_MOST_BINARIES = 256  # of one config of a function. Any more are compiled where they are launched
 
 
 class WorkerPool:
@@ -52,11 +56,37 @@ class WorkerPool:
         specs, futures = plan_specs(problem, plan), []
         for launch in nonempty_launches(plan):
             key = device, Binary(launch, specs, device).key
-            with self._lock:
-                if key not in self._binaries:
-                    self._binaries[key] = self._compile_threads.submit(self._compile, launch, specs, device)
-                futures.append(self._binaries[key])
+            futures.append(self._compile_once(key, jobs.compile_launch, launch, specs, device))
         return futures
+
+    def compile_function(self, timer: TimingWorker, case: Case, plan: FunctionPlan, timeout: float) -> Future[None]:
+        """The timing worker runs the config up to a launch with no binary, a compile worker makes that, and so on.
+
+        A compile that fails is left to fail again in the function, which may expect that.
+        """
+        done: Future[None] = Future()
+
+        def step(compiled: list[str], found: Future[Any] | None = None) -> None:
+            try:
+                if found is None:
+                    timer.missing_binary(case, plan, compiled, timeout).add_done_callback(partial(step, compiled))
+                elif (missing := found.result()) is None or len(compiled) == _MOST_BINARIES:
+                    done.set_result(None)
+                else:
+                    name, launch = missing
+                    binary = self._compile_once((timer.device, name), jobs.compile_sent, launch, timer.device)
+                    binary.add_done_callback(lambda _: step([*compiled, name]))
+            except BaseException as error:
+                done.set_exception(error)
+
+        step([])
+        return done
+
+    def _compile_once(self, key: Hashable, job: Callable[..., None], *arguments: Any) -> Future[None]:
+        with self._lock:
+            if key not in self._binaries:
+                self._binaries[key] = self._compile_threads.submit(self._compile, job, *arguments)
+            return self._binaries[key]
 
     def has_binary(self, problem: Problem, plan: Plan, launch: Launch, device: Device) -> bool:
         """Whether a launch's binary has already been asked for."""
@@ -88,12 +118,12 @@ class WorkerPool:
         worker.stop()
         raise TuningError("the run has ended")
 
-    def _compile(self, *arguments: Any) -> None:
+    def _compile(self, job: Callable[..., None], *arguments: Any) -> None:
         def attempt() -> None:
             worker = getattr(self._own, "worker", None)
             if worker is None or worker.stopped:
                 worker = self._own.worker = self._start_worker(False, self._isolated)
-            worker.call(_COMPILE_SECONDS, jobs.compile_launch, *arguments)
+            worker.call(_COMPILE_SECONDS, job, *arguments)
 
         try:
             once_more_if_killed(attempt)

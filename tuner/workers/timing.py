@@ -4,13 +4,14 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from tuner.core.case import Case, Checks
 from tuner.core.device import Device
-from tuner.core.plan import Plan, TorchPlan
+from tuner.core.plan import FunctionPlan, Plan, TorchPlan
 from tuner.errors import NotEnoughMemory, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.measure.runner import TrialRunner
@@ -21,6 +22,7 @@ from tuner.workers import jobs
 from tuner.workers.worker import IN_PROCESS, Failure, InProcessWorker, Result, Worker, once_more_if_killed
 
 _SET_UP_SECONDS = 600.0
+_LOAD_SECONDS = 10.0  # that a function may spend on loading its binaries, beyond its timeout
 _THREAD = "tuner-time"
 _OUT_OF_MEMORY = ("OutOfMemoryError:", "AcceleratorError: CUDA error: out of memory")  # torch's errors
 
@@ -48,14 +50,14 @@ class TimingWorker:
         self._worker: Worker | InProcessWorker | None = None
         self._case: tuple[Case, Checks] | None = None
         self._consensus: tuple[Sequence[AnyPlan], Consensus] | None = None
-        self._is_set_up = False
+        self._is_set_up = self._uses_graphs = False
         self.ceiling: float | None = None
 
     def set_up(self, case: Case, checks: Checks) -> Future[None]:
         """Make the inputs for the jobs that follow."""
 
         def switch() -> None:
-            self._case, self._consensus, self._is_set_up = (case, checks), None, False
+            self._case, self._consensus, self._is_set_up, self._uses_graphs = (case, checks), None, False, False
             self._ready_worker()
 
         return self.thread.submit(switch)
@@ -76,6 +78,26 @@ class TimingWorker:
     def load(self, plan: AnyPlan) -> Future[None]:
         """The first builds Triton's launcher, which must not count towards a candidate's timeout."""
         return self.thread.submit(self._run, _SET_UP_SECONDS, TrialRunner.load, plan)
+
+    def missing_binary(self, case: Case, plan: FunctionPlan, compiled: Sequence[str], timeout: float) -> Future[Any]:
+        """Nothing, if the worker has gone on to another case."""
+
+        def find() -> Any:
+            if self._case is None or self._case[0] is not case:
+                return None
+            self._ready_worker()  # which decides whether it is isolated
+            return self._call(timeout + _LOAD_SECONDS, jobs.missing_binary, plan, compiled, self.isolated)
+
+        return self.thread.submit(find)
+
+    def choose_clock(self, sample: Sequence[AnyPlan], timeout: float) -> Future[None]:
+        """For a function. A capture that fails damages its process, so this one's own is never risked."""
+
+        def choose() -> None:
+            with suppress(Failure):
+                self._uses_graphs = self.isolated and self._run(timeout, TrialRunner.use_graphs, sample)
+
+        return self.thread.submit(choose)
 
     def verify(self, plan: AnyPlan, timeout: float) -> Future[None]:
         return self.thread.submit(self._run, timeout, TrialRunner.verify, plan)
@@ -98,13 +120,17 @@ class TimingWorker:
         return self.thread.submit(self._run, timeout, TrialRunner.final, plans)
 
     def _run(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Result:
+        return self._call(timeout, jobs.on_runner, method, *arguments)
+
+    def _call(self, timeout: float, job: Callable[..., Result], *arguments: Any) -> Result:
         try:
-            return once_more_if_killed(lambda: self._ready_worker().call(timeout, jobs.on_runner, method, *arguments))
+            return once_more_if_killed(lambda: self._ready_worker().call(timeout, job, *arguments))
         except Failure as failure:
             # A candidate that ran and failed may have damaged the context, the inputs or the references.
             if not failure.harmless:
                 self._stop()
-            self._refuse_lack_of_memory(failure)
+            if not (self._case and self._case[0].snapshot and self._case[0].snapshot.function):
+                self._refuse_lack_of_memory(failure)
             raise
 
     def _ready_worker(self) -> Worker | InProcessWorker:
@@ -125,6 +151,8 @@ class TimingWorker:
             self.ceiling = self._worker.call(_SET_UP_SECONDS, jobs.set_up, *self._case, self.device)
             if self._consensus:
                 self._worker.call(_SET_UP_SECONDS, jobs.on_runner, TrialRunner.expect, *self._consensus)
+            if self._uses_graphs:
+                self._worker.call(_SET_UP_SECONDS, jobs.on_runner, TrialRunner.use_graphs, ())
             self._is_set_up = True
         return self._worker
 
@@ -144,7 +172,7 @@ class TimingWorker:
         return worker
 
     def _refuse_lack_of_memory(self, failure: Failure) -> None:
-        """A config allocates nothing, so with a call's copies it is the copies that do not fit."""
+        """A kernel allocates nothing, so with a call's copies it is the copies that do not fit."""
         if self._case and self._case[0].snapshot and failure.reason.startswith(_OUT_OF_MEMORY):
             raise NotEnoughMemory(
                 f"{self._case[0].problem.label}: the worker ran out of memory ({failure.reason[:120]})"

@@ -9,7 +9,8 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -41,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in _DTYPES:
             return pkgutil.resolve_name, (f"triton.language:{_DTYPES[id(value)]}",)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)  # such as torch.ops, which cloudpickle does not take for a module
         if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn

@@ -10,12 +10,13 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tuner import settings
 from tuner.errors import TuningError
 from tuner.runtime.torch_api import keeping_global_state
 from tuner.storage.schema import KILLED
 from tuner.text import one_line, printable
 from tuner.workers.helper import Helper, import_path
-from tuner.workers.jobs import UNSENT, WorkerState, classify, compile_launch
+from tuner.workers.jobs import UNSENT, WorkerState, classify, compile_launch, compile_sent
 from tuner.workers.transport import dumps
 
 Arguments = ParamSpec("Arguments")
@@ -42,6 +43,11 @@ class CannotSend(TuningError):
     """A job cannot be pickled, or its worker cannot load it. That is no candidate's fault, so it is no trial."""
 
 
+def worker_environment() -> dict[str, str]:
+    """A function or a reference may call tuned code, which must find the caller's winners."""
+    return {**os.environ, "TUNER_DB": settings.named_database()}
+
+
 def once_more_if_killed(attempt: Callable[[], Result]) -> Result:
     """`attempt` must start a new worker in the place of one that has stopped."""
     try:
@@ -64,7 +70,7 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._pid = helper.fork([theirs.fileno(), self._log.fileno()])
-        self._connection.send((import_path(), dict(os.environ)))
+        self._connection.send((import_path(), worker_environment()))
 
     @property
     def stopped(self) -> bool:
@@ -131,7 +137,7 @@ class InProcessWorker:
 
     def call(self, timeout: float, job: Callable[..., Result], *arguments: Any) -> Result:
         # Compiles run side by side, and touch none of that state.
-        keeping = nullcontext() if job is compile_launch else keeping_global_state(self._state.location)
+        keeping = nullcontext() if job in (compile_launch, compile_sent) else keeping_global_state(self._state.location)
         try:
             with self._state.exclusive(), keeping:
                 return job(self._state, *arguments)

@@ -8,7 +8,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from tuner.dispatch.selection import configured_database, select
 from tuner.errors import ArgumentError
 from tuner.registry import kernels
 from tuner.runtime.devices import current_location, running_device
-from tuner.targets.kernel.autotuned import Autotuned
+from tuner.targets.decorated.base import Decorated
 from tuner.targets.operation.call import OperationCall
 from tuner.targets.operation.dispatcher import Dispatcher, made
 from tuner.tuning.task import Request
@@ -60,7 +60,7 @@ def warmup(workload: str | os.PathLike[str]) -> None:
         each.load()
 
 
-def _steps(request: Request, named: Sequence[Autotuned], location: torch.device) -> Iterator[_Step]:
+def _steps(request: Request, named: Sequence[Decorated[Any]], location: torch.device) -> Iterator[_Step]:
     """One for each object that may get the call. It keeps to its choice, though the predictions may change."""
     case = request.case
     if case.call and case.snapshot:

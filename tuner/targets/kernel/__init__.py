@@ -1,1 +1,1 @@
-"""`tuner.autotune`: a user's kernel and its configs as a target, and as the object that users launch."""
+"""A decorated `@triton.jit` kernel as a target, and as the object that users launch."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import triton
 
-from tuner.core.tensors import layout
 from tuner.dispatch.cache import remember
 from tuner.runtime.arguments import is_tensor_wrapper, leaves
 from tuner.runtime.executable import current_device, current_stream
@@ -19,14 +18,14 @@ from tuner.runtime.triton_api import (
     parameters_of,
     through_triton,
 )
-from tuner.targets.kernel.arguments import Heuristics
-from tuner.targets.kernel.keys import Key
+from tuner.targets.decorated.arguments import Heuristics
+from tuner.targets.decorated.keys import Key
+from tuner.targets.decorated.kinds import UNSET, Layouts, argument_kind, bucket, exact
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
 
-_UNSET = object()
 
 # A loop over the arguments would cost more than the launch, so each kernel gets a function with this for each of them.
 _STEP = """
@@ -45,11 +44,6 @@ _CONSTANT_STEP = """
 _DESCRIBER = """
 def describe({parameters}**_t_options):{steps}
     return (_t_device(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
-
-
-class _Layouts(dict[tuple[int, ...], str]):
-    def __missing__(self, strides: tuple[int, ...]) -> str:
-        return remember(self, strides, layout(strides))
 
 
 def describer(jit: Any, key: Key) -> Describer:
@@ -78,46 +72,16 @@ def describer(jit: Any, key: Key) -> Describer:
         values=", ".join(f"_t_value{at}" for at in range(len(parameters))),
         named=", ".join(f"{name!r}: {name}" for name in parameters),
     )
-    helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": _UNSET}
+    helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": UNSET}
     device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
-    helpers |= {"layouts": _Layouts(), "kind": argument_kind, "exact": _exact, "device": device}
+    helpers |= {"layouts": Layouts(), "kind": argument_kind, "exact": exact, "device": device}
     if callable(key):
-        helpers |= {"defaults": defaults, "bucket": partial(_bucket, key)}
+        helpers |= {"defaults": defaults, "bucket": partial(bucket, key)}
     scope = {f"_t_{name}": each for name, each in helpers.items()}
     exec(source, scope)
     describe: Any = scope["describe"]
     describe.__qualname__ = jit.fn.__name__  # for the error of a call with wrong arguments
     return describe
-
-
-def argument_kind(value: Any) -> Any:
-    """Equal for the values of a run-time argument that Triton specialises alike."""
-    if value is None or value is _UNSET:
-        return value
-    if type(value) in (float, bool):
-        return type(value)
-    if type(value) is int:
-        return value == 1, not value & 15, value < 0, (~value if value < 0 else value).bit_length() // 32
-    if isinstance(value, tuple):
-        return type(value), *map(argument_kind, value)
-    if isinstance(value, torch.Tensor):
-        return value.dtype, not value.data_ptr() & 15, value.get_device(), layout(value.stride())
-    if is_tensor_wrapper(value):
-        fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
-        return argument_kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
-    if hasattr(value, "data_ptr"):
-        return type(value), getattr(value, "dtype", None), not value.data_ptr() & 15
-    return type(value), value
-
-
-def _bucket(key: Callable[..., Any], arguments: dict[str, Any]) -> Hashable:
-    """A result of the wrong kind matches no entry, and the miss refuses it."""
-    values = key(arguments)
-    return (*values.items(),) if isinstance(values, dict) else None
-
-
-def _exact(value: Any) -> Hashable:
-    return argument_kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
 
 
 def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any]) -> Entry:
@@ -133,7 +97,7 @@ def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[
     if any(each.get_device() != current_device() for each in leaves(named).values() if isinstance(each, torch.Tensor)):
         return slow
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
-    unset = [name for name in parameters if named[name] is _UNSET or name in added]
+    unset = [name for name in parameters if named[name] is UNSET or name in added]
     supplied = {name: added.get(name, parameters[name].default) for name in unset}
     # The launcher reads no constant, so any value may hold its place.
     filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied and name not in constants]
@@ -160,7 +124,7 @@ def hooked_entry(
     """For a config with a hook, or heuristics below the decorator. They run on each call, and may change the binary."""
     added, hook = config.all_kwargs(), config.pre_hook
     known = {name: each for name, each in given.items() if name not in named} | added
-    absent = {name: _UNSET for name, each in named.items() if each is _UNSET and name not in added}
+    absent = {name: UNSET for name, each in named.items() if each is UNSET and name not in added}
     wrappers = [name for name, each in named.items() if hook and (is_tensor_wrapper(each) or isinstance(each, tuple))]
     variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
     moving = [(name, variables[name]) for name, _ in heuristics if name in variables]

@@ -35,10 +35,12 @@ def _replace_autotune(triton: Any) -> None:
 
     @functools.wraps(theirs)
     def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-        from tuner.targets.kernel.autotuned import autotune as ours
+        from tuner.targets.decorator import autotune as ours
         from tuner.targets.kernel.subclasses import warn_left
 
         def decorator(fn: Any) -> Any:
+            if not hasattr(fn, "arg_names"):  # a mistake, which Triton reports
+                return theirs(*args, **kwargs)(fn)
             try:
                 return ours(*args, **kwargs)(fn)
             except (ArgumentError, TypeError) as error:  # a library must still load

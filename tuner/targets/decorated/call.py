@@ -1,4 +1,4 @@
-"""A call of a decorated kernel, live or saved, as the miss policy sees it."""
+"""A call of a decorated kernel or function, live or saved, as the miss policy sees it."""
 
 import json
 import math
@@ -13,31 +13,32 @@ from tuner.core.family import Instance
 from tuner.core.plan import Plan
 from tuner.dispatch.call import Call
 from tuner.measure.snapshot import CallTensors, large_regions
-from tuner.runtime.executable import load
 from tuner.runtime.stores import written_tensors
-from tuner.targets.kernel.addresses import foreign_memory
-from tuner.targets.kernel.argument_json import CannotSave
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.problem import KernelProblem
-from tuner.targets.kernel.reports import report
-from tuner.targets.kernel.saving import add_ranges, saved_call
-from tuner.targets.kernel.target import KernelTarget
+from tuner.targets.decorated.addresses import foreign_memory
+from tuner.targets.decorated.argument_json import CannotSave
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.problem import DecoratedProblem
+from tuner.targets.decorated.reports import report
+from tuner.targets.decorated.saving import add_ranges, saved_call
+from tuner.targets.decorated.target import DecoratedTarget
 from tuner.tuning.memory import check_copied_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.workers.executor import Executor
 
 
-class KernelCall(Call):
-    target: KernelTarget
-    problem: KernelProblem
+class DecoratedCall(Call):
+    target: DecoratedTarget
+    problem: DecoratedProblem
 
-    def __init__(self, target: KernelTarget, arguments: Arguments, problem: KernelProblem, options: Options) -> None:
+    def __init__(
+        self, target: DecoratedTarget, arguments: Arguments, problem: DecoratedProblem, options: Options
+    ) -> None:
         self.target, self.arguments, self.problem, self.options = target, arguments, problem, options
         self.device, self.location = target.place()
 
     def load(self, instance: Instance) -> None:
-        load(self.problem, self.target.plan(self.problem, instance, self.device), self.device, self.location)
+        self.target.load(self.problem, instance)
 
     def can_be_tuned(self) -> bool:
         """Not while it is traced, and not if it launches nothing. A mistake in the call is raised from here."""
@@ -59,14 +60,14 @@ class KernelCall(Call):
         check_copied_size(case, checks, self._written() if large else (), executor, self.location, is_live=True)
         self.wait_for_inputs()
         with tensors.snapshot(large) as snapshot:
-            yield replace(case, snapshot=snapshot, call=self._saved())
+            yield replace(case, snapshot=replace(snapshot, function=self.target.called), call=self._saved())
 
     def report(self, tuned: Tuned) -> None:
         report(self.target, tuned)
 
     def _written(self) -> Collection[str]:
-        """By the first config that compiles."""
-        for name in self.problem.candidates:
+        """By the first config that compiles. What a function writes shows only in the worker."""
+        for name in () if self.target.is_function else self.problem.candidates:
             with suppress(Exception):
                 plan = self.target.plan(self.problem, self.target.resolve(name), self.device)
                 assert isinstance(plan, Plan)
@@ -85,11 +86,11 @@ class KernelCall(Call):
         return None if self.needs_this_process() else json.dumps(call)
 
 
-class SavedCall(KernelCall):
+class SavedCall(DecoratedCall):
     """One of a workload's. Its tensors hold no memory."""
 
-    def __init__(self, target: KernelTarget, case: Case, options: Options) -> None:
-        assert case.call and isinstance(case.problem, KernelProblem)
+    def __init__(self, target: DecoratedTarget, case: Case, options: Options) -> None:
+        assert case.call and isinstance(case.problem, DecoratedProblem)
         super().__init__(target, target.restorer.arguments(case.call)[0], case.problem, options)
         self._case = case
 

@@ -1,4 +1,4 @@
-"""From a kernel's live arguments to one of its configs."""
+"""From a call's live arguments to one of its configs."""
 
 import math
 import weakref
@@ -14,24 +14,24 @@ from tuner.dispatch.selection import Selection, configured_database, select
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
 from tuner.history.history import History
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.call import KernelCall, SavedCall
-from tuner.targets.kernel.problem import KernelProblem
-from tuner.targets.kernel.target import FAMILY, KernelTarget
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.call import DecoratedCall, SavedCall
+from tuner.targets.decorated.problem import DecoratedProblem
+from tuner.targets.decorated.target import FAMILY, DecoratedTarget
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigSelection(Selection):
-    """What a decorated kernel's `.select()` returns."""
+    """What a decorated target's `.select()` returns."""
 
     config: triton.Config
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class TunedConfig(Tuned):
-    """What a decorated kernel's `.tune()` returns."""
+    """What a decorated target's `.tune()` returns."""
 
     config: triton.Config
 
@@ -39,9 +39,9 @@ class TunedConfig(Tuned):
 class ConfigChooser:
     """The shared `select`, miss policy and `tune`, with their instances turned back into the user's configs."""
 
-    def __init__(self, target: KernelTarget, options: Options) -> None:
+    def __init__(self, target: DecoratedTarget, options: Options) -> None:
         self.target, self.options = target, options
-        self._timed: tuple[KernelProblem, Device] | None = None
+        self._timed: tuple[DecoratedProblem, Device] | None = None
         self._lock = ProcessLock()  # a call's pruning may add to the target's configs
 
     def pruned(self, arguments: Arguments) -> list[triton.Config]:
@@ -50,7 +50,7 @@ class ConfigChooser:
         arguments.refuse_conflicts(configs)
         return configs
 
-    def problem(self, arguments: Arguments) -> tuple[KernelProblem, list[triton.Config]]:
+    def problem(self, arguments: Arguments) -> tuple[DecoratedProblem, list[triton.Config]]:
         """And its candidates."""
         with self._lock:
             configs = self.pruned(arguments)
@@ -58,20 +58,20 @@ class ConfigChooser:
 
     def select(self, arguments: Arguments) -> ConfigSelection:
         with self._lock:
-            if only := self._only_choice(configs := self.pruned(arguments)):
+            if only := self._only_choice(arguments, configs := self.pruned(arguments)):
                 return only
             call = self._call(arguments, configs, self.options)
             return self._with_config(select(call.target, call.problem, call.device, configured_database()))
 
     def choose(self, arguments: Arguments) -> Choice:
         with self._lock:
-            if only := self._only_choice(configs := self.pruned(arguments)):
+            if only := self._only_choice(arguments, configs := self.pruned(arguments)):
                 return Choice(only)
             return self._choose(self._call(arguments, configs, self.options))
 
     def choose_saved(self, call: SavedCall) -> Choice:
         with self._lock:
-            only = self._only_choice(self.pruned(call.arguments))
+            only = self._only_choice(call.arguments, self.pruned(call.arguments))
             return Choice(only) if only else self._choose(call)
 
     def tune(self, arguments: Arguments, trials: int | None, force: bool) -> TunedConfig:
@@ -98,12 +98,12 @@ class ConfigChooser:
         }
         return {self.target.configs[name]: [time / 1000] * 3 for name, time in times.items()}
 
-    def _call(self, arguments: Arguments, configs: list[triton.Config], options: Options) -> KernelCall:
+    def _call(self, arguments: Arguments, configs: list[triton.Config], options: Options) -> DecoratedCall:
         """The problem outlives the call, and must not keep its tensors alive."""
         problem = self.target.problem(weakref.proxy(arguments), self.target.candidates(configs))
-        return KernelCall(self.target, arguments, problem, options)
+        return DecoratedCall(self.target, arguments, problem, options)
 
-    def _choose(self, call: KernelCall) -> Choice:
+    def _choose(self, call: DecoratedCall) -> Choice:
         choice = policy.choose(call)
         if choice.selection.stale and not choice.provisional:
             self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
@@ -111,9 +111,11 @@ class ConfigChooser:
             self._timed = call.problem, call.device
         return choice._replace(selection=self._with_config(choice.selection))
 
-    def _only_choice(self, configs: list[triton.Config]) -> ConfigSelection | None:
+    def _only_choice(self, arguments: Arguments, configs: list[triton.Config]) -> ConfigSelection | None:
         if self.target.place()[0].backend == "cpu":
             reason = "there is no GPU, and TRITON_INTERPRET is not set"
+        elif arguments.is_on_host:
+            reason = "its tensors are on the CPU"
         elif len(configs) == 1 and not self.target.has_reference:
             reason = "it is the only config"
         else:

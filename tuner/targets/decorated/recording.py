@@ -1,28 +1,30 @@
-"""Recording a kernel's launches: one saved call for each key and specialisation, and a count."""
+"""Recording a decorated target's calls: one saved call for each key and specialisation, and a count."""
 
 import json
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 
 from tuner.core.code import digest
 from tuner.dispatch.cache import remember
 from tuner.dispatch.recording import recorder
 from tuner.dispatch.records import Record
+from tuner.runtime.arguments import leaves
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api import constant_names, parameters_of
-from tuner.targets.kernel.addresses import foreign_memory
-from tuner.targets.kernel.argument_json import CannotSave, encode
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.choosing import ConfigChooser
-from tuner.targets.kernel.grids import Watched
-from tuner.targets.kernel.launcher import Entry, argument_kind
-from tuner.targets.kernel.saving import add_ranges, integer_tensors, save_values, saved_call
+from tuner.targets.decorated.addresses import foreign_memory
+from tuner.targets.decorated.argument_json import CannotSave, encode
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.choosing import ConfigChooser
+from tuner.targets.decorated.grids import Watched
+from tuner.targets.decorated.kinds import argument_kind
+from tuner.targets.decorated.saving import add_ranges, integer_tensors, save_values, saved_call
 
 
 class LaunchRecorder:
@@ -30,18 +32,13 @@ class LaunchRecorder:
 
     def __init__(self, chooser: ConfigChooser, path: Path, arguments: Arguments) -> None:
         self._chooser, self._target, self._path = chooser, chooser.target, path
-        self._counters: dict[Hashable, Callable[[], None]] = {}  # by the results of the heuristics
+        self._counters: dict[Hashable, Callable[[], None]] = {}  # by what else may change the binaries
         self._probes = self._distinct_to_heuristics(arguments) if self._target.heuristics else []
 
-    def recording(self, entry: Entry) -> Entry:
-        def record_and_launch(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *described: Any) -> Any:
-            self.count(grid, args, kwargs)
-            return entry(grid, args, kwargs, *described)
-
-        return record_and_launch
-
-    def count(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        results = self._heuristics(self._target.arguments(grid, args, kwargs)) if self._probes else ()
+    def count(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        results: tuple[Any, ...] = ()
+        if self._probes or self._target.is_function:
+            results = (self._heuristics if self._probes else self._lengths)(self._target.arguments(grid, args, kwargs))
         if count := self._counters.get(results) or self._save(self._target.arguments(grid, args, kwargs), results):
             count()
 
@@ -60,11 +57,21 @@ class LaunchRecorder:
 
     def _heuristics(self, arguments: Arguments) -> tuple[Any, ...]:
         target = self._target
-        constants = constant_names(target.jit.fn)
+        constants = constant_names(target.function)
         return tuple(
             target.plain(named[name] if name in constants else argument_kind(named[name]))
             for named in map(arguments.named, self._probes)
             for name, _ in target.heuristics
+        )
+
+    def _lengths(self, arguments: Arguments) -> tuple[Any, ...]:
+        """A function's kernels are specialised on its whole numbers and lengths, and it may branch on its flags."""
+        own = leaves(arguments.arguments).values()
+        values = (each for leaf in own for each in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
+        return tuple(
+            repr(each if type(each) is not int else argument_kind(each))
+            for each in values
+            if type(each) in (int, bool, str)
         )
 
     @outside_modes()
@@ -104,7 +111,7 @@ class LaunchRecorder:
 
     def _variant(self, arguments: Arguments, call: dict[str, Any], results: tuple[Any, ...]) -> str:
         """A digest of what Triton specialises on beyond the key, and of the configs that the grid is known for."""
-        function = self._target.jit.fn
+        function = self._target.function
         variables = parameters_of(function).keys() - constant_names(function)
         given = {name: encode(each) for name, each in sorted(arguments.portable(arguments.given).items())}
         kinds = {name: _specialised(each) if name in variables else each for name, each in given.items()}

@@ -16,11 +16,10 @@ from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.torch_api import outside_modes
-from tuner.runtime.triton_api import is_interpreted, triton_autotune
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.choosing import ConfigChooser, config_of
-from tuner.targets.kernel.keys import PREFIX, key_values, stored_lengths
-from tuner.targets.kernel.target import KernelTarget
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.choosing import ConfigChooser, config_of
+from tuner.targets.decorated.keys import PREFIX, key_values, stored_lengths
+from tuner.targets.decorated.target import DecoratedTarget
 
 _UNKNOWN_LENGTH = 4096  # stands for one that depends on data
 
@@ -28,7 +27,7 @@ _latest = threading.local()
 
 
 class TracedConfigs:
-    """For each config that a graph uses, an attribute with a `triton.autotune` of that config alone."""
+    """For each config that a graph uses, an attribute with what stands for it there."""
 
     def __init__(self, chooser: ConfigChooser, owner: Any) -> None:
         self.target, self._chooser, self._owner = chooser.target, chooser, owner
@@ -36,10 +35,11 @@ class TracedConfigs:
     def attribute_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """The attribute for a call with fake tensors and symbolic numbers, or None if no graph can hold it."""
         target = self.target
-        if is_interpreted(target.jit) or any(config.pre_hook for config in target.autotuner.configs):
+        configs = target.autotuner.configs
+        if any(config.pre_hook for config in configs) or target.traced(configs[0]) is None:
             return None
         if settings.record():
-            target.warn("its launches under torch.compile are not recorded, so record a run without it")
+            target.warn("its calls under torch.compile are not recorded, so record a run without it")
         traced = target.arguments(None, args, kwargs)
         with outside_modes():
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
@@ -49,7 +49,7 @@ class TracedConfigs:
                 _guard(target, traced, call, config)
         name = f"config_{id(config)}"
         if not hasattr(self, name):
-            setattr(self, name, triton_autotune([config], [])(target.autotuner.fn))
+            setattr(self, name, target.traced(config))
         return name
 
 
@@ -78,6 +78,16 @@ def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, 
     if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(grid, *args, **kwargs)
     return getattr(configs, name)[grid](*args, **kwargs)
+
+
+def traced_call(configs: TracedConfigs, eager: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for a function, which Dynamo then traces with its config's values."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_choose)
+    if (name := _chosen()) is None:
+        return torch.compiler.disable(eager)(*args, **kwargs)
+    return function(*args, **kwargs, **getattr(configs, name))
 
 
 def _choose(context: Any) -> None:
@@ -122,7 +132,7 @@ def _example(value: Any) -> Any:
     return storage.as_strided(shape, strides, _example(value.storage_offset()))
 
 
-def _guard(target: KernelTarget, traced: Arguments, example: Arguments, config: triton.Config) -> None:
+def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, config: triton.Config) -> None:
     """Lengths stay dynamic, but the graph is traced again for a key that has another winner or is pruned otherwise."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 

@@ -14,16 +14,16 @@ from tuner.dispatch.records import VALUES_FOLDER
 from tuner.files import replace_file
 from tuner.measure.guarded import bits
 from tuner.measure.snapshot import CallTensors
-from tuner.targets.kernel.argument_json import CannotSave, encode
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.grids import grid_table
-from tuner.targets.kernel.target import KernelTarget
+from tuner.targets.decorated.argument_json import CannotSave, encode
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.grids import grid_table
+from tuner.targets.decorated.target import DecoratedTarget
 
 MOST_VALUES_BYTES = 64 * 2**20  # of one call
 _SAMPLE = 4096  # elements of a floating tensor that are looked at
 
 
-def saved_call(target: KernelTarget, arguments: Arguments, configs: Sequence[triton.Config]) -> dict[str, Any]:
+def saved_call(target: DecoratedTarget, arguments: Arguments, configs: Sequence[triton.Config]) -> dict[str, Any]:
     """It reads no tensor's values. Raises `CannotSave`."""
     layout, given = CallTensors(arguments.tensors, {}).layout, {}
     for name, value in arguments.portable(arguments.given).items():

@@ -13,8 +13,8 @@ from tuner.history.tables import valid_entries
 from tuner.storage.database import Database
 from tuner.storage.table import MOST_BYTES
 from tuner.storage.table_entry import TableEntry, title
-from tuner.targets.kernel.keys import PREFIX, stored_lengths
-from tuner.targets.kernel.target import FAMILY
+from tuner.targets.decorated.keys import PREFIX, stored_lengths
+from tuner.targets.decorated.target import FAMILY
 
 _TEMPLATE = Path(__file__).with_name("exported.py")
 _PLACE = "_WINNERS: dict[str, list[str]] = {}\n"

@@ -17,12 +17,12 @@ from tuner.core.case import ALIGNMENT, Case, Region, Snapshot, View
 from tuner.core.tensors import WIDEST_ACCESS, TensorSpec, dtype_named, stored_shape
 from tuner.errors import ArgumentError
 from tuner.runtime.triton_api import error_summary, positional_arguments
-from tuner.targets.kernel.argument_json import decode
-from tuner.targets.kernel.arguments import Arguments
-from tuner.targets.kernel.grids import SavedGrid, checked_grid
+from tuner.targets.decorated.argument_json import decode
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.grids import SavedGrid, checked_grid
 
 if TYPE_CHECKING:
-    from tuner.targets.kernel.target import KernelTarget
+    from tuner.targets.decorated.target import DecoratedTarget
 
 _MOST_DIMS = 64
 
@@ -30,7 +30,7 @@ _MOST_DIMS = 64
 class Restorer:
     """For one kernel. Its pruning, heuristics and key see tensors that hold no memory."""
 
-    def __init__(self, target: "KernelTarget") -> None:
+    def __init__(self, target: "DecoratedTarget") -> None:
         self._target = target
         self._candidates: dict[Any, dict[str, triton.Config]] = {}  # most calls have the same, and share them
 
@@ -67,8 +67,8 @@ class Restorer:
             regions = [Region(_number(size), _number(each, ALIGNMENT)) for size, each in fields["regions"]]
             views = {name: _view(each, regions) for name, each in fields["tensors"].items()}
             ranges = {name: _range(*each["range"]) for name, each in fields["tensors"].items() if "range" in each}
-            tensors, main = {name: _on_meta(*each[:2]) for name, each in views.items()}, target.jit.fn.__module__
-            args = positional_arguments(target.jit.fn, decode(fields["args"], tensors, main))
+            tensors, main = {name: _on_meta(*each[:2]) for name, each in views.items()}, target.function.__module__
+            args = positional_arguments(target.function, decode(fields["args"], tensors, main))
             kwargs = {name: decode(each, tensors, main) for name, each in fields["kwargs"].items()}
             table = fields["grid"]
             grid = SavedGrid(table, target.plain) if isinstance(table, dict) else checked_grid(table)
@@ -77,7 +77,7 @@ class Restorer:
             raise ArgumentError(f"call: it is not a saved call of a kernel ({error_summary(error)[:200]})") from None
         if arguments.tensors.keys() != views.keys():
             raise ArgumentError(f"call: {target.name} has other parameters than it had, so record it again")
-        return arguments, Snapshot(regions=regions, views=views, arguments={}, ranges=ranges)
+        return arguments, Snapshot(regions=regions, views=views, arguments={}, function=target.called, ranges=ranges)
 
     def candidates(self, arguments: Arguments) -> dict[str, triton.Config]:
         """Those that pruning leaves and whose grid is known."""

@@ -1,7 +1,8 @@
-"""The live arguments of one call of a user's kernel, and what a config makes of them."""
+"""The live arguments of one call of a user's kernel or function, and what a config makes of them."""
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,28 +13,44 @@ from tuner.core.plan import Buffer
 from tuner.core.tensors import WIDEST_ACCESS, dtype_name, layout
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
-from tuner.runtime.triton_api import named_arguments, parameters_of, positional_arguments, preload
-from tuner.targets.kernel.problem import ConfigLaunch
+from tuner.runtime.triton_api import named_arguments, parameters_of
+from tuner.targets.decorated.problem import ConfigLaunch
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
+
+_DIRECT = re.compile(r"\w+(\[\d+\])*")
 
 
 class Arguments:
     """`grid` is None while the call is traced. The tensors are then on the meta device."""
 
     def __init__(
-        self, jit: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._jit, self._heuristics, self.grid, self.args, self.kwargs = jit, heuristics, grid, args, kwargs
-        self._parameters = parameters_of(jit.fn)
-        self.given = named_arguments(jit.fn, args) | dict(kwargs)
+        self._function, self._heuristics, self.grid, self.args, self.kwargs = function, heuristics, grid, args, kwargs
+        self._parameters = parameters_of(function)
+        self.given = named_arguments(function, args) | dict(kwargs)
         self.arguments = self.bound(self.given)
-        self.tensors = {name: each for name, each in leaves(self.arguments).items() if isinstance(each, torch.Tensor)}
+        self.tensors = {name: each for name, each in leaves(self.arguments).items() if self._is_copied(each)}
+
+    def _is_copied(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor)
+
+    def values(self, config: triton.Config) -> dict[str, Any]:
+        """What a config adds to the call."""
+        return config.all_kwargs()
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether no GPU has a part in the call."""
+        return False
 
     def tensor_kinds(self) -> tuple[str, ...]:
-        """What the tensors add to the key: each one's dtype, layout and alignment."""
+        """What the tensors add to the key: their dtypes, layouts and alignments. Not those in objects and dicts."""
         kinds = []
         for name, tensor in self.tensors.items():
+            if not _DIRECT.fullmatch(name):
+                continue
             wrapper = self.arguments[name] if is_tensor_wrapper(self.arguments.get(name)) else tensor
             dtype = getattr(wrapper, "dtype", tensor.dtype)
             aligned = " unaligned" * bool(tensor.data_ptr() % WIDEST_ACCESS)
@@ -46,24 +63,18 @@ class Arguments:
 
     def named(self, config: triton.Config, view: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
         """All that a launch is given. Heuristics read the caller's arguments, as in Triton, through `view`."""
-        named = self.given | config.all_kwargs()
+        named = self.given | self.values(config)
         if config.pre_hook and any(map(is_tensor_wrapper, named.values())):
             named = self._after_hook(config.pre_hook, named)
         for name, heuristic in self._heuristics:
             named[name] = heuristic(view(named | {"grid": self.grid, "warmup": False}))
         return named
 
-    def compile(self, config: triton.Config) -> None:
-        """Into the kernel's own cache, where a call that is specialised alike finds it."""
-        named, positional = self.named(config), named_arguments(self._jit.fn, self.args)
-        args = positional_arguments(self._jit.fn, [named[name] for name in positional])
-        preload(self._jit, args, {name: each for name, each in named.items() if name not in positional})
-
     def launch(self, config: triton.Config) -> ConfigLaunch:
         named = self.named(config)
         arguments = self.bound(named)
         if missing := [name for name in self._parameters if name not in arguments]:
-            raise TypeError(f"{self._jit.fn.__name__}() needs a value for {', '.join(missing)}")
+            raise TypeError(f"{self._function.__name__}() needs a value for {', '.join(missing)}")
         grid = self.grid(arguments) if callable(self.grid) else self.grid or (1,)
         own = {
             name: each for name, each in named.items() if name not in self.arguments or each is not self.arguments[name]
@@ -71,7 +82,7 @@ class Arguments:
         return ConfigLaunch(tuple(map(operator.index, grid)), self.portable(own), config.pre_hook, callable(self.grid))
 
     def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
-        if conflicts := {name for config in configs for name in config.all_kwargs()} & self.given.keys():
+        if conflicts := {name for config in configs for name in self.values(config)} & self.given.keys():
             raise ArgumentError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
 
     def _after_hook(self, hook: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:

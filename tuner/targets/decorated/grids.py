@@ -8,7 +8,7 @@ from typing import Any
 
 import triton
 
-from tuner.targets.kernel.arguments import Arguments
+from tuner.targets.decorated.arguments import Arguments
 
 
 class Watched(UserDict[str, Any]):

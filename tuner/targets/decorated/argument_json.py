@@ -37,6 +37,10 @@ def encode(value: Any) -> Any:
         return {"tensor": value.name}
     if kind is list:
         return list(map(encode, value))
+    if kind is dict:
+        return {"dict": [list(map(encode, each)) for each in value.items()]}
+    if kind is torch.device:
+        return {"device": value.type}
     if kind in (tuple, torch.Size):
         return {"tuple": list(map(encode, value))}
     if kind is torch.dtype:
@@ -68,6 +72,10 @@ def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
     match kind:
         case "tensor":
             return tensors[data]
+        case "dict":
+            return dict(decode(data, tensors, main))
+        case "device":
+            return torch.device(data)
         case "float":
             return float(data)
         case "tuple":

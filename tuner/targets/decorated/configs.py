@@ -14,11 +14,11 @@ from tuner.core.code import code_digest
 from tuner.core.fingerprint import named_files
 from tuner.core.listed import listed_name
 from tuner.errors import ArgumentError
+from tuner.runtime.launches import OPTIONS
 
 MOST_CONFIGS = 100_000
 _MOST_COMBINATIONS = 2_000_000
 _TAKEN = ("none", "None", "True", "False")  # texts that stand for other values
-OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def configs(

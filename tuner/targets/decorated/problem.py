@@ -20,7 +20,7 @@ class ConfigLaunch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class KernelProblem(Problem):
+class DecoratedProblem(Problem):
     key: Mapping[str, Any]  # the values of the decorator's `key`
     shown: Mapping[str, str]  # the same, for the label
     tensor_kinds: tuple[str, ...]  # what the tensors add to the key

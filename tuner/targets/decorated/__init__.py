@@ -1,0 +1,1 @@
+"""What the two things under `tuner.autotune`, a kernel and a function, have in common."""

@@ -1,0 +1,121 @@
+"""What a tuned kernel and a tuned function have in common, as the objects that users hold."""
+
+import itertools
+import pkgutil
+import sys
+import weakref
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+import triton
+
+from tuner import settings
+from tuner.core.case import Case
+from tuner.dispatch.cache import LaunchCache, forget_choices
+from tuner.dispatch.policy import Choice
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.call import SavedCall
+from tuner.targets.decorated.choosing import ConfigChooser, ConfigSelection, TunedConfig, config_of
+from tuner.targets.decorated.recording import LaunchRecorder
+from tuner.targets.decorated.target import DecoratedTarget
+from tuner.targets.decorated.tracing import TracedConfigs
+from tuner.tuning.options import Options
+
+Entry = TypeVar("Entry")
+
+made: "weakref.WeakValueDictionary[int, Decorated[Any]]" = weakref.WeakValueDictionary()  # in this process, in order
+_numbers = itertools.count()
+
+
+class Decorated(Generic[Entry]):
+    """An `Entry` of its launch cache runs a call like one that it has seen."""
+
+    best_config: triton.Config
+
+    def __init__(self, target: DecoratedTarget, options: Options) -> None:
+        own = target.autotuner
+        self.fn, self.base_fn, self.arg_names, self.keys = own.fn, own.base_fn, own.arg_names, own.keys
+        self._target, self._chooser = target, ConfigChooser(target, options)
+        self._traced = TracedConfigs(self._chooser, self)
+        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
+        self._launches = self._cache.launches
+        made[next(_numbers)] = self
+
+    @property
+    def cache(self) -> dict[Hashable, triton.Config]:
+        return {key: config_of(each) for key, each in list(self._cache.choices.items()) if not each.provisional}
+
+    @property
+    def configs(self) -> list[triton.Config]:
+        return self._target.autotuner.configs
+
+    @configs.setter
+    def configs(self, configs: list[triton.Config]) -> None:
+        self._target.autotuner.configs = configs
+        self._cache.forget()
+
+    @property
+    def configs_timings(self) -> dict[triton.Config, list[float]]:
+        if (timings := self._chooser.timings()) is None:
+            raise AttributeError(f"{self._target.name} has no configs_timings until a call has found a tuned key")
+        return timings
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._target.name}>"
+
+    def __reduce__(self) -> Any:
+        """By name where that finds it, like a function. Else it is made again, with nothing chosen yet."""
+        function, target = self._target.function, self._target
+        name, module = f"{function.__module__}:{function.__qualname__}", sys.modules.get(function.__module__)
+        if function.__module__ != "__main__" and getattr(module, "__spec__", None):
+            found: Any = module
+            for part in function.__qualname__.split("."):
+                found = getattr(found, part, None)
+            if found is self:
+                return pkgutil.resolve_name, (name,)
+        return object.__new__, (type(self),), (type(target), target.autotuner, target.settings, self._chooser.options)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        kind, autotuner, settings, options = state
+        type(self).__init__(self, kind(autotuner, **settings), options)
+
+    def _select(self, arguments: Arguments) -> ConfigSelection:
+        self._launches.clear()  # any number of them may have this key
+        self._cache.choices.pop(self._key(arguments), None)
+        return self._chooser.select(arguments)
+
+    def _tune(self, arguments: Arguments, trials: int | None, force: bool) -> TunedConfig:
+        try:
+            return self._chooser.tune(arguments, trials, force)
+        finally:
+            forget_choices(self._target.name)
+
+    def _recorder(self, arguments: Arguments) -> LaunchRecorder | None:
+        """It has counted this call."""
+        if not (path := settings.record()):
+            return None
+        recorder = LaunchRecorder(self._chooser, path, arguments)
+        recorder.count(arguments.grid, arguments.args, arguments.kwargs)
+        return recorder
+
+    def _choice(self, arguments: Arguments) -> Choice:
+        """For a call that is about to run."""
+        target = self._target
+        target.warn_of_unknown_names()
+        choice = self._cache.choice(self._key(arguments), target.place()[1], lambda: self._chooser.choose(arguments))
+        self.best_config = config = config_of(choice)
+        if len(self.configs) > 1 and self._cache.is_first_call(target.tritons_key(arguments)):
+            target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
+        return choice
+
+    def _warm_up(self, case: Case) -> None:
+        """Choose for a saved call, and load what a real call like it launches."""
+        call = SavedCall(self._target, case, self._chooser.options)
+        if call.device.backend != "cpu":
+            choice = self._cache.choice(
+                self._key(call.arguments), call.location, lambda: self._chooser.choose_saved(call)
+            )
+            self._target.warm_up(call.arguments, case, config_of(choice))
+
+    def _key(self, arguments: Arguments) -> Hashable:
+        return *self._target.key_values(arguments).values(), *arguments.tensor_kinds(), self._target.place()[0].name

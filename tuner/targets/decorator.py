@@ -1,0 +1,101 @@
+"""`tuner.autotune`."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from tuner.errors import ArgumentError
+from tuner.runtime.triton_api import Autotuner, parameters_of
+from tuner.storage.table import is_table
+from tuner.targets.decorated.keys import Key
+from tuner.targets.function.target import FunctionTarget
+from tuner.targets.function.tuned import TunedFunction
+from tuner.targets.kernel.autotuned import Autotuned
+from tuner.targets.kernel.target import KernelTarget
+from tuner.tuning.options import TIMEOUT_SECONDS, Options
+
+_LONGEST_NAME = 200
+
+
+def autotune(
+    configs: Sequence[triton.Config],
+    key: Key,
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: int | None = None,
+    rep: int | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+    *,
+    reference: Callable[[dict[str, Any]], Any] | None = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    trials: int | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+    name: str | None = None,
+    table: str | os.PathLike[str] | None = None,
+) -> Callable[[Any], Any]:
+    """`triton.autotune`, with a search, verification on copies in other processes, a database and a faster launch.
+
+    It also goes on a plain function, which gets each config's values as keywords.
+
+    key: names of arguments, or a function from the arguments by name to a dict of values, for buckets.
+    reference: the arguments by name -> the expected tensors by name, or a function's result. Else the majority decides.
+    tolerance: the RMS error allowed, relative to the expected values' RMS, where the dtype's own bound is too tight.
+    verify: False skips the comparison, for configs that are meant to differ.
+    trials: how many configs to time. By default all of up to 32, and of more until the search stops gaining.
+    timeout: the seconds that one config may run.
+    name: what its results are stored under, in place of its module and its own name.
+    table: an exported table of winners, which is read after the database.
+    """
+    options = Options(trials=trials, timeout=timeout)
+    if name is not None and not (
+        isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= _LONGEST_NAME
+    ):
+        raise ArgumentError(f"name: expected printable text of 1 to {_LONGEST_NAME} characters, got {name!r:.60}")
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise ArgumentError(f"tolerance: expected a number from 0 up, got {tolerance!r}")
+    if reference is not None and not callable(reference):
+        raise ArgumentError(f"reference: expected a function of the call's arguments, got {type(reference).__name__}")
+    if not verify and (reference is not None or tolerance is not None):
+        raise ArgumentError("verify: False leaves nothing for reference or tolerance to do")
+    if table is not None and not (isinstance(table, str | os.PathLike) and is_table(Path(table))):
+        raise ArgumentError(f"table: expected the path of an exported table, which ends in .json, got {table!r:.100}")
+    path = None if table is None else Path(table).absolute()
+    ours: dict[str, Any] = {
+        "key": key,
+        "name": name,
+        "table": path,
+        "reference": reference,
+        "tolerance": tolerance,
+        "verify": verify,
+    }
+    theirs: dict[str, Any] = {
+        "pre_hook": pre_hook,
+        "post_hook": post_hook,
+        "prune_configs_by": prune_configs_by,
+        "warmup": warmup,
+    }
+    theirs |= {"rep": rep, "use_cuda_graph": use_cuda_graph, "do_bench": do_bench, "cache_results": cache_results}
+
+    def decorator(fn: Any) -> Any:
+        is_kernel = hasattr(fn, "arg_names") and not isinstance(fn, TunedFunction)
+        if not is_kernel and not inspect.isfunction(fn):
+            raise ArgumentError(f"autotune: expected @triton.jit or a function below it, got a {type(fn).__name__}")
+        names = fn.arg_names if is_kernel else list(parameters_of(fn))
+        holder = Autotuner(fn, names, configs, [] if callable(key) else key, reset_to_zero, restore_value, **theirs)
+        if is_kernel:
+            return Autotuned(KernelTarget(holder, **ours), options)
+        (target := FunctionTarget(holder, **ours)).refuse_unknown_values()
+        return TunedFunction(target, options)
+
+    return decorator

@@ -1,0 +1,1 @@
+"""A decorated Python function as a target, and as the object that users call."""

@@ -1,0 +1,130 @@
+"""A decorated function as a target."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+import triton
+
+from tuner.core.case import Case
+from tuner.core.code import Code, read_code
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.plan import FunctionPlan
+from tuner.errors import ArgumentError
+from tuner.measure.regions import made_tensors
+from tuner.runtime.arguments import with_tensors
+from tuner.runtime.devices import current_location, running_device
+from tuner.runtime.launches import OPTIONS, call_by_name
+from tuner.runtime.torch_api import keeping_global_state, outside_modes
+from tuner.runtime.triton_api import CannotRun, interpreting, parameters_of
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.problem import ConfigLaunch, DecoratedProblem
+from tuner.targets.decorated.target import DecoratedTarget
+
+GRID = (1,)  # stands for a function's, in what it shares with kernels
+
+
+def config_values(function: Any, config: triton.Config) -> dict[str, Any]:
+    """Triton's options go only to a function that has such parameters, or `**kwargs`."""
+    parameters = parameters_of(function)
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return config.all_kwargs()
+    options = {name: getattr(config, name) for name in OPTIONS if name in parameters}
+    unset = [
+        name
+        for name, each in options.items()
+        if each is None and parameters[name].default is not inspect.Parameter.empty
+    ]
+    return {name: each for name, each in options.items() if name not in unset} | config.kwargs
+
+
+class FunctionArguments(Arguments):
+    def values(self, config: triton.Config) -> dict[str, Any]:
+        return config_values(self._function, config)
+
+    def _is_copied(self, leaf: Any) -> bool:
+        """Beside a GPU, a tensor on the CPU travels as any other value does."""
+        return isinstance(leaf, torch.Tensor) and not (leaf.is_cpu and torch.cuda.is_available() and not interpreting())
+
+    @property
+    def is_on_host(self) -> bool:
+        return not self.tensors and any(isinstance(each, torch.Tensor) for each in self.arguments.values())
+
+    def bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """With the keywords that go to `**kwargs`."""
+        return super().bound(named) | dict(named)
+
+    def launch(self, config: triton.Config) -> ConfigLaunch:
+        """A call whose first tensor is empty is taken to launch nothing, and so to say nothing of the configs."""
+        values = self.values(config)
+        try:
+            inspect.signature(self._function).bind(*self.args, **self.kwargs, **values)
+        except TypeError as error:
+            raise TypeError(f"{self._function.__name__}() {error}") from None
+        is_empty = self.tensors and not next(iter(self.tensors.values())).numel()
+        return ConfigLaunch((0,) if is_empty else GRID, values, config.pre_hook, False)
+
+
+class FunctionTarget(DecoratedTarget):
+    is_function = True
+    clock = "a graph's replay or the call, between events, with L2 flushed"
+    owner: type | None = None  # of a method
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.unfit: dict[tuple[str, str], str] = {}  # by key and config: what a real call has raised
+
+    def renamed(self, name: str) -> Self:
+        other = super().renamed(name)
+        other.owner = self.owner
+        return other
+
+    def refuse_unknown_values(self) -> None:
+        parameters, usual = parameters_of(self.function), triton.Config({})
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return
+        keywords = {
+            name for name, each in parameters.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        }
+        for config in self.autotuner.configs:
+            named = [*config.kwargs, *(name for name in OPTIONS if getattr(config, name) != getattr(usual, name))]
+            if unknown := [name for name in named if name not in keywords]:
+                raise ArgumentError(
+                    f"configs: one names {unknown[0]}, but {self.function.__name__} has no such parameter"
+                )
+
+    def read_code(self) -> Code:
+        return read_code(self.function, members_of=self.owner)
+
+    def place(self) -> tuple[Device, torch.device]:
+        location = torch.device("cpu") if interpreting() else current_location()
+        return running_device(location), location
+
+    def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return FunctionArguments(self.function, (), grid, args, kwargs)
+
+    def plan_of(self, problem: DecoratedProblem, name: str) -> FunctionPlan:
+        own = problem.launches(name)
+        return FunctionPlan(name=name, values=own.values, hook=own.hook)
+
+    def load(self, problem: DecoratedProblem, instance: Instance) -> None:
+        if reason := self.unfit.get((self.key(problem), instance.name)):
+            raise CannotRun(reason)
+
+    def warm_up(self, arguments: Arguments, case: Case, config: triton.Config) -> None:
+        """Its launches show only when it runs, so it runs once on inputs that are made for that."""
+        if case.lack or case.snapshot is None:
+            return self.warn(f"a recorded call is not warmed up: {case.lack}", "not warmed up")
+        location = self.place()[1]
+        with outside_modes(), keeping_global_state(location):
+            named = with_tensors(case.snapshot.arguments, made_tensors(case.snapshot, location)) | arguments.values(
+                config
+            )
+            if config.pre_hook:
+                config.pre_hook(dict(named))
+            call_by_name(self.function, named)
+
+    def traced(self, config: triton.Config) -> Any:
+        return config_values(self.function, config)

@@ -1,0 +1,147 @@
+"""What the decorator makes of a function."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import triton
+from torch.compiler import is_dynamo_compiling
+
+from tuner.core.tensors import TensorSpec
+from tuner.forks import cached_property
+from tuner.runtime.arguments import TunedMethod
+from tuner.runtime.launches import watched_launch
+from tuner.runtime.stores import written_tensors
+from tuner.runtime.torch_api import has_storage, version_of
+from tuner.runtime.triton_api import error_summary, is_unfit, watching_launches
+from tuner.targets.decorated.arguments import Arguments
+from tuner.targets.decorated.base import Decorated
+from tuner.targets.decorated.choosing import ConfigSelection, TunedConfig, config_of
+from tuner.targets.decorated.recording import LaunchRecorder
+from tuner.targets.decorated.tracing import traced_call
+from tuner.targets.function.describing import describer
+from tuner.targets.function.target import GRID, FunctionTarget, config_values
+from tuner.tuning.options import Options
+
+Run = Callable[..., Any]  # of a call's own arguments
+
+
+class TunedFunction(Decorated[Run], TunedMethod):
+    _target: FunctionTarget
+
+    def __init__(self, target: FunctionTarget, options: Options) -> None:
+        super().__init__(target, options)
+        functools.update_wrapper(self, target.function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return traced_call(self._traced, self.__call__, self.fn, *args, **kwargs)
+        try:
+            hit = self._launches.get(key := self._describe(*args, **kwargs))
+        except (TypeError, RuntimeError):  # an argument has no hash or no storage, or the call is wrong
+            key = hit = None
+        if hit is None:
+            return self._miss(key, args, kwargs)
+        self.best_config, run = hit
+        return run(*args, **kwargs)
+
+    def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
+        """What the database now says for these arguments. Nothing is tuned or run."""
+        return self._select(self._target.arguments(GRID, args, kwargs))
+
+    def tune(self, /, *args: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> TunedConfig:
+        """Search for the fastest config, store it, and use it from now on. The arguments stay as they are."""
+        return self._tune(self._target.arguments(GRID, args, kwargs), trials, force)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._target.owner = owner
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else BoundMethod(self, instance)
+
+    def __getitem__(self, grid: Any) -> Any:
+        raise TypeError(f"{self.fn.__name__} is a function and takes no grid; a kernel needs @triton.jit")
+
+    @cached_property
+    def _describe(self) -> Callable[..., Hashable]:
+        configured = {name for config in self.configs for name in config_values(self.fn, config)}
+        return describer(self.fn, self._target.keyed_by, configured)
+
+    def _miss(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A config that turns out not to compile or fit gives way to the next, if no argument has changed yet."""
+        target, arguments = self._target, self._target.arguments(GRID, args, kwargs)
+        if not all(has_storage(each) and not each.is_meta for each in arguments.tensors.values()):
+            return self._run_of(self._chooser.pruned(arguments)[0])(*args, **kwargs)
+        recorder = self._recorder(arguments)
+        while True:
+            choice, writes = self._choice(arguments), _Writes(target, arguments)
+            run = self._run_of(config := config_of(choice))
+            try:
+                with watching_launches(writes.note):
+                    result = run(*args, **kwargs)
+            except Exception as error:
+                failed = target.key(self._chooser.problem(arguments)[0]), choice.selection.instance.name
+                if not is_unfit(error) or failed in target.unfit or len(self.configs) == 1 or writes.any_before_last():
+                    raise
+                target.unfit[failed] = error_summary(error)
+                self._cache.choices.pop(self._key(arguments), None)
+                continue
+            self._cache.keep(key, (config, _recording(run, recorder) if recorder else run), choice)
+            return result
+
+    def _run_of(self, config: triton.Config) -> Run:
+        run = functools.partial(self.fn, **(values := config_values(self.fn, config)))
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            config.pre_hook(self._target.arguments(GRID, args, kwargs).arguments | values)
+            return run(*args, **kwargs)
+
+        return hooked if config.pre_hook else run
+
+
+class BoundMethod:
+    __slots__ = ("__func__", "__self__")
+
+    def __init__(self, function: TunedFunction, instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
+        return self.__func__.select(self.__self__, *args, **kwargs)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> TunedConfig:
+        return self.__func__.tune(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__func__"), name)
+
+
+class _Writes:
+    """Whether a run has changed its call's tensors, through torch or by a launch."""
+
+    def __init__(self, target: FunctionTarget, arguments: Arguments) -> None:
+        self._device, self._tensors = target.place()[0], list(arguments.tensors.values())
+        self._versions, self._launches = list(map(version_of, self._tensors)), list[Any]()
+
+    def note(self, *call: Any) -> None:
+        launch, tensors = watched_launch(*call)
+        storages = {name: each.untyped_storage().data_ptr() for name, each in tensors.items()}
+        self._launches.append((launch, {name: TensorSpec.of(each) for name, each in tensors.items()}, storages))
+
+    def any_before_last(self) -> bool:
+        own = {each.untyped_storage().data_ptr() for each in self._tensors}
+        return self._versions != list(map(version_of, self._tensors)) or any(
+            storages[name] in own
+            for launch, specs, storages in self._launches[:-1]
+            for name in written_tensors(launch, specs, self._device)
+        )
+
+
+def _recording(run: Run, recorder: LaunchRecorder) -> Run:
+    def record_and_run(*args: Any, **kwargs: Any) -> Any:
+        recorder.count(GRID, args, kwargs)
+        return run(*args, **kwargs)
+
+    return record_and_run
