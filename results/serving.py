@@ -5,6 +5,7 @@ Each step runs in a new process. One with `cold` in its name has an empty Triton
 
 import argparse
 import csv
+import gc
 import json
 import os
 import random
@@ -130,6 +131,7 @@ def large_cold(folder):
         timed = sum(each[0] < float("inf") for each in kernel.configs_timings.values())
         found |= {f"{name}: seconds": seconds, f"{name}: configs timed": timed, f"{name}: wrong": int(wrong)}
         del large
+        gc.collect()
         torch.cuda.empty_cache()
     return found
 

@@ -338,7 +338,7 @@ def test_configs_are_timed_in_graphs_unless_one_waits_for_the_gpu(tmp_path, wait
 def test_inductor_compiles_a_function_with_its_kernel_in_one_graph():
     @tuner.autotune(blocks(32, 64), ["x"])
     def function(x, lengths, BLOCK):
-        add_one[(triton.cdiv(len(x), BLOCK),)](x, y := torch.empty_like(x), len(x), BLOCK)
+        add_one[(triton.cdiv(len(x), BLOCK),)](x, y := torch.empty_like(x), len(x), BLOCK, RIGHT)
         return y * len(lengths)
 
     assert torch.equal(function(vector(), torch.ones(2)), 2 * vector() + 2)

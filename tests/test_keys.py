@@ -9,7 +9,7 @@ import torch
 import triton
 from commanding import Terminal
 from support import DEVICE
-from user_kernels import add_one, blocks, keys, launch, over, scaled, tuned, vector
+from user_kernels import ILLEGAL, RIGHT, add_one, blocks, keys, launch, listed, over, scaled, tuned, vector
 
 import tuner
 from tuner.workers.worker import Failure
@@ -69,21 +69,26 @@ def test_reuse_takes_shapes_for_lengths_and_needs_constants_to_be_equal(simulato
         assert simulator.runs == runs
 
 
-def test_configs_timings_are_as_in_triton_and_nothing_keeps_the_calls_tensors(simulator):
-    kernel, x = tuned(blocks(32, 8, 64)), vector()
+def test_configs_timings_are_as_in_triton(simulator):
+    kernel = tuned(blocks(32, 8, 64))
     assert not hasattr(kernel, "configs_timings")
-    launch(kernel, vector(99))  # Triton's compiler leaves cycles that hold its callers' frames
+    launch(kernel)
+    timings = kernel.configs_timings
+    assert [timings[each] for each in kernel.configs] == [[0.032] * 3, [math.inf] * 3, [0.016] * 3]
+    assert min(timings, key=timings.get) is kernel.best_config
+
+
+def test_a_tuning_keeps_none_of_the_calls_tensors_though_a_config_crashes():
+    kernel, x = tuned(listed(RIGHT, RIGHT, ILLEGAL)), vector()
+    kernel.tune(vector(), vector(), 99, grid=over(99))  # a first import leaves cycles that hold its callers' frames
     gc.disable()
     try:
-        launch(kernel, x)
+        kernel.tune(x, vector(), 100, grid=over(100))
         alive = weakref.ref(x)
         del x
         assert alive() is None
     finally:
         gc.enable()
-    timings = kernel.configs_timings
-    assert [timings[each] for each in kernel.configs] == [[0.032] * 3, [math.inf] * 3, [0.016] * 3]
-    assert min(timings, key=timings.get) is kernel.best_config
 
 
 def test_explain_gives_each_key_and_trial_from_the_database_alone(run):

@@ -131,6 +131,7 @@ class Task:
             **self.resources.get(instance, Resources())._asdict(),
         )
         if isinstance(outcome, Failure):
+            outcome.__traceback__ = None  # its frames lead to the caller's, and would keep its tensors alive
             self.first_failure = self.first_failure or outcome
         self.history.add(trial)
         self.recorded.append(trial)

@@ -1,5 +1,6 @@
 """A call of a decorated kernel or function, live or saved, as the miss policy sees it."""
 
+import gc
 import json
 import math
 from collections.abc import Collection, Iterator
@@ -61,6 +62,8 @@ class DecoratedCall(Call):
         self.wait_for_inputs()
         with tensors.snapshot(large) as snapshot:
             yield replace(case, snapshot=replace(snapshot, function=self.target.called), call=self._saved())
+        if large:
+            gc.collect()  # cycles that compiles and imports have left hold the caller's frames, and so its tensors
 
     def report(self, tuned: Tuned) -> None:
         report(self.target, tuned)

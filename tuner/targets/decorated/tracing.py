@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner import settings
 from tuner.dispatch.selection import configured_database
@@ -43,7 +44,8 @@ class TracedConfigs:
         traced = target.arguments(None, args, kwargs)
         with outside_modes():
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
-            call = target.arguments(None, example.pop(""), example)
+            positional = tuple(map(_as_descriptor, example.pop("")))
+            call = target.arguments(None, positional, {name: _as_descriptor(each) for name, each in example.items()})
             config = self._owner.best_config = config_of(self._chooser.choose(call))
             if len(target.autotuner.configs) > 1:
                 _guard(target, traced, call, config)
@@ -130,6 +132,13 @@ def _example(value: Any) -> Any:
     shape, strides = ([_example(each) for each in part] for part in (value.shape, value.stride()))
     storage = torch.empty(0, dtype=value.dtype, device="meta")
     return storage.as_strided(shape, strides, _example(value.storage_offset()))
+
+
+def _as_descriptor(value: Any) -> Any:
+    """Only now, since Triton's checks its tensor's lengths, and would put guards on symbolic ones."""
+    if isinstance(value, SimpleNamespace):
+        return TensorDescriptor.from_tensor(value.base, list(value.block_shape))
+    return value
 
 
 def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, config: triton.Config) -> None:

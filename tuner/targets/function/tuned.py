@@ -100,22 +100,20 @@ class TunedFunction(Decorated[Run], TunedMethod):
 
 
 class BoundMethod:
-    __slots__ = ("__func__", "__self__")
-
     def __init__(self, function: TunedFunction, instance: Any) -> None:
-        self.__func__, self.__self__ = function, instance
+        self._function, self._instance = function, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+        return self._function(self._instance, *args, **kwargs)
 
     def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
-        return self.__func__.select(self.__self__, *args, **kwargs)
+        return self._function.select(self._instance, *args, **kwargs)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> TunedConfig:
-        return self.__func__.tune(self.__self__, *args, **kwargs)
+        return self._function.tune(self._instance, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__func__"), name)
+        return getattr(object.__getattribute__(self, "_function"), name)
 
 
 class _Writes:
