@@ -101,19 +101,20 @@ class TunedFunction(Decorated[Run], TunedMethod):
 
 class BoundMethod:
     def __init__(self, function: TunedFunction, instance: Any) -> None:
-        self._function, self._instance = function, instance
+        self._parts = function, instance  # torch 2.11's Dynamo would bind an attribute that has `__get__` again
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._instance, *args, **kwargs)
+        function, instance = self._parts
+        return function(instance, *args, **kwargs)
 
     def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
-        return self._function.select(self._instance, *args, **kwargs)
+        return self._parts[0].select(self._parts[1], *args, **kwargs)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> TunedConfig:
-        return self._function.tune(self._instance, *args, **kwargs)
+        return self._parts[0].tune(self._parts[1], *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_function"), name)
+        return getattr(object.__getattribute__(self, "_parts")[0], name)
 
 
 class _Writes:
