@@ -1,11 +1,13 @@
 """Reading and writing the text files that users name."""
 
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import ArgumentError
 
@@ -22,6 +24,14 @@ def read_text(path: Path, what: str, most_bytes: int) -> str:
     if max(size, len(text)) > most_bytes:
         raise ArgumentError(f"{path}: {what} may have at most {most_bytes >> 20} MiB")
     return text.replace("\ufeff", "")
+
+
+def read_json(path: Path, what: str, most_bytes: int) -> Any:
+    text = read_text(path, what, most_bytes)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{path}: expected JSON: {error}") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -17,6 +17,7 @@ _JOBS = {
     "export": "Write the stored winners, and what prediction needs, as a table or a Python module to ship.",
     "import": "Merge a table into the database.",
     "check": "Verify and time the stale entries again, and fail on a wrong result or a slowdown.",
+    "moe": "Tune the MoE kernel of the installed vLLM or SGLang for a model, and write the files that it loads.",
     "replay": "Run the search over a recorded space, with no GPU.",
 }
 
@@ -48,6 +49,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_bench(commands["bench"])
     _add_check(commands["check"])
     _add_replay(commands["replay"])
+    _add_moe(commands["moe"])
     commands["export"].add_argument("table", nargs="?", metavar="FILE", help="a table (.json) or a module (.py)")
     commands["import"].add_argument("table", nargs="?", metavar="FILE.json", help="the table")
     for name in ("show", "forget"):
@@ -73,7 +75,7 @@ def _add_common(name: str, command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--db", metavar="PATH_OR_URL", help=database)
     command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
-    if name != "replay":
+    if name not in ("replay", "moe"):
         command.add_argument(
             "--import",
             dest="imports",
@@ -131,6 +133,20 @@ def _add_check(check: argparse.ArgumentParser) -> None:
     check.add_argument("--update", action="store_true", help="store the outcome")
     _add_max_slowdown(check, "how much longer than its stored time a winner may take")
     _add_timeout(check)
+
+
+def _add_moe(moe: argparse.ArgumentParser) -> None:
+    moe.add_argument("config", nargs="?", metavar="CONFIG.json", help="the model's Hugging Face config, or its folder")
+    moe.add_argument("--for", dest="engine", type=str.lower, choices=("vllm", "sglang"), help="the engine")
+    moe.add_argument("--out", metavar="DIR", help="the folder that the engine is to read")
+    moe.add_argument("--tp", type=int, default=1, metavar="N", help="the tensor-parallel size (default: 1)")
+    moe.add_argument("--dtype", type=str.lower, choices=("bf16", "fp16", "fp8_w8a8"), help="(default: the config's)")
+    moe.add_argument("--block-shape", nargs="+", metavar="N", help="of fp8 scales, as 128,128 (default: the config's)")
+    moe.add_argument("--tokens", nargs="+", metavar="N", help="the token counts (default: 18 from 1 to 4096)")
+    moe.add_argument("--routing", metavar="FILE", help="recorded experts of each token, in place of uniform ones")
+    moe.add_argument(
+        "--trials", type=int, metavar="N", help=f"configs to time for each count (default: up to {GPU_TRIALS})"
+    )
 
 
 def _add_replay(replay: argparse.ArgumentParser) -> None:

@@ -47,7 +47,7 @@ def _after_interruption(words: list[str]) -> str:
     arguments = make_parsers()[0].parse_known_args(words)[0]
     goes_on = "; finished trials are stored, and the same command goes on from them"
     match arguments.command:
-        case "tune":
+        case "tune" | "moe":
             return goes_on
         case "bench":
             figures = "; any figures that were measured are in the file of --out" if arguments.out else ""
@@ -78,7 +78,7 @@ def _run(argv: list[str]) -> None:
     if first.command == "run":
         return import_module("tuner.cli.script").run_script(parser.parse_args(argv))
     command = parsers[first.command]
-    if first.command in ("tune", "bench") and not first.help and getattr(first, "ray", None) is None:
+    if first.command in ("tune", "bench", "moe") and not first.help and getattr(first, "ray", None) is None:
         # Its import of torch takes seconds, so it starts beside ours. A wrong guess only loses that head start.
         has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
         helper(interpret=not has_gpu or os.environ.get("TRITON_INTERPRET") == "1")

@@ -21,7 +21,7 @@ from typing import Any
 from tuner.core.syntax import MISSING, Source, outer_names, tree_of
 
 _LIBRARIES = ("torch", "triton", "numpy", "tuner")
-_FOLLOWED = ("tuner.instances.", "tuner.kernels.")
+_FOLLOWED = ("tuner.recipes.", "tuner.instances.", "tuner.kernels.")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _MOST_FOREIGN_CALLS = 3  # host code in another package may lead into all of it
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")

@@ -1,0 +1,157 @@
+"""`tuner moe`: its files and its output. The tuning is in `tuner.recipes.moe`."""
+
+import json
+import os
+import re
+import shlex
+import statistics
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table as TextTable
+
+from tuner import settings
+from tuner.cli.routing import read_routing, uniform_routing
+from tuner.cli.shared import output_file, print_json, say
+from tuner.errors import ArgumentError, TuningError
+from tuner.files import read_json, write_text
+from tuner.recipes.moe.engines import ENGINES, Engine, Table
+from tuner.recipes.moe.model import Model, model_of
+from tuner.recipes.moe.tuning import NAMES, Choice, MoeTuner
+from tuner.runtime.triton_api import interpreting
+from tuner.tuning.display import INTERPRETER_NOTE, console, optional
+
+TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+_MOST_TOKENS = 2**16
+_MOST_BYTES = 16 * 2**20  # of a model's config, and of an engine's file
+
+
+def run_moe(arguments: Namespace) -> None:
+    if not (arguments.config and arguments.engine and arguments.out):
+        raise ArgumentError("moe takes a model's config.json, --for and --out")
+    tokens = sorted(set(_numbers("--tokens", arguments.tokens) or TOKENS))
+    model = _model(arguments)
+    routing = read_routing(Path(arguments.routing).expanduser(), model) if arguments.routing else None
+    if torch.cuda.is_available() == interpreting():
+        raise ArgumentError(
+            "moe needs a GPU; to try it on a machine without one, give TRITON_INTERPRET=1 and a small model"
+        )
+    if arguments.db:
+        settings.configure(db=arguments.db)
+    engine, folder = ENGINES[arguments.engine](model), Path(arguments.out).expanduser().absolute()
+    files = _writable(engine.files(folder), arguments.config)
+    existing = _existing(engine, files)
+    tables = [dict(each) for each in next(iter(existing.values()), [{} for _ in files])]
+    rows = []
+    try:
+        moe = MoeTuner(engine, arguments.trials)
+        for number, count in enumerate(tokens, 1):
+            start, rivals = time.monotonic(), {name: _nearest(own, count) for name, own in existing.items()}
+            say(f"[{number}/{len(tokens)}] {count:,} tokens", stderr=True)
+            if any(each.get("USE_TMA") for each in next(iter(rivals.values()), ())):
+                say("  is left as its file has it, since that uses TMA, which is not timed here", stderr=True)
+                continue
+            rivals["default"] = (engine.default(count),) * len(files)
+            own = uniform_routing(model, count) if routing is None else routing[torch.arange(count) % len(routing)]
+            result = moe.tune(own, rivals, len(files))
+            for table, each in zip(tables, result.choice, strict=True):
+                table[count] = each
+            rows.append(_row(count, result.winner, result.choice, result.times_us))
+            say(f"  {rows[-1]['time_us']:,.1f} us, after {time.monotonic() - start:.1f} s", stderr=True)
+    except torch.OutOfMemoryError:
+        raise TuningError("the layer does not fit this GPU, so give a larger --tp or fewer --tokens") from None
+    for path, table in zip(files, tables, strict=True):
+        write_text(path, json.dumps({str(count): each for count, each in sorted(table.items())}, indent=4) + "\n")
+    setting = f"{engine.variable}={shlex.quote(str(folder))}"
+    if arguments.json:
+        return print_json({"files": list(map(str, files)), "setting": setting, "tokens": rows})
+    _print(rows)
+    say("".join(f"wrote {path}\n" for path in files) + f"{engine.name} reads that with: export {setting}")
+    if not tables[0].keys() >= set(TOKENS):
+        say(f"{engine.name} takes the nearest count in a file, so tune the others before you serve other batch sizes.")
+
+
+def _numbers(option: str, texts: list[str] | None) -> list[int]:
+    words = re.split(r"[\s,x]+", " ".join(texts).strip("[] ")) if texts else []
+    if not all(re.fullmatch(r"[1-9]\d{0,5}", each) and int(each) <= _MOST_TOKENS for each in words):
+        raise ArgumentError(f"{option}: expected whole numbers from 1 to {_MOST_TOKENS}, got {' '.join(words)!r:.60}")
+    return list(map(int, words))
+
+
+def _model(arguments: Namespace) -> Model:
+    path = Path(arguments.config).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    config, block = read_json(path, "a model's config", _MOST_BYTES), _numbers("--block-shape", arguments.block_shape)
+    try:
+        return model_of(config, arguments.tp, arguments.dtype, block)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+
+
+def _writable(files: list[Path], config: str) -> list[Path]:
+    try:
+        files[0].parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"--out: {files[0].parent} cannot be made: {error.strerror}") from None
+    return [output_file("--out", str(each), {"the model's config": config}) for each in files]
+
+
+def _existing(engine: Engine, files: list[Path]) -> dict[str, list[Table]]:
+    """The folder's tables and the engine's. With no file of its own the second product has the first's."""
+    own = [read_json(each, "a config file", _MOST_BYTES) if os.path.exists(each) else None for each in files]
+    found = {}
+    for name, tables, origin in (("folder", own, files[0].parent), ("installed", engine.installed(), engine.name)):
+        if tables[0]:
+            found[name] = [_checked(each or tables[0], str(origin)) for each in tables]
+    return found
+
+
+def _checked(table: Any, origin: str) -> Table:
+    rows = (
+        {count: each for count, each in table.items() if count != "triton_version"} if isinstance(table, dict) else {}
+    )
+    if not rows or not all(str(count).isdecimal() and _is_settings(each) for count, each in rows.items()):
+        raise ArgumentError(f"a config file of {origin} does not give {', '.join(NAMES[:4])} for each token count")
+    return {int(count): each for count, each in rows.items()}
+
+
+def _is_settings(value: Any) -> bool:
+    numbers = [(dict.fromkeys(NAMES[4:], 1) | value).get(name) for name in NAMES] if isinstance(value, dict) else [None]
+    return all(type(each) is int and 0 < each <= 1024 for each in numbers)
+
+
+def _nearest(tables: list[Table], count: int) -> Choice:
+    return tuple(table[min(table, key=lambda each: abs(each - count))] for table in tables)
+
+
+def _row(count: int, winner: str, choice: Choice, times: dict[str, float | None]) -> dict[str, Any]:
+    """Its gain is over the first of `times`, which runs today."""
+    time_us, before = times[winner], next(iter(times.values()))
+    row = {"tokens": count, "winner": winner, "time_us": time_us, "gain": before and time_us and before / time_us}
+    return row | {f"{name}_us": times.get(name) for name in ("default", "installed", "folder")} | {"configs": choice}
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    sides = {
+        "default_us": "its default",
+        "installed_us": "its file",
+        "folder_us": "the folder's file",
+        "time_us": "now",
+    }
+    shown = [name for name in sides if any(row[name] for row in rows)]
+    table = TextTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("tokens", *(f"{sides[name]}, us" for name in shown), "gain"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(
+            f"{row['tokens']:,}", *(optional("{:,.1f}", row[name]) for name in shown), optional("{:.2f}x", row["gain"])
+        )
+    if gains := [row["gain"] for row in rows if row["gain"]]:
+        table.add_row("geometric mean", *[""] * len(shown), f"{statistics.geometric_mean(gains):.2f}x")
+    console().print(table, soft_wrap=False)
+    if interpreting():
+        say(INTERPRETER_NOTE)

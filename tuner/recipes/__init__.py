@@ -1,0 +1,1 @@
+"""Tunings of other projects' kernels. They use the public interface alone."""

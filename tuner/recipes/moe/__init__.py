@@ -1,0 +1,1 @@
+"""`tuner moe`: the config files of the fused mixture-of-experts kernel of vLLM and SGLang."""

@@ -1,0 +1,84 @@
+"""Taking functions from an installed engine's files. Importing it would take a minute and all its dependencies."""
+
+import __future__
+
+import ast
+import functools
+import importlib.util
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tuner import ArgumentError
+
+_MODULES = {"functools": functools, "json": json, "os": os, "torch": torch, "triton": triton, "tl": tl}
+
+
+class Unset:
+    """Stands for the engine's loggers and switches. Each switch is off, and each call does nothing."""
+
+    def __init__(self, **known: Any) -> None:
+        vars(self).update(known)
+
+    def __getattr__(self, name: str) -> "Unset":
+        return Unset()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Unset":
+        return Unset()
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def file_with(package: str, names: Sequence[str], function: str) -> Path:
+    """The file of one of these names that defines a function. Engines move their files between releases."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise ArgumentError(f"--for: {package} is not installed, and it is its own kernel that is tuned")
+    folder = Path(spec.submodule_search_locations[0])
+    for path in (each for name in names for each in sorted(folder.rglob(name))):
+        if f"\ndef {function}(" in path.read_text(encoding="utf-8"):
+            return path
+    raise ArgumentError(f"--for: the {package} in {folder} has no {function} where we know to look for it")
+
+
+def functions_of(path: Path, names: Sequence[str], known: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that it has, with the functions that they call. Its other globals are `known`, or else `Unset`."""
+    tree = ast.parse(path.read_text(encoding="utf-8"), str(path))
+    defined = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    used, waiting = set[str](), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in used:
+            used.add(name)
+            waiting += (
+                [each.id for each in ast.walk(defined[name]) if isinstance(each, ast.Name)] if name in defined else []
+            )
+    imports = (each for node in tree.body for each in ast.walk(node) if isinstance(each, ast.alias))
+    assigned = (each for node in tree.body if isinstance(node, ast.Assign) for each in node.targets)
+    unset = [each.asname or each.name for each in imports] + [
+        each.id for each in assigned if isinstance(each, ast.Name)
+    ]
+    scope: dict[str, Any] = (
+        {name: Unset() for name in unset if name in used} | _MODULES | _constants(tree, used) | dict(known)
+    )
+    scope |= {"__name__": f"engine_{path.stem}", "__file__": str(path)}
+    module = ast.Module([node for name, node in defined.items() if name in used], [])
+    exec(compile(module, str(path), "exec", __future__.annotations.compiler_flag, dont_inherit=True), scope)
+    return {name: scope[name] for name in names if name in defined}
+
+
+def _constants(tree: ast.Module, names: set[str]) -> dict[str, Any]:
+    """The globals that are numbers, written out or computed from numbers."""
+    found = {}
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name) and target.id in names:
+            parts = ast.walk(node.value)
+            if all(isinstance(each, ast.Constant | ast.BinOp | ast.operator) for each in parts):
+                found[target.id] = eval(compile(ast.Expression(node.value), "", "eval"))
+    return found

@@ -1,0 +1,130 @@
+"""Tuning one token count: a search, and then a final between its winner and what the engine would run without it."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+import tuner
+from tuner.recipes.moe.engines import Engine, Settings
+from tuner.recipes.moe.launching import arguments, multiply
+from tuner.recipes.moe.layer import Layer, draw_layer, draw_weights, expected
+from tuner.recipes.moe.model import FP8, Model
+
+NAMES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
+
+_BLOCKS = (16, 32, 64, 128, 256)
+_SHARED_BYTES = 227 * 1024  # the most of any GPU. A config that is too large for this one is passed over
+_FP8_TOLERANCE = 0.02  # tensor cores add fp8 products with fewer bits than fp32 has
+
+Choice = tuple[Settings, ...]  # one for each of the engine's files
+
+
+class Result(NamedTuple):
+    winner: str  # "tuned", or a rival's name
+    choice: Choice
+    times_us: dict[str, float | None]  # None for one that has failed
+
+
+class MoeTuner:
+    def __init__(self, engine: Engine, trials: int | None) -> None:
+        self._engine, self._model, self._trials = engine, engine.model, trials
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._weights = draw_weights(self._model, self._device)
+        self._space = _space(self._model)
+        self._refuse_unknown_parameters()
+        swapped = {(m, n) for m in _BLOCKS for n in _BLOCKS if engine.swaps_operands(m, n)}
+        kernel = engine.kernel
+
+        def run(layer: Layer, product: int, settings: Mapping[str, int]) -> torch.Tensor:
+            return multiply(kernel, layer, product, settings, (settings[NAMES[0]], settings[NAMES[1]]) in swapped)
+
+        def with_one_config(layer: Layer, products: Sequence[int], key: Any, **settings: int) -> list[torch.Tensor]:
+            return [run(layer, each, settings) for each in products]
+
+        def with_one_each(
+            layer: Layer, products: Sequence[int], key: Any, FIRST: Any, SECOND: Any
+        ) -> list[torch.Tensor]:
+            return [run(layer, each, dict(zip(NAMES, (FIRST, SECOND)[each], strict=True))) for each in products]
+
+        self._with_one_each = with_one_each
+        self._search = self._decorated(with_one_config, self._space, "search", {"early_config_prune": _prune})
+
+    def tune(self, routing: torch.Tensor, rivals: Mapping[str, Choice], files: int) -> Result:
+        """The first rival is the one that runs today."""
+        numbers = {name: [self._numbers(each) for each in choice] for name, choice in rivals.items()}
+        blocks = {*_BLOCKS, *(each[0][0] for each in numbers.values())}
+        layer = draw_layer(self._model, self._weights, routing.to(self._device, torch.int32), blocks)
+        key = {"tokens": len(routing), **vars(self._model), "routing": f"r{zlib.crc32(routing.numpy().tobytes()):08x}"}
+        best = [self._best(layer, (0, 1), key)]
+        if files == 2:  # both products read the rows in one order, and so need one BLOCK_SIZE_M
+            best.append(self._best(layer, (1,), key | {NAMES[0]: best[0][0]}))
+        numbers["tuned"] = best
+        pairs = {name: (own[0], (own[0][0], *own[-1][1:])) for name, own in numbers.items()}
+        configs = {pair: triton.Config({"FIRST": pair[0], "SECOND": pair[1]}) for pair in pairs.values()}
+        final = self._decorated(self._with_one_each, list(configs.values()), "final")
+        chosen = final.tune(layer, (0, 1), key).config
+        times = {config: 1000 * each[0] for config, each in final.configs_timings.items() if each[0] < float("inf")}
+        winner = next(name for name, pair in pairs.items() if configs[pair] is chosen)
+        choice = rivals.get(winner) or tuple(dict(zip(NAMES, each, strict=True)) for each in best)
+        return Result(winner, choice, {name: times.get(configs[pair]) for name, pair in pairs.items()})
+
+    def _best(self, layer: Layer, products: Sequence[int], key: dict[str, Any]) -> tuple[int, ...]:
+        """A search that has ended is not repeated, and one that was interrupted goes on."""
+        found = self._search.select(layer, products, key)
+        if found.source != "tuned" or found.stale:
+            found = self._search.tune(layer, products, key, trials=self._trials)
+        return self._numbers(found.config.all_kwargs())
+
+    def _numbers(self, settings: Settings) -> tuple[int, ...]:
+        """As the kernel is launched with them. A block of K never spans two scales."""
+        own = triton.Config({}).all_kwargs() | settings
+        own[NAMES[2]] = min(own[NAMES[2]], *self._model.block or [own[NAMES[2]]])
+        return tuple(own[name] for name in NAMES)
+
+    def _decorated(self, function: Any, configs: list[triton.Config], step: str, pruning: Any = None) -> Any:
+        return tuner.autotune(
+            configs,
+            lambda args: args["key"],
+            pruning,
+            reference=lambda args: [expected(args["layer"], each) for each in args["products"]],
+            tolerance=_FP8_TOLERANCE if self._model.dtype == FP8 else None,
+            name=f"moe.{self._engine.name}.{step}",
+        )(function)
+
+    def _refuse_unknown_parameters(self) -> None:
+        routing = torch.arange(self._model.top_k, dtype=torch.int32, device=self._device)[None]
+        layer = draw_layer(self._model, self._weights, routing, _BLOCKS)
+        known = arguments(layer, 0, self._space[0].all_kwargs(), False)
+        if unknown := [name for name in self._engine.kernel.arg_names if name not in known]:
+            text = f"the kernel of the installed {self._engine.name} has a parameter that we do not know, {unknown[0]}"
+            raise tuner.ArgumentError(f"--for: {text}")
+
+
+def _space(model: Model) -> list[triton.Config]:
+    def fits(config: Mapping[str, int]) -> bool:
+        m, n, k, _, warps, stages = (config[name] for name in NAMES)
+        shared = (m + n) * k * stages * (1 if model.dtype == FP8 else 2)
+        return shared <= _SHARED_BYTES and 4 <= m * n // (32 * warps) <= 128 and k <= min(model.block or [k])
+
+    return tuner.configs(
+        BLOCK_SIZE_M=_BLOCKS,
+        BLOCK_SIZE_N=[64, 32, 128, 256],
+        BLOCK_SIZE_K=[64, 128, 256] if min(model.block or [64]) >= 64 else [32],
+        GROUP_SIZE_M=[1, 16],
+        num_warps=[4, 8],
+        num_stages=[3, 2, 4, 5],
+        where=fits,
+    )
+
+
+def _prune(configs: list[triton.Config], named: Mapping[str, Any], **_: Any) -> list[triton.Config]:
+    """A block far taller than an expert's rows is mostly padding, and one far shorter reads the weights many times."""
+    if fixed := named["key"].get(NAMES[0]):
+        return [each for each in configs if each.kwargs[NAMES[0]] == fixed]
+    counts = named["layer"].routing.flatten().bincount()
+    rows = float(counts.square().sum() / counts.sum())  # of the expert of a typical pair
+    heights = [each for each in _BLOCKS if min(rows / 4, 64) <= each <= max(4 * rows, 16)]
+    return [each for each in configs if each.kwargs[NAMES[0]] in heights and (rows > 16 or each.kwargs[NAMES[3]] == 1)]
