@@ -148,6 +148,30 @@ def packages() -> str:
     return table(["package", "case", "kernels", "configs refused", "difference"], rows)
 
 
+def serving() -> dict[str, float]:
+    return dict(read("serving").set_index("measure").value)
+
+
+def lengths() -> str:
+    found = serving()
+    rows = [
+        (
+            *(text, f"{found[f'{name}: tunings']:.0f}", f"{found[f'{name}: seconds in all']:.1f} s"),
+            *(f"{found[name + measure]:.3f}" for measure in (": time over each's", ": at worst")),
+        )
+        for name, text in (("buckets", "buckets"), ("reuse", "`TUNER_ON_MISS=reuse`"))
+    ]
+    closing = """\
+`tuner.warmup` on the recording takes {warmup} s from an empty compile cache. The 200 calls then cause {compiles:.0f} \
+compiles and {tunings:.0f} tunings, and the longest takes {longest:.1f} ms.""".format(
+        warmup=round(found["warmup: seconds"], 1),
+        longest=found["after warmup: longest call in ms"],
+        **{name: found[f"after warmup: {name}"] for name in ("compiles", "tunings")},
+    )
+    headings = "", "tunings", "the 200 calls", "kernel time over that of tuning each length", "at worst"
+    return f"{table(headings, rows)}\n\n{closing}"
+
+
 def search() -> str:
     rows = [
         (
@@ -273,7 +297,10 @@ def chart() -> str:
     )
 
 
-BLOCKS = headline, operations, decorator, packages, search, replay, prediction, shipped, training, commands, scale
+BLOCKS = (
+    *(headline, operations, decorator, packages, lengths),
+    *(search, replay, prediction, shipped, training, commands, scale),
+)
 
 
 def published() -> dict[Path, str]:

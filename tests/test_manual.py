@@ -48,13 +48,13 @@ def test_the_python_examples_run(page, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_the_commands_run(page, folder, simulator, monkeypatch):
-    """On a made-up GPU. Those that need a real one, a cluster or a script are only parsed."""
+    """On a made-up GPU. Those that need a real one, a cluster, an engine or a script are only parsed."""
     simulator.time = lambda problem, plan, device: 10 + simulated.jitter(repr(plan))
     known = registry.dispatchers().copy()  # --import adds to it
     monkeypatch.setattr(registry, "dispatchers", lambda: known)
     monkeypatch.setattr("sys.path", list(sys.path))
     for words in commands(page):
-        if words[0] in ("bench", "run") or "--ray" in words:
+        if words[0] in ("bench", "run", "moe") or "--ray" in words:
             assert make_parsers()[0].parse_args(words).command == words[0]
         else:
             assert main(words + ["--trials", "2"] * (words[0] == "tune")) == 0, words
