@@ -2,14 +2,13 @@
 
 import gc
 import math
-import weakref
 
 import pytest
 import torch
 import triton
 from commanding import Terminal
-from support import DEVICE
-from user_kernels import ILLEGAL, RIGHT, add_one, blocks, keys, launch, listed, over, scaled, tuned, vector
+from support import DEVICE, output_of, python
+from user_kernels import add_one, blocks, keys, launch, over, scaled, tuned, vector
 
 import tuner
 from tuner.workers.worker import Failure
@@ -78,17 +77,21 @@ def test_configs_timings_are_as_in_triton(simulator):
     assert min(timings, key=timings.get) is kernel.best_config
 
 
-def test_a_tuning_keeps_none_of_the_calls_tensors_though_a_config_crashes():
-    kernel, x = tuned(listed(RIGHT, RIGHT, ILLEGAL)), vector()
-    kernel.tune(vector(), vector(), 99, grid=over(99))  # a first import leaves cycles that hold its callers' frames
-    gc.disable()
-    try:
-        kernel.tune(x, vector(), 100, grid=over(100))
-        alive = weakref.ref(x)
-        del x
-        assert alive() is None
-    finally:
-        gc.enable()
+FIRST_TUNING = """
+import gc
+from torch.multiprocessing.reductions import StorageWeakRef
+from user_kernels import ILLEGAL, RIGHT, listed, over, tuned, vector
+
+gc.disable()
+tuned(listed(RIGHT, RIGHT, ILLEGAL)).tune(x := vector(), vector(), 100, grid=over(100))
+memory = StorageWeakRef(x.untyped_storage())
+del x
+print(memory.expired())
+"""
+
+
+def test_even_a_first_tuning_keeps_none_of_the_calls_tensors_though_a_config_crashes():
+    assert output_of(python("-c", FIRST_TUNING)) == "True\n"
 
 
 def test_explain_gives_each_key_and_trial_from_the_database_alone(run):

@@ -1,8 +1,10 @@
 """The miss policy: what runs a call that this process has not seen."""
 
+import importlib
 import itertools
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -54,8 +56,11 @@ def choose(call: Call) -> Choice:
 @outside_modes()
 def tune(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
     """Whatever the policy says."""
-    with delaying_forks():
-        from tuner.dispatch.tuning import tune_call  # so that a process which only dispatches never loads Optuna
+    # A process that only dispatches never loads Optuna. It keeps the ImportError of each optional package, and with it
+    # the importing thread's frames for ever. This thread's hold the call's tensors.
+    with delaying_forks(), ThreadPoolExecutor(1) as other:
+        other.submit(importlib.import_module, "tuner.dispatch.tuning").result()
+        from tuner.dispatch.tuning import tune_call
 
     return tune_call(call, options, recheck=recheck, quiet=quiet)
 
