@@ -172,6 +172,20 @@ compiles and {tunings:.0f} tunings, and the longest takes {longest:.1f} ms.""".f
     return f"{table(headings, rows)}\n\n{closing}"
 
 
+def fla() -> str:
+    found = serving()
+    rows = [
+        (when, *(f"{found[f'fla, {side}, {when}: seconds']:.3g} s" for side in ("ours", "triton")))
+        for when in ("cold", "second process")
+    ]
+    return f"""\
+{table(["the first step", "`tuner.patch()`", "`triton.autotune`"], rows)}
+
+We tune {found["fla, ours, cold: keys tuned"]:.0f} keys and leave {found["fla, ours, cold: left to Triton"]:.0f} \
+kernels to Triton. The largest relative RMS difference in the output or a gradient is \
+{found["fla, triton, cold: relative RMS difference"]:.2g}."""
+
+
 def search() -> str:
     rows = [
         (
@@ -298,7 +312,7 @@ def chart() -> str:
 
 
 BLOCKS = (
-    *(headline, operations, decorator, packages, lengths),
+    *(headline, operations, decorator, packages, fla, lengths),
     *(search, replay, prediction, shipped, training, commands, scale),
 )
 

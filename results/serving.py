@@ -1,11 +1,11 @@
-"""Measure users' kernels as a server runs them: `python results/serving.py OUT.csv`. The fla steps need fla-core.
+"""Measure users' kernels as a server runs them: `python results/serving.py OUT.csv`.
 
-Each step runs in a new process. One with `cold` in its name has an empty Triton cache.
+Each step runs in a new process. One with `cold` in its name has an empty Triton cache. The fla steps need fla-core,
+which on Hopper needs Triton 3.7.1 or later.
 """
 
 import argparse
 import csv
-import gc
 import json
 import os
 import random
@@ -111,29 +111,21 @@ def add_to_rows(pool, rows, x, PAGE: tl.constexpr, BLOCK: tl.constexpr, AWAY: tl
     tl.store(row, tl.load(row) + tl.load(x + tl.program_id(0) * PAGE + at + AWAY))
 
 
-def large_cold(folder):
+def large_step(kernel, size, count):
     """A page's checksum stands for its values. The count of pages that differ from what is expected must be 0."""
-    found = {}
-    for kernel, size, count in ((gather_pages, 60, 512), (add_to_rows, 30, 4)):
-        large = torch.empty(size * GIB // PAGE // 2, PAGE, dtype=torch.bfloat16, device="cuda").normal_()
-        rows, small = torch.randperm(len(large), device="cuda")[:count], torch.randn_like(large[:count])
-        sums, expected = large.view(torch.int64).sum(1), large[rows]
-        if kernel is add_to_rows:
-            sums[rows] = (expected + small).view(torch.int64).sum(1)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        with warnings.catch_warnings(record=True) as said:
-            kernel[lambda meta: (len(rows), PAGE // meta["BLOCK"])](large, rows, small, PAGE)  # noqa: B023
-        torch.cuda.synchronize()
-        name, seconds = f"{size} GiB, {kernel.base_fn.__name__}", time.perf_counter() - start
-        print(*(str(each.message)[:300] for each in said), sep="\n")
-        wrong = (large.view(torch.int64).sum(1) != sums).sum() + (kernel is gather_pages and (small != expected).sum())
-        timed = sum(each[0] < float("inf") for each in kernel.configs_timings.values())
-        found |= {f"{name}: seconds": seconds, f"{name}: configs timed": timed, f"{name}: wrong": int(wrong)}
-        del large
-        gc.collect()
-        torch.cuda.empty_cache()
-    return found
+    large = torch.empty(size * GIB // PAGE // 2, PAGE, dtype=torch.bfloat16, device="cuda").normal_()
+    rows, small = torch.randperm(len(large), device="cuda")[:count], torch.randn_like(large[:count])
+    sums, expected = large.view(torch.int64).sum(1), large[rows]
+    if kernel is add_to_rows:
+        sums[rows] = (expected + small).view(torch.int64).sum(1)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    kernel[lambda meta: (len(rows), PAGE // meta["BLOCK"])](large, rows, small, PAGE)
+    torch.cuda.synchronize()
+    name, seconds = f"{size} GiB, {kernel.base_fn.__name__}", time.perf_counter() - start
+    wrong = (large.view(torch.int64).sum(1) != sums).sum() + (kernel is gather_pages and (small != expected).sum())
+    timed = sum(each[0] < float("inf") for each in kernel.configs_timings.values())
+    return {f"{name}: seconds": seconds, f"{name}: configs timed": timed, f"{name}: wrong": int(wrong)}
 
 
 def fla_step(folder, side):
@@ -176,7 +168,8 @@ def fla(side, when):
 STEPS = {
     "attention_cold": (attention_cold, "attention"),
     "warm_up_cold": (warm_up_cold, "attention"),
-    "large_cold": (large_cold, "large"),
+    "large_read_cold": (lambda _: large_step(gather_pages, 60, 512), "large"),
+    "large_written_cold": (lambda _: large_step(add_to_rows, 30, 4), "large"),
     "fla_ours_cold": (fla("ours", "cold"), "fla"),
     "fla_ours_again": (fla("ours", "second process"), "fla"),
     "fla_triton_cold": (fla("triton", "cold"), "fla"),
