@@ -8,8 +8,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from rich import box
-from rich.table import Table
 
 from tuner import bench, settings
 from tuner.bench.figures import SIDES, Figure, mean_speedup, overview, write_figures
@@ -21,7 +19,7 @@ from tuner.measure.host_lock import host_lock
 from tuner.registry import target_named
 from tuner.runtime.devices import default_location, gpu_id, running_device, toolchain
 from tuner.storage.database import Database
-from tuner.tuning.display import INTERPRETER_NOTE, console, optional
+from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optional
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import tune
@@ -103,7 +101,7 @@ def _print(figures: Sequence[Figure], device: Device) -> None:
     out, rows = console(), overview(figures)
     for operation in dict.fromkeys(row["operation"] for row in rows):
         own = [row for row in rows if row["operation"] == operation]
-        table = Table(operation, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = compact_table(operation)
         table.columns[0].overflow = "fold"
         for heading in (*SIDES, "speed-up", "of ceiling"):
             table.add_column(heading, justify="right", no_wrap=True)

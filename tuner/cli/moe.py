@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.table import Table as TextTable
 
 from tuner import settings
 from tuner.cli.routing import read_routing, uniform_routing
@@ -23,7 +21,7 @@ from tuner.recipes.moe.engines import ENGINES, Engine, Table
 from tuner.recipes.moe.model import Model, model_of
 from tuner.recipes.moe.tuning import NAMES, Choice, MoeTuner
 from tuner.runtime.triton_api import interpreting
-from tuner.tuning.display import INTERPRETER_NOTE, console, optional
+from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optional
 
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 _MOST_TOKENS = 2**16
@@ -143,7 +141,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
         "time_us": "now",
     }
     shown = [name for name in sides if any(row[name] for row in rows)]
-    table = TextTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = compact_table()
     for heading in ("tokens", *(f"{sides[name]}, us" for name in shown), "gain"):
         table.add_column(heading, justify="right")
     for row in rows:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.table import Table
 
 from tuner import registry
@@ -18,7 +17,7 @@ from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
 from tuner.storage.database import Database, StoredCase
 from tuner.storage.schema import Trial
-from tuner.tuning.display import INTERPRETER_NOTE, console, optional, print_winners
+from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optional, print_winners
 from tuner.tuning.result import summarise
 from tuner.workers.executor import default_executor
 
@@ -158,7 +157,7 @@ def _by_config(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 
 
 def _table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = compact_table()
     for heading in texts:
         table.add_column(heading, overflow="fold")
     for heading in numbers:

@@ -4,7 +4,6 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,7 +23,6 @@ from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.reading import read_workload
 
-_LEAST_SECONDS = 0.001
 _ALWAYS_READ = 2000  # lines of a workload
 
 
@@ -42,10 +40,7 @@ def run_tune(arguments: Namespace) -> None:
     database = database_of(arguments)
     if arguments.save_space:
         _check_space_file(arguments, requests[0].target, database)
-    if options.seconds:
-        options = replace(
-            options, seconds=max(options.seconds - (time.monotonic() - arguments.started), _LEAST_SECONDS)
-        )
+    options = options.with_seconds_left(arguments.started)
     outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options) if requests else []
     if left := sum(isinstance(each, NotReached) for each in outcomes):
         later = "the same command takes those with no winner first"

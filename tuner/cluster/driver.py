@@ -32,14 +32,13 @@ from tuner.workers.transport import dumps
 _CONNECT_SECONDS = 10
 _GATHER_SECONDS = 20  # that the first actor waits for the others, so that the shares are of the right size
 _MOST_LOSSES = 3  # of actors that were starting, and of those that had one problem
-_LEAST_SECONDS = 0.001
 
 
 def tune_on_ray(
     address: str, requests: Sequence[Request], imports: Sequence[str], patch: bool, database: Database, options: Options
 ) -> list[Summary]:
     """The outcome of each request, in order, for each GPU model and toolchain."""
-    deadline = time.monotonic() + (options.seconds or math.inf)
+    started = time.monotonic()
     with redirect_stdout(sys.stderr), _connected(address):  # Ray prints its notices to standard output
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
@@ -60,7 +59,7 @@ def tune_on_ray(
         )
         _say(f"waiting for Ray to start the actors: {count}, each on {'a GPU' if gpus else 'the interpreter'}")
         actors = ray.remote(num_gpus=int(gpus > 0), num_cpus=int(cpus >= count))(TuningActor)
-        return _Driver(actors, config, requests, database, options, deadline).run(count)
+        return _Driver(actors, config, requests, database, options, started).run(count)
 
 
 def _values(request: Request) -> Path | None:
@@ -120,9 +119,9 @@ class _Driver:
         requests: Sequence[Request],
         database: Database,
         options: Options,
-        deadline: float,
+        started: float,
     ) -> None:
-        self._deadline = deadline
+        self._started = started
         self._actors, self._config, self._requests = actors, config, requests
         self._database, self._options = database, options
         self._groups: dict[tuple[str, str], _Group] = {}
@@ -198,9 +197,7 @@ class _Driver:
         """
         idle = [actor for actor in group.actors if not actor.share]
         while idle and group.waiting:
-            options = replace(self._options, force=False)
-            if options.seconds:
-                options = replace(options, seconds=max(self._deadline - time.monotonic(), _LEAST_SECONDS))
+            options = replace(self._options, force=False).with_seconds_left(self._started)
             if group.losses[group.waiting[0]] > 1:  # alone, since one of them may be what kills actors
                 part = slice(1)
             elif options.seconds:

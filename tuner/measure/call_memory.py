@@ -14,7 +14,6 @@ import triton
 from tuner.core.case import ALIGNMENT, Checks, Snapshot
 from tuner.core.device import Device
 from tuner.core.plan import ConfigPlan, FunctionPlan
-from tuner.core.tensors import TensorSpec
 from tuner.measure.functions import RETURN, Form, FunctionCaller, MissingBinary, Returned, first_missing_binary
 from tuner.measure.guarded import GUARD_BYTES, bits, marker
 from tuner.measure.inputs import Mismatch, WrongResult
@@ -313,8 +312,7 @@ class CallMemory:
         read_only = ReadOnly(self._regions.values())
 
         def watch(*call: Any) -> None:
-            launch, tensors = watched_launch(*call)
-            specs = {name: TensorSpec.of(each) for name, each in tensors.items()}
+            launch, specs, tensors = watched_launch(*call)
             read_only.check(tensors[name] for name in written_tensors(launch, specs, self._device))
 
         self.reset()

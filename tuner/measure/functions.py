@@ -108,8 +108,7 @@ def first_missing_binary(run: Callable[[], Any], compiled: Collection[str], devi
     """The function runs up to that launch, so no step of it ever sees the output of a kernel that was skipped."""
 
     def watch(*call: Any) -> None:
-        launch, tensors = watched_launch(*call)
-        specs = {name: TensorSpec.of(each) for name, each in tensors.items()}
+        launch, specs, _ = watched_launch(*call)
         if (name := Binary(launch, specs, device).name) not in compiled:
             raise MissingBinary(name, launch, specs)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tuner.core.plan import Buffer, Launch
+from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import leaves, map_leaves
 from tuner.runtime.triton_api import named_arguments, own_options, parameters_of, positional_arguments
 
@@ -22,12 +23,12 @@ def launch_of(kernel: Any, grid: tuple[int, ...], named: Mapping[str, Any]) -> L
 
 def watched_launch(
     kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Launch, dict[str, torch.Tensor]]:
-    """With no grid, and its tensors by name."""
+) -> tuple[Launch, dict[str, TensorSpec], dict[str, torch.Tensor]]:
+    """With no grid, and its tensors' specs and the tensors by name."""
     named = named_arguments(kernel.fn, args) | dict(kwargs)
     tensors = {name: each for name, each in leaves(named).items() if isinstance(each, torch.Tensor)}
     portable = map_leaves(named, lambda name, leaf: Buffer(name=name) if name in tensors else leaf)
-    return launch_of(kernel, (1,), portable), tensors
+    return launch_of(kernel, (1,), portable), {name: TensorSpec.of(each) for name, each in tensors.items()}, tensors
 
 
 def call_by_name(function: Callable[..., Any], named: Mapping[str, Any]) -> Any:

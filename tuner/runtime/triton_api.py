@@ -109,6 +109,10 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
     return inspect.signature(function).parameters
 
 
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in parameters_of(function).values())
+
+
 def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
     """Positional arguments by name. A `*args` parameter gets a tuple of the rest."""
     named: dict[str, Any] = {}

@@ -29,6 +29,10 @@ def console(*, stderr: bool = False) -> Console:
     return plain
 
 
+def compact_table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
 class SearchProgress:
     """A bar on a terminal; in a log, a line as each problem starts."""
 
@@ -77,7 +81,7 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
     for number, each in enumerate(summaries, 1):
         groups.setdefault(f"{each['operation']} on {each['device']} ({each['toolchain']})", []).append((number, each))
     for title, group in groups.items():
-        table = Table("#", "problem", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = compact_table("#", "problem")
         table.columns[1].overflow = "fold"
         for heading in ("time", "GB/s", "of ceiling", "vs default", "vs torch"):
             table.add_column(heading, justify="right", no_wrap=True)

@@ -1,9 +1,10 @@
 """How a tuning run is to search."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from tuner.errors import ArgumentError
 
@@ -12,7 +13,7 @@ GPU_TRIALS = 128
 INTERPRETER_TRIALS = 12
 SHORT_LIST = 32  # configs. Of up to so many, all are compared and all are timed
 TIMEOUT_SECONDS = 30.0
-_MOST_SECONDS = 1_000_000
+_LEAST_SECONDS, _MOST_SECONDS = 0.001, 1_000_000
 _ENUMERATES = 'most points of a grid are not valid instances; "exhaustive" tries all that are'
 _UNUSABLE = {
     "GridSampler": _ENUMERATES,
@@ -48,6 +49,12 @@ class Options:
     def stops_early(self) -> bool:
         """A number of trials that was asked for is run in full."""
         return self.trials is None and self.sampler == "gp"
+
+    def with_seconds_left(self, started: float) -> Self:
+        """Less the time since `started`, which is by `time.monotonic`."""
+        if not self.seconds:
+            return self
+        return replace(self, seconds=max(self.seconds - (time.monotonic() - started), _LEAST_SECONDS))
 
     def trial_limit(self, on_gpu: bool) -> float:
         if self.trials is not None:

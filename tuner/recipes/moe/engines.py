@@ -72,7 +72,7 @@ class Vllm(Engine):
         super().__init__(model)
         platform = Unset(get_device_name=lambda: self.device, is_rocm=lambda: bool(torch.version.hip))
         known = {"current_platform": platform, "envs": Unset(**{self.variable: os.environ.get(self.variable)})}
-        path = file_with(self.name, ["fused_moe.py"], "fused_moe_kernel")
+        path = file_with(self.name, "fused_moe.py", "fused_moe_kernel")
         self.lookups = functions_of(path, [*_LOOKUPS, "fused_moe_kernel"], known)
         self.kernel = self.lookups["fused_moe_kernel"]
 
@@ -95,10 +95,10 @@ class Sglang(Engine):
             "_is_hip": bool(torch.version.hip),
         }
         known["is_sm90_supported"] = lambda: is_cuda and torch.cuda.get_device_capability()[0] == 9
-        path = file_with(self.name, ["fused_moe_triton_kernels.py"], "fused_moe_kernel")
+        path = file_with(self.name, "fused_moe_triton_kernels.py", "fused_moe_kernel")
         self._launching = functions_of(path, ["fused_moe_kernel", "should_enable_swap_ab"], known)
         self.kernel = self._launching["fused_moe_kernel"]
-        self.lookups = functions_of(file_with(self.name, ["fused_moe_triton_config.py"], _LOOKUPS[0]), _LOOKUPS, known)
+        self.lookups = functions_of(file_with(self.name, "fused_moe_triton_config.py", _LOOKUPS[0]), _LOOKUPS, known)
 
     def files(self, folder: Path) -> list[Path]:
         folder = folder / "configs" / f"triton_{triton.__version__.replace('.', '_')}"

@@ -36,13 +36,13 @@ class Unset:
         return False
 
 
-def file_with(package: str, names: Sequence[str], function: str) -> Path:
-    """The file of one of these names that defines a function. Engines move their files between releases."""
+def file_with(package: str, name: str, function: str) -> Path:
+    """The file of this name that defines a function. Engines move their files between releases."""
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
         raise ArgumentError(f"--for: {package} is not installed, and it is its own kernel that is tuned")
     folder = Path(spec.submodule_search_locations[0])
-    for path in (each for name in names for each in sorted(folder.rglob(name))):
+    for path in sorted(folder.rglob(name)):
         if f"\ndef {function}(" in path.read_text(encoding="utf-8"):
             return path
     raise ArgumentError(f"--for: the {package} in {folder} has no {function} where we know to look for it")

@@ -1,6 +1,7 @@
 """What a launch cache's key holds of each argument."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tuner.core.tensors import layout
 from tuner.dispatch.cache import remember
 from tuner.runtime.arguments import is_tensor_wrapper
+from tuner.targets.decorated.keys import Key
 
 UNSET = object()  # an argument that the call does not give
 
@@ -45,3 +47,12 @@ def bucket(key: Callable[..., Any], arguments: dict[str, Any]) -> Hashable:
 
 def exact(value: Any) -> Hashable:
     return argument_kind(value), tuple(value.shape) if isinstance(value, torch.Tensor) else value
+
+
+def generated_describer(source: str, name: str, key: Key, helpers: Mapping[str, Any]) -> Any:
+    """The `describe` that `source` defines. It sees each helper, and those that all describers use, as `_t_NAME`."""
+    common = {"layouts": Layouts(), "unset": UNSET, "bucket": partial(bucket, key) if callable(key) else None}
+    scope: dict[str, Any] = {f"_t_{each}": value for each, value in {**common, **helpers}.items()}
+    exec(source, scope)
+    scope["describe"].__qualname__ = name  # for the error of a call with wrong arguments
+    return scope["describe"]

@@ -164,7 +164,7 @@ class DecoratedTarget(Target):
 
     def warn_of_unknown_names(self) -> None:
         own = self.autotuner
-        if any(each.kind is each.VAR_KEYWORD for each in triton_api.parameters_of(self.function).values()):
+        if triton_api.takes_any_keyword(self.function):
             return
         for option, names in (
             ("key", own.keys),

@@ -1,7 +1,6 @@
 """The key of a function's call in the launch cache."""
 
 from collections.abc import Callable, Collection, Hashable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from tuner.runtime.executable import current_device
 from tuner.runtime.triton_api import parameters_of
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, Layouts, argument_kind, bucket, exact
+from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
 
 # A loop over the arguments would cost too much, so each function gets a describer with one of these for each of them.
 _TENSOR = "({0}.dtype, {0}.get_device(), not {0}.data_ptr() & 15, _t_layouts[{0}.stride()]{1})"
@@ -40,25 +39,16 @@ def describer(function: Any, key: Key, configured: Collection[str]) -> Callable[
         else:
             parts.append(_KIND.format(name, *((f", {name}.shape", "_t_exact") if name in keys else ("", "_t_other"))))
     parts += [f"_t_bucket({{{', '.join(named)}}})"] * callable(key)
-    helpers: dict[str, Any] = {
+    helpers = {
         "type": type,
         "tensors": {torch.Tensor, torch.nn.Parameter},
-        "layouts": Layouts(),
-        "unset": UNSET,
-    }
-    helpers |= {
         "exact": _exact,
         "other": _other,
         "defaults": defaults,
+        "device": current_device if torch.cuda.is_available() else int,
     }
-    if callable(key):
-        helpers["bucket"] = partial(bucket, key)
-    helpers["device"] = current_device if torch.cuda.is_available() else int
-    scope = {f"_t_{name}": each for name, each in helpers.items()}
-    exec(f"def describe({', '.join(header)}): return (_t_device(), {', '.join(parts)})", scope)
-    describe: Any = scope["describe"]
-    describe.__qualname__ = function.__name__  # for the error of a call with wrong arguments
-    return describe
+    source = f"def describe({', '.join(header)}): return (_t_device(), {', '.join(parts)})"
+    return generated_describer(source, function.__name__, key, helpers)
 
 
 def _exact(value: Any) -> Hashable:

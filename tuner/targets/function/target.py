@@ -18,7 +18,7 @@ from tuner.runtime.arguments import with_tensors
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.launches import OPTIONS, call_by_name
 from tuner.runtime.torch_api import keeping_global_state, outside_modes
-from tuner.runtime.triton_api import CannotRun, interpreting, parameters_of
+from tuner.runtime.triton_api import CannotRun, interpreting, parameters_of, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.problem import ConfigLaunch, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
@@ -28,9 +28,9 @@ GRID = (1,)  # stands for a function's, in what it shares with kernels
 
 def config_values(function: Any, config: triton.Config) -> dict[str, Any]:
     """Triton's options go only to a function that has such parameters, or `**kwargs`."""
-    parameters = parameters_of(function)
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if takes_any_keyword(function):
         return config.all_kwargs()
+    parameters = parameters_of(function)
     options = {name: getattr(config, name) for name in OPTIONS if name in parameters}
     unset = [
         name
@@ -82,9 +82,9 @@ class FunctionTarget(DecoratedTarget):
         return other
 
     def refuse_unknown_values(self) -> None:
-        parameters, usual = parameters_of(self.function), triton.Config({})
-        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        if takes_any_keyword(self.function):
             return
+        parameters, usual = parameters_of(self.function), triton.Config({})
         keywords = {
             name for name, each in parameters.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         }

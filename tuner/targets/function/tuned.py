@@ -7,7 +7,6 @@ from typing import Any
 import triton
 from torch.compiler import is_dynamo_compiling
 
-from tuner.core.tensors import TensorSpec
 from tuner.forks import cached_property
 from tuner.runtime.arguments import TunedMethod
 from tuner.runtime.launches import watched_launch
@@ -125,9 +124,9 @@ class _Writes:
         self._versions, self._launches = list(map(version_of, self._tensors)), list[Any]()
 
     def note(self, *call: Any) -> None:
-        launch, tensors = watched_launch(*call)
+        launch, specs, tensors = watched_launch(*call)
         storages = {name: each.untyped_storage().data_ptr() for name, each in tensors.items()}
-        self._launches.append((launch, {name: TensorSpec.of(each) for name, each in tensors.items()}, storages))
+        self._launches.append((launch, specs, storages))
 
     def any_before_last(self) -> bool:
         own = {each.untyped_storage().data_ptr() for each in self._tensors}

@@ -1,7 +1,6 @@
 """Launching a compiled kernel directly, for calls that Triton would specialise alike."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from tuner.runtime.triton_api import (
 )
 from tuner.targets.decorated.arguments import Heuristics
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, Layouts, argument_kind, bucket, exact
+from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
 
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
@@ -72,16 +71,10 @@ def describer(jit: Any, key: Key) -> Describer:
         values=", ".join(f"_t_value{at}" for at in range(len(parameters))),
         named=", ".join(f"{name!r}: {name}" for name in parameters),
     )
-    helpers = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type, "unset": UNSET}
+    helpers: dict[str, Any] = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type}
     device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
-    helpers |= {"layouts": Layouts(), "kind": argument_kind, "exact": exact, "device": device}
-    if callable(key):
-        helpers |= {"defaults": defaults, "bucket": partial(bucket, key)}
-    scope = {f"_t_{name}": each for name, each in helpers.items()}
-    exec(source, scope)
-    describe: Any = scope["describe"]
-    describe.__qualname__ = jit.fn.__name__  # for the error of a call with wrong arguments
-    return describe
+    helpers |= {"kind": argument_kind, "exact": exact, "device": device, "defaults": defaults}
+    return generated_describer(source, jit.fn.__name__, key, helpers)
 
 
 def entry_for(jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any]) -> Entry:
