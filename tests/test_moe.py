@@ -146,7 +146,7 @@ def test_the_engines_own_kernel_passes_and_its_own_lookup_finds_our_configs(
 
 
 @needs_engines
-def test_rivals_compete_other_counts_are_kept_and_a_second_run_searches_nothing(run, simulator, db):
+def test_baselines_compete_other_counts_are_kept_and_a_second_run_searches_nothing(run, simulator, db):
     def time(problem, plan, device):
         first = plan.values.get("FIRST") or (plan.values["BLOCK_SIZE_M"], plan.values["BLOCK_SIZE_N"])
         return 1 if first[:2] == (64, 256) and "tokens=4 " in problem.label else 2 if first[:2] == (16, 128) else 4

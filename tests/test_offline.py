@@ -150,7 +150,7 @@ def test_a_saved_call_gives_back_its_arguments_aliasing_integers_and_ranges(requ
         CallMemory(case.snapshot, kernel._target.checks, DEVICE, LOCATION).tensors,
     )
     assert {name: arguments[name] for name in constants} == constants and type(arguments["a"]) is Pair
-    assert (arguments["a"].step, arguments["b"].block_shape, case.lack) == (7, [4, 8], None)
+    assert (arguments["a"].step, arguments["b"].block_shape, case.skip_reason) == (7, [4, 8], None)
     assert case.problem.launches(next(iter(case.problem.candidates))).grid == (2, 3)
     assert torch.equal(tensors["a[0]"], index) and tensors["a[0]"].stride() == index.stride()
     assert (tensors["x"].shape, tensors["x"].stride(), tensors["c[1]"].shape) == (x.shape, x.stride(), (0, 4, 3))
@@ -317,7 +317,7 @@ def test_a_call_in_a_graph_is_recorded_and_gets_its_values_from_a_later_one(requ
     with pytest.warns(UserWarning, match="while a CUDA graph is captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         kernel[over(40)](x, index, y, 40)
     kernel[over(40)](x, index, y, 40)
-    assert [(each.case.lack, each.calls) for each in recorded(path)] == [(None, 2)]
+    assert [(each.case.skip_reason, each.calls) for each in recorded(path)] == [(None, 2)]
 
 
 STOCK = """

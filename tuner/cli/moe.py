@@ -48,14 +48,14 @@ def run_moe(arguments: Namespace) -> None:
     try:
         moe = MoeTuner(engine, arguments.trials)
         for number, count in enumerate(tokens, 1):
-            start, rivals = time.monotonic(), {name: _nearest(own, count) for name, own in existing.items()}
+            start, baselines = time.monotonic(), {name: _nearest(own, count) for name, own in existing.items()}
             say(f"[{number}/{len(tokens)}] {count:,} tokens", stderr=True)
-            if any(each.get("USE_TMA") for each in next(iter(rivals.values()), ())):
+            if any(each.get("USE_TMA") for each in next(iter(baselines.values()), ())):
                 say("  is left as its file has it, since that uses TMA, which is not timed here", stderr=True)
                 continue
-            rivals["default"] = (engine.default(count),) * len(files)
+            baselines["default"] = (engine.default(count),) * len(files)
             own = uniform_routing(model, count) if routing is None else routing[torch.arange(count) % len(routing)]
-            result = moe.tune(own, rivals, len(files))
+            result = moe.tune(own, baselines, len(files))
             for table, each in zip(tables, result.choice, strict=True):
                 table[count] = each
             rows.append(_row(count, result.winner, result.choice, result.times_us))

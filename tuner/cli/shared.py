@@ -25,7 +25,7 @@ def database_of(arguments: Namespace) -> Database:
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """For work that makes millions of objects and keeps them, which the garbage collector would visit many times."""
     gc.disable()
     try:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.cli.flags import problem_from_arguments
-from tuner.cli.shared import database_of, output_file, print_json, say, without_collection
+from tuner.cli.shared import database_of, output_file, print_json, say, without_garbage_collection
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.core.case import Case
 from tuner.core.target import Target
@@ -57,7 +57,7 @@ def run_tune(arguments: Namespace) -> None:
         raise TuningError("\ntuner: ".join(failures))
 
 
-@without_collection()
+@without_garbage_collection()
 def _workload(path: Path, until: float) -> list[Request]:
     """No run has the time to tune as many lines as it can read, and a recording has the most called first."""
 
@@ -68,7 +68,7 @@ def _workload(path: Path, until: float) -> list[Request]:
         return True
 
     requests = read_workload(path, go_on)
-    chosen = [each for each in requests if each.target.has_choice(each.case.problem) or each.case.lack]
+    chosen = [each for each in requests if each.target.has_choice(each.case.problem) or each.case.skip_reason]
     if len(chosen) < len(requests):
         say(
             f"{len(requests) - len(chosen):,} of {len(requests):,} keys have a single config, and need no tuning",

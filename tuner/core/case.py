@@ -61,7 +61,7 @@ class Case:
     problem: Problem
     snapshot: Snapshot | None = None
     call: str | None = None  # a kernel's call as JSON, from which `Target.saved_case` makes a case again
-    lack: str | None = None  # why it cannot be run
+    skip_reason: str | None = None  # why it cannot be run
 
     @property
     def is_live(self) -> bool:

@@ -56,8 +56,8 @@ def choose(call: Call) -> Choice:
 @outside_modes()
 def tune(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
     """Whatever the policy says."""
-    # A process that only dispatches never loads Optuna. It keeps the ImportError of each optional package, and with it
-    # the importing thread's frames for ever. This thread's hold the call's tensors.
+    # Imported here, so that a process which only dispatches never loads Optuna. And in another thread, since Optuna
+    # stores ImportErrors, whose tracebacks would keep this thread's frames and the call's tensors alive.
     with delaying_forks(), ThreadPoolExecutor(1) as other:
         other.submit(importlib.import_module, "tuner.dispatch.tuning").result()
         from tuner.dispatch.tuning import tune_call

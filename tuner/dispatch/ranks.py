@@ -19,7 +19,7 @@ from tuner.history.history import History
 from tuner.runtime.torch_api import job_store
 from tuner.storage.table_entry import entry_text, parse_entry
 
-_BEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 60.0  # then the first rank is taken for dead
 _POLL_SECONDS = 0.02
 
@@ -50,12 +50,12 @@ def shared_choice(history: History, choose: Callable[[], Selection], can_run: Ca
 def _answer(store: Any, name: str, history: History, choose: Callable[[], Selection]) -> Selection:
     answer, done = "", threading.Event()
 
-    def beat() -> None:
+    def heartbeat() -> None:
         with suppress(RuntimeError):
-            while not done.wait(_BEAT_SECONDS):
-                store.add(f"{name}/beats", 1)
+            while not done.wait(_HEARTBEAT_SECONDS):
+                store.add(f"{name}/heartbeats", 1)
 
-    threading.Thread(target=beat, name="tuner-beat", daemon=True).start()
+    threading.Thread(target=heartbeat, name="tuner-heartbeat", daemon=True).start()
     try:
         selection = choose()
         entries = list(map(entry_text, history.database.entries(history.key)))
@@ -69,9 +69,9 @@ def _answer(store: Any, name: str, history: History, choose: Callable[[], Select
 
 def _wait(store: Any, name: str) -> bytes | None:
     """By polling, since a blocking wait would keep the process's other threads from the store."""
-    beats, heard = 0, time.monotonic()
+    heartbeats, heard = 0, time.monotonic()
     while not store.check([name]):
-        if beats != (beats := store.add(f"{name}/beats", 0)):
+        if heartbeats != (heartbeats := store.add(f"{name}/heartbeats", 0)):
             heard = time.monotonic()
         if time.monotonic() > heard + _SILENCE_SECONDS:
             return None

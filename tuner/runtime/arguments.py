@@ -63,7 +63,7 @@ def _mapped(name: str, value: Any, change: Change, around: tuple[int, ...]) -> A
         for field, each in vars(value).items():
             setattr(clone, field, base if field in ("base", "data") else list(each) if type(each) is list else each)
         return clone
-    if not (hasattr(value, "__dict__") and _is_open(cast(Hashable, type(value)))):
+    if not (hasattr(value, "__dict__") and _has_mapped_attributes(cast(Hashable, type(value)))):
         return change(name, value)
     if new := _changed(vars(value), {field: f"{name}.{field}" for field in vars(value)}, change, around):
         vars(value := copy.copy(value)).update(new)
@@ -76,8 +76,8 @@ def _changed(items: Mapping[Any, Any], names: Mapping[Any, str], change: Change,
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_open(kind: type) -> bool:
-    """Whether its objects' attributes are looked into."""
+def _has_mapped_attributes(kind: type) -> bool:
+    """Whether the tensors in its objects' attributes count as arguments."""
     members = (each for base in kind.__mro__ for each in vars(base).values())
     return (
         issubclass(kind, torch.nn.Module)

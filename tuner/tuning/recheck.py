@@ -118,11 +118,13 @@ def _examine(
     if not stale and not invalidity and not _is_unlisted(entry, inspector):
         return current
     try:
-        if (case is None or case.lack) and entry.call:
+        if (case is None or case.skip_reason) and entry.call:
             case = target.saved_case(entry.call, None)
-        if case is None or case.lack:
-            lack = case.lack if case else "no call of it was saved"
-            return unchecked(f"{_CHANGES.get(stale or '', 'it may be out of date')}, and {lack}: give --workload")
+        if case is None or case.skip_reason:
+            skip_reason = case.skip_reason if case else "no call of it was saved"
+            return unchecked(
+                f"{_CHANGES.get(stale or '', 'it may be out of date')}, and {skip_reason}: give --workload"
+            )
         problem = case.problem
         target.default(problem, device)
         check_size(target, case, executor, inspector.locations[device])

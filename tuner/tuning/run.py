@@ -147,7 +147,7 @@ class _Run:
     def _compile_ahead(self, jobs: Sequence[_Job]) -> None:
         """The compile workers can start on what is known to be needed."""
         device = self._places[0][0]
-        for request in (job.request for job in jobs if not job.request.case.lack):
+        for request in (job.request for job in jobs if not job.request.case.skip_reason):
             target, problem = request.target, request.case.problem
             finalists = (target.usable(name, problem, device) for name in request.recheck[:FINALISTS])
             for instance in filter(None, [target.default(problem, device), *finalists]):
@@ -175,8 +175,8 @@ class _Run:
                 task = Task(request, self._database, self._pool, place, self._options.timeout, job.seconds)
                 job.key, is_saved = task.history.key, request.case.snapshot and not request.case.is_live
                 try:
-                    if request.case.lack:
-                        raise TuningError(f"{request.target.name}: {task.problem.label}: {request.case.lack}")
+                    if request.case.skip_reason:
+                        raise TuningError(f"{request.target.name}: {task.problem.label}: {request.case.skip_reason}")
                     if is_saved:
                         check_size(request.target, request.case, self._executor, place[1])
                     work(job, task)

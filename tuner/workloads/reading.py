@@ -36,15 +36,15 @@ def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) 
     calls: Counter[tuple[Target, str]] = Counter()
     for request in read_rows(path, go_on):
         key = request.target, request.target.key(request.case.problem)
-        best[key] = max(best.get(key, request), request, key=_merit)
+        best[key] = max(best.get(key, request), request, key=_suitability)
         calls[key] += request.calls
     return [replace(request, calls=calls[key]) for key, request in best.items()]
 
 
-def _merit(request: Request) -> tuple[bool, int, int]:
+def _suitability(request: Request) -> tuple[bool, int, int]:
     """Of a kernel's saved calls with one key, as the one to tune on."""
     listed = request.target.listed(request.case.problem)
-    return not request.case.lack, len(listed or ()), request.calls if listed else 0
+    return not request.case.skip_reason, len(listed or ()), request.calls if listed else 0
 
 
 def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:

@@ -47,7 +47,7 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     for kernel in kernels():
         by_name[kernel._target.name].append(kernel)
     # A key is tuned on its first row, so those that can be come first.
-    rows = sorted(read_rows(Path(workload)), key=lambda each: bool(each.case.lack))
+    rows = sorted(read_rows(Path(workload)), key=lambda each: bool(each.case.skip_reason))
     left = deque(step for each in rows for step in _steps(each, by_name[each.target.name], location))
     deadline, device = time.monotonic() + _ALONE_SECONDS, running_device(location)
     while left and time.monotonic() < deadline:

@@ -13,16 +13,19 @@ from tuner.recipes.moe.model import FP8
 # Features that a plain layer does not use.
 _NONE = ("a_desc", "b_desc", "bias_ptr", "b_bias_ptr", "add_mask_ptr")
 _OFF = (
-    *("use_int8_w8a8", "use_int8_w8a16", "per_channel_quant", "naive_block_assignment", "HAS_BIAS", "c_sorted"),
-    *(
-        "filter_expert",
-        "FUSE_ADD_TO_OUTPUT",
-        "MASK_OUTPUT",
-        "FUSE_SUM_ALL_REDUCE",
-        "FUSE_SWIGLU",
-        "USE_GDC",
-        "GDC_EARLY",
-    ),
+    "use_int8_w8a8",
+    "use_int8_w8a16",
+    "per_channel_quant",
+    "naive_block_assignment",
+    "HAS_BIAS",
+    "c_sorted",
+    "filter_expert",
+    "FUSE_ADD_TO_OUTPUT",
+    "MASK_OUTPUT",
+    "FUSE_SUM_ALL_REDUCE",
+    "FUSE_SWIGLU",
+    "USE_GDC",
+    "GDC_EARLY",
     "LORA_PRESERVE_BASE",
 )
 _ZERO = ("stride_bbe", "stride_bbn", "stride_bias_e", "stride_bias_n", "A_OUTPUT_SLICE_WIDTH", "A_OUTPUT_SLICE_K")
@@ -48,7 +51,7 @@ def arguments(layer: Layer, product: int, settings: Mapping[str, int], swaps: bo
     )
     (_, n, k), pairs, is_fp16 = b.values.shape, layer.routing.numel(), model.dtype == "fp16"
     c = torch.empty(pairs, n, dtype=torch.float16 if is_fp16 else torch.bfloat16, device=a.values.device)
-    named: dict[str, Any] = {"a_ptr": a.values, "b_ptr": b.values, "c_ptr": c, "topk_weights_ptr": layer.shares}
+    named: dict[str, Any] = {"a_ptr": a.values, "b_ptr": b.values, "c_ptr": c, "topk_weights_ptr": layer.topk_weights}
     named |= {"a_scale_ptr": a.scales, "b_scale_ptr": b.scales, "sorted_token_ids_ptr": groups.pairs}
     named |= {"expert_ids_ptr": groups.experts, "num_tokens_post_padded_ptr": groups.length}
     named |= {"N": n, "K": k, "EM": len(groups.pairs), "num_valid_tokens": pairs}

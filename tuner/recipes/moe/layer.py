@@ -32,7 +32,7 @@ class Layer:
 
     model: Model
     routing: torch.Tensor  # [tokens, top_k]: the experts
-    shares: torch.Tensor  # the same: their weights
+    topk_weights: torch.Tensor  # [tokens, top_k]
     rows: tuple[Matrices, Matrices]
     weights: tuple[Matrices, Matrices]
     groups: dict[int, Groups]  # by the rows in a block
@@ -81,7 +81,7 @@ def expected(layer: Layer, product: int) -> torch.Tensor:
             rows[own if product else own // layer.model.top_k]
             @ _scaled(weights.values[expert], scales, block_n, block_k).T
         )
-    return result * layer.shares.view(-1, 1) if product else result
+    return result * layer.topk_weights.view(-1, 1) if product else result
 
 
 def _draw(model: Model, shape: tuple[int, ...], device: str) -> Matrices:

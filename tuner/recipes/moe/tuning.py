@@ -23,7 +23,7 @@ Choice = tuple[Settings, ...]  # one for each of the engine's files
 
 
 class Result(NamedTuple):
-    winner: str  # "tuned", or a rival's name
+    winner: str  # "tuned", or a baseline's name
     choice: Choice
     times_us: dict[str, float | None]  # None for one that has failed
 
@@ -39,7 +39,9 @@ class MoeTuner:
         kernel = engine.kernel
 
         def run(layer: Layer, product: int, settings: Mapping[str, int]) -> torch.Tensor:
-            return multiply(kernel, layer, product, settings, (settings[NAMES[0]], settings[NAMES[1]]) in swapped)
+            return multiply(
+                kernel, layer, product, settings, (settings["BLOCK_SIZE_M"], settings["BLOCK_SIZE_N"]) in swapped
+            )
 
         def with_one_config(layer: Layer, products: Sequence[int], key: Any, **settings: int) -> list[torch.Tensor]:
             return [run(layer, each, settings) for each in products]
@@ -52,15 +54,15 @@ class MoeTuner:
         self._with_one_each = with_one_each
         self._search = self._decorated(with_one_config, self._space, "search", {"early_config_prune": _prune})
 
-    def tune(self, routing: torch.Tensor, rivals: Mapping[str, Choice], files: int) -> Result:
-        """The first rival is the one that runs today."""
-        numbers = {name: [self._numbers(each) for each in choice] for name, choice in rivals.items()}
+    def tune(self, routing: torch.Tensor, baselines: Mapping[str, Choice], files: int) -> Result:
+        """The first baseline is the one that runs today."""
+        numbers = {name: [self._numbers(each) for each in choice] for name, choice in baselines.items()}
         blocks = {*_BLOCKS, *(each[0][0] for each in numbers.values())}
         layer = draw_layer(self._model, self._weights, routing.to(self._device, torch.int32), blocks)
         key = {"tokens": len(routing), **vars(self._model), "routing": f"r{zlib.crc32(routing.numpy().tobytes()):08x}"}
         best = [self._best(layer, (0, 1), key)]
         if files == 2:  # both products read the rows in one order, and so need one BLOCK_SIZE_M
-            best.append(self._best(layer, (1,), key | {NAMES[0]: best[0][0]}))
+            best.append(self._best(layer, (1,), key | {"BLOCK_SIZE_M": best[0][0]}))
         numbers["tuned"] = best
         pairs = {name: (own[0], (own[0][0], *own[-1][1:])) for name, own in numbers.items()}
         configs = {pair: triton.Config({"FIRST": pair[0], "SECOND": pair[1]}) for pair in pairs.values()}
@@ -68,7 +70,7 @@ class MoeTuner:
         chosen = final.tune(layer, (0, 1), key).config
         times = {config: 1000 * each[0] for config, each in final.configs_timings.items() if each[0] < float("inf")}
         winner = next(name for name, pair in pairs.items() if configs[pair] is chosen)
-        choice = rivals.get(winner) or tuple(dict(zip(NAMES, each, strict=True)) for each in best)
+        choice = baselines.get(winner) or tuple(dict(zip(NAMES, each, strict=True)) for each in best)
         return Result(winner, choice, {name: times.get(configs[pair]) for name, pair in pairs.items()})
 
     def _best(self, layer: Layer, products: Sequence[int], key: dict[str, Any]) -> tuple[int, ...]:
@@ -81,7 +83,7 @@ class MoeTuner:
     def _numbers(self, settings: Settings) -> tuple[int, ...]:
         """As the kernel is launched with them. A block of K never spans two scales."""
         own = triton.Config({}).all_kwargs() | settings
-        own[NAMES[2]] = min(own[NAMES[2]], *self._model.block or [own[NAMES[2]]])
+        own["BLOCK_SIZE_K"] = min(own["BLOCK_SIZE_K"], *self._model.block or [own["BLOCK_SIZE_K"]])
         return tuple(own[name] for name in NAMES)
 
     def _decorated(self, function: Any, configs: list[triton.Config], step: str, pruning: Any = None) -> Any:
@@ -122,9 +124,13 @@ def _space(model: Model) -> list[triton.Config]:
 
 def _prune(configs: list[triton.Config], named: Mapping[str, Any], **_: Any) -> list[triton.Config]:
     """A block far taller than an expert's rows is mostly padding, and one far shorter reads the weights many times."""
-    if fixed := named["key"].get(NAMES[0]):
-        return [each for each in configs if each.kwargs[NAMES[0]] == fixed]
+    if fixed := named["key"].get("BLOCK_SIZE_M"):
+        return [each for each in configs if each.kwargs["BLOCK_SIZE_M"] == fixed]
     counts = named["layer"].routing.flatten().bincount()
     rows = float(counts.square().sum() / counts.sum())  # of the expert of a typical pair
     heights = [each for each in _BLOCKS if min(rows / 4, 64) <= each <= max(4 * rows, 16)]
-    return [each for each in configs if each.kwargs[NAMES[0]] in heights and (rows > 16 or each.kwargs[NAMES[3]] == 1)]
+    return [
+        each
+        for each in configs
+        if each.kwargs["BLOCK_SIZE_M"] in heights and (rows > 16 or each.kwargs["GROUP_SIZE_M"] == 1)
+    ]

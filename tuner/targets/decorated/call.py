@@ -98,7 +98,7 @@ class SavedCall(DecoratedCall):
         self._case = case
 
     def can_be_tuned(self) -> bool:
-        return not self._case.lack
+        return not self._case.skip_reason
 
     def needs_this_process(self) -> str | None:
         return None

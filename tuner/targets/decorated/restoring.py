@@ -51,13 +51,16 @@ class Restorer:
         integers = {name: each.spec for name, each in views if each.spec.span and not each.spec.dtype.is_floating_point}
         if values:
             _check_values(values, integers)
-        lack = None
+        skip_reason = None
         if not candidates:
-            lack = "its grid was saved for none of the present configs, so record it again"
+            skip_reason = "its grid was saved for none of the present configs, so record it again"
         elif integers and not values:
-            lack = f"it needs the values of {', '.join(integers)}, which only a recorded workload can give"
+            skip_reason = f"it needs the values of {', '.join(integers)}, which only a recorded workload can give"
         return Case(
-            problem, replace(snapshot, arguments=problem.arguments, values=str(values) if values else None), call, lack
+            problem,
+            replace(snapshot, arguments=problem.arguments, values=str(values) if values else None),
+            call,
+            skip_reason,
         )
 
     def arguments(self, call: str) -> tuple[Arguments, Snapshot]:

@@ -115,8 +115,8 @@ class FunctionTarget(DecoratedTarget):
 
     def warm_up(self, arguments: Arguments, case: Case, config: triton.Config) -> None:
         """Its launches show only when it runs, so it runs once on inputs that are made for that."""
-        if case.lack or case.snapshot is None:
-            return self.warn(f"a recorded call is not warmed up: {case.lack}", "not warmed up")
+        if case.skip_reason or case.snapshot is None:
+            return self.warn(f"a recorded call is not warmed up: {case.skip_reason}", "not warmed up")
         location = self.place()[1]
         with outside_modes(), keeping_global_state(location):
             named = with_tensors(case.snapshot.arguments, made_tensors(case.snapshot, location)) | arguments.values(
