@@ -132,6 +132,6 @@ def launch_options(threads: int, device: Device) -> dict[str, Any]:
     return {"num_warps": threads // device.warp_size, **({"launch_pdl": True} if can_overlap(device) else {})}
 
 
-def loads_first(device: Device) -> dict[str, Any]:
+def loads_first(device: Device, registers: int = 128) -> dict[str, Any]:
     """The option that keeps a thread's loads together. Without a limit, ptxas saves registers by waiting for each."""
-    return {"maxnreg": 128} if device.backend == "cuda" else {}
+    return {"maxnreg": registers} if device.backend == "cuda" else {}

@@ -148,6 +148,29 @@ def _locate(
 
 
 @triton.jit
+def load_packed(
+    base: tl.tensor,
+    strides: tl.tuple,
+    kept: tl.tuple,
+    reduced: tl.tuple,
+    walked: tl.tensor,
+    TILE: tl.constexpr,
+    ACCESS: tl.constexpr,
+    STRATEGY: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tensor:
+    """The first half of `load_mapped`: vectors in the tensor's own dtype. A thread waits for them in `unpack`."""
+    offsets, mask = _locate(strides, kept, reduced, walked, TILE, ACCESS, STRATEGY)
+    return tl.load(_vectors(base, offsets, ACCESS.width), mask, 0, eviction_policy="evict_first" if EVICT else "")
+
+
+@triton.jit
+def unpack(vectors: tl.tensor, TILE: tl.constexpr, ACCESS: tl.constexpr) -> tl.tensor:
+    values = tl.permute(vectors.to(tl.float32), (0, 4, 1, 2, 3) if ACCESS.along_k else (0, 1, 4, 2, 3))
+    return tl.reshape(values, (TILE.k_slice, TILE.m_slice, vectors.shape[2], vectors.shape[3]))
+
+
+@triton.jit
 def store_mapped(
     base: tl.tensor,
     values: tl.tensor,

@@ -1,17 +1,19 @@
 """Layer, RMS and group norm against torch in float64, with their gradients."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from routes import fresh_dynamo, in_torch, on_a_gpu_or_torch, on_torch  # noqa: F401
-from support import H100, MI300, ON_GPU, compile_instance, family_defaults, problem, randn
+from support import DEVICE, H100, LOCATION, MI300, ON_GPU, compile_instance, family_defaults, problem, randn
 from torch.nn import functional
 
 from tuner import ArgumentError, ops
 from tuner.instances.normalization.torch_operator import norm_bwd
 from tuner.measure.compare import mismatch
 from tuner.registry import target_named
+from tuner.runtime.executable import bind
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -85,13 +87,56 @@ def test_each_family_keeps_a_spread_of_1_around_a_mean_of_1000(dtype, layout):
     x[0, 0, 0, 0] = 0  # no first element may be trusted to be near the mean
     target = ops.group_norm._target
     defaults = family_defaults(target, target.operation.problem.from_call(x, 2))
-    assert [each.family for each in defaults] == ["rows", "split", "loops"]
-    split = target.families["split"].instance({**defaults[1].config, "split": 3})
+    assert [each.family for each in defaults] == ["rows", "split", "loops", "exchange"]
+    splits = [target.families[each.family].instance({**each.config, "split": 3}) for each in defaults[1::2]]
     # fp16 has a dozen values there. Their results repeat, and leave no typical size to hold one near 0 against.
     bound = {"element_factor": 2 if dtype == FP32 else 1e4}
-    for instance in (*defaults, split):
+    for instance in (*defaults, *splits):
         assert_like_float64("group_norm", x, 2, randn(8), randn(8), instance=instance, **bound)
     assert_like_float64("layer_norm", x.flatten(1), (x[0].numel(),), randn(x[0].numel()), **bound)
+
+
+def exchanging(x, groups, *affine, polls=None, **changes):
+    """A call of `exchange` that bypasses its rules and its lists of values."""
+    target = ops.group_norm._target
+    own, family = target.operation.problem.from_call(x, groups, *affine), target.families["exchange"]
+    plan = family.plan(own, {**family.default(own, DEVICE), **changes}, DEVICE)
+    clearing, main = plan.launches
+    main = replace(main, args={**main.args, "POLLS": polls or main.args["POLLS"]})
+    executable = bind(own, replace(plan, launches=[clearing, main]), DEVICE, LOCATION)
+    return lambda: executable([x, *affine])
+
+
+@pytest.mark.parametrize(
+    ("layout", "channels", "changes"),
+    [
+        (channels_last, 12, {"m_cluster": 2, "k_cluster": 16, "m_slice": 4, "k_slice": 1, "width": 4}),
+        (torch.clone, 6, {"m_cluster": 2, "k_cluster": 16, "m_slice": 2, "k_slice": 1, "width": 1}),
+    ],
+    ids=["last", "first"],
+)
+def test_programs_exchange_the_moments_of_groups_that_straddle_tiles_with_any_lag(layout, channels, changes):
+    x, weight = layout(randn(1, channels, 5, 7) + 3 * randn(channels, 1, 1)), randn(channels)
+    results = [exchanging(x, 2, weight, **changes, split=2, lag=lag)() for lag in (0, 3)]
+    variance, mean = torch.var_mean(x.reshape(2, -1), 1, correction=0)
+    torch.testing.assert_close(results[0], [functional.group_norm(x, 2, weight), mean, (variance + 1e-5).rsqrt()])
+    assert all(map(torch.equal, *results))
+
+
+def test_a_backward_instance_that_was_named_without_stages_has_one():
+    name = "rows:m_cluster=1,k_cluster=128,m_slice=2,k_slice=8,width=8,split=512,prefetch=2"
+    assert norm_bwd._target.resolve(name).config["stages"] == 1
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_backward_programs_share_the_rows_however_many_they_are(stages):
+    dy, x, weight = randn(11, 24), randn(11, 24), randn(24)
+    variance, mean = torch.var_mean(x, 1, correction=0)
+    arguments = dy, x, mean, (variance + 1e-5).rsqrt(), weight, weight, (24,), 0, True, None, False
+    _, *expected = with_gradients(lambda x, *affine: functional.layer_norm(x, (24,), *affine), dy, x, weight, weight)
+    for split in (2, 4):  # of three tiles
+        name = f"rows:m_cluster=4,k_cluster=8,m_slice=1,k_slice=4,width=4,split={split},prefetch=0,stages={stages}"
+        torch.testing.assert_close(list(norm_bwd(*arguments, instance=name)), expected)
 
 
 def test_a_gradient_of_any_layout_is_read_as_it_is():
@@ -201,9 +246,9 @@ def test_untuned_calls_that_torch_would_win_run_torch(simulator):
 def test_the_compiled_kernels_move_x_in_the_widest_vectors(name, flags):
     target = target_named(name)
     own = problem(target, dtype="bf16", **flags)
-    for device in (H100, MI300) if name == "layer_norm" else (H100,):
+    for device in (H100, MI300) if name != "norm_bwd" else (H100,):
         default = target.default(own, device)
-        launches = compile_instance(target, own, default, device)
+        launches = compile_instance(target, own, default, device, launches=slice(default.family == "exchange", None))
         sizes = [default.config[f"{axis}_cluster"] for axis in ("km" if default.config.get("axis") == "m" else "mk")]
         assert "x{}x{}x8xbf16".format(*sizes) in launches[0]["ttgir"]
         if device is H100:
@@ -244,6 +289,38 @@ def test_large_calls_match_and_give_the_same_bits_each_time(name, shape, size):
         dy, x, weight = layout(randn(*shape, dtype=dtype)), layout(randn(*shape, dtype=dtype)), randn(shape[1])
         first, second = (assert_like_float64(name, x, size, weight, dy=dy) for _ in range(2))
         assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+def test_programs_that_stop_waiting_for_each_other_give_the_same_bits(layout):
+    x, weight = layout(randn(3, 320, 96, 96, dtype=BF16) + 5), randn(320)
+    patient, hasty = (exchanging(x, 32, weight, polls=polls, lag=0) for polls in (None, 1))
+    expected, streams, results = patient(), [torch.cuda.Stream() for _ in range(4)], []
+    assert mismatch(expected[0], functional.group_norm(x.double(), 32, weight.double())) is None
+    torch.cuda.synchronize()
+    for stream, call in itertools.product(streams * 5, (patient, hasty)):
+        with torch.cuda.stream(stream):
+            results.append(call())
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for each in results for pair in zip(each, expected, strict=True))
+
+
+@pytest.mark.gpu
+def test_a_group_with_more_programs_than_run_at_once_finishes():
+    x = randn(1, 2, 2**21)
+    y, _, _ = exchanging(x, 1, k_cluster=512, k_slice=8, split=512, lag=0)()
+    assert mismatch(y, functional.group_norm(x.double(), 1)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_several_waves_keep_a_spread_of_1_around_a_mean_of_1000(dtype, layout):
+    x = layout((randn(4, 320, 128, 128) + 1000).to(dtype))
+    assert ops.group_norm.select(x, 32).instance.config["lag"]
+    bound = {"element_factor": 2 if dtype == FP32 else 1e4}
+    assert_like_float64("group_norm", x, 32, randn(320), randn(320), activation="silu", **bound)
 
 
 @pytest.mark.gpu

@@ -34,6 +34,8 @@ print("launched", len(sample))
         ("memcheck", "layer_norm shape=301x72 dtype=bf16"),
         ("racecheck", "rms_norm shape=5x3000"),
         ("memcheck", "group_norm shape=3x24x19x21 num_groups=4 layout=nhwc activation=silu dtype=bf16"),
+        ("racecheck", "group_norm shape=2x80x24x24 num_groups=8 layout=nhwc dtype=bf16"),
+        ("memcheck", "group_norm shape=2x72x255x256 num_groups=24 dtype=bf16"),
         ("memcheck", "norm_bwd shape=301x72 dtype=bf16"),
         ("racecheck", "norm_bwd shape=301x1000 dtype=bf16"),
         ("memcheck", "norm_bwd shape=3x24x19x21 kind=group num_groups=4 layout=nhwc activation=silu dtype=bf16"),

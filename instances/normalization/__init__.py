@@ -19,7 +19,7 @@ def _forward(name: str, problem: type[ForwardProblem]) -> Operation:
         reference=in_torch.forward_reference,
         eager=in_torch.forward_eager,
         settings=in_autocast,
-        families=[forward.ROWS, forward.SPLIT, forward.LOOPS],
+        families=[forward.ROWS, forward.SPLIT, forward.LOOPS, forward.EXCHANGE],
     )
 
 

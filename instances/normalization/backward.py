@@ -27,7 +27,7 @@ def _rows_each(view: View, split: int) -> int:
 def _rows_plan(problem: BackwardProblem, config: Config, device: Device) -> Plan:
     view, split, sums = view_of(problem), config["split"], list(problem.summed)
     row = cdiv(view.k.length, WIDTHS[-1]) * WIDTHS[-1]
-    own = {"walk": _rows_each(view, split), "row": row, "SUMS": len(sums), "AHEAD": config["prefetch"]}
+    own = {"row": row, "SUMS": len(sums), "AHEAD": config["prefetch"], "PIPELINED": config["stages"] == 2}
     tiling, arguments = Tiling(problem, view, config, device), own | {"partials": Buffer(name="partials")}
     launches = [tiling.launch_on((split,), block_of(config), kernels.row_gradients, arguments)]
     if sums:
@@ -111,8 +111,8 @@ def _slices_are_usual(view: View, config: Config, device: Device) -> str | None:
 def _one_wave(view: View, config: Config, device: Device) -> str | None:
     """Programs stay for the whole launch, so all should fit the GPU at once and fill it."""
     split, rows = config["split"], tile_length(config, "m")
-    if split > 1 and 2 * _rows_each(view, split) <= rows:
-        return "half of the tile is idle"
+    if split > max(cdiv(view.m.length, rows), 1):
+        return "some programs have no rows"
     threads, is_short = split * block_of(config) / device.processors, _rows_each(view, split) <= 4 * rows
     if threads > max(_RESIDENT, block_of(config)) or (threads < 0.7 * _RESIDENT and not is_short):
         return "its programs do not fill the device once"
@@ -120,9 +120,17 @@ def _one_wave(view: View, config: Config, device: Device) -> str | None:
 
 
 def _prefetch_helps(view: View, config: Config, device: Device) -> str | None:
-    return (
-        "two steps ahead are enough" if config["prefetch"] > 2 and config["m_slice"] * config["k_slice"] > 16 else None
-    )
+    return "two steps ahead are enough" if config["prefetch"] > 2 else None
+
+
+def _stages(view: View, tile: Config) -> int:
+    """Two, if the next tile fits a thread's registers beside this one, the weights and the sums."""
+    items, size = tile["m_slice"] * tile["k_slice"], sum(view.inputs[name].dtype.itemsize for name in ("x", "dy"))
+    return 2 if items * (2 + size / 4) + 3 * tile["k_slice"] <= 96 else 1
+
+
+def _stages_fit(view: View, config: Config, device: Device) -> str | None:
+    return "a second stage does not fit the registers" if config["stages"] > _stages(view, config) else None
 
 
 def _rows_default(view: View, device: Device) -> Config:
@@ -130,12 +138,12 @@ def _rows_default(view: View, device: Device) -> Config:
     tile["m_slice"] = max(16 // max(tile["k_slice"], 8), 1)
     most = min(max(_RESIDENT // block_of(tile), 1) * device.processors, view.m.length // tile_length(tile, "m"))
     split = defaults.largest_split(most, _split_shortens_walk, view, device)
-    return tile | {"split": split, "prefetch": 2 * (device.backend == "cuda")}
+    return tile | {"split": split, "prefetch": 2 * (device.backend == "cuda"), "stages": _stages(view, tile)}
 
 
 ROWS = families.family(
     "rows",
-    {"split": split_k.SPLITS, "prefetch": (0, 2, 4)},
+    {"split": split_k.SPLITS, "prefetch": (0, 2, 4), "stages": (1, 2)},
     {
         "row": rules.tile_holds_a_row,
         "registers": partial(rules.tile_fits_registers, _MOST_HELD),
@@ -147,9 +155,11 @@ ROWS = families.family(
         "usual_slices": _slices_are_usual,
         "one_wave": _one_wave,
         "prefetch_helps": _prefetch_helps,
+        "stages_fit": _stages_fit,
     },
     _rows_default,
     _rows_plan,
     applies=(Rule(name="layer", check=_weights_follow_k),),
+    implied={"stages": 1},
 )
 SPLIT = families.split_family(_split_plan, {"m": 2, "k": 16})

@@ -5,6 +5,7 @@ from functools import lru_cache
 from tuner import Config, Device
 from tuner.instances import split_k
 from tuner.instances.common import cdiv, power_of_two
+from tuner.instances.normalization.pieces import exchange_suits
 from tuner.instances.normalization.problem import Normalization
 from tuner.instances.normalization.rules import MOST_ITEMS, Check, split_shortens_walk
 from tuner.instances.normalization.views import View, tile_length, view_of
@@ -17,11 +18,15 @@ def suited_family(problem: Normalization, device: Device) -> str:
     is_backward, is_full = "dy" in view.inputs, problem.rows >= 0.9 * device.processors
     adjacent = view.k.lengths[-1] * view.x.dtype.itemsize if view.k.strides["x"][-1] <= 1 else 0
     is_read_well = adjacent >= 128 or (adjacent and len(view.k.lengths) == 1) or problem.rows * view.k.length <= 2**18
-    if not is_read_well or (is_backward and problem.num_groups):
-        return "split"
-    if view.k.length <= (8192 if is_backward else 16384):
+    if is_backward:
+        return "rows" if is_read_well and not problem.num_groups and view.k.length <= 8192 else "split"
+    if is_read_well and view.k.length <= 16384:
         return "rows"
-    return "loops" if is_full and not is_backward else "split"
+    has_loops = is_read_well and is_full
+    is_cached = view.k.length * view.x.dtype.itemsize <= 2**17  # L2 holds the rows of all programs of `loops`
+    if not (has_loops and is_cached) and exchange_suits(view_of(problem, by_channel=True), device):
+        return "exchange"
+    return "loops" if has_loops else "split"
 
 
 def row_tile(view: View, k_slice: int, block: int) -> Config:

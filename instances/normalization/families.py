@@ -1,6 +1,7 @@
 """Making a family whose rules, preferences and default see the problem as (M, K) matrices.
 
-`rows` holds whole rows in registers. `loops` goes over each row twice in one launch. `split` spreads K over programs.
+`rows` holds whole rows in registers. `loops` goes over each row twice in one launch. `split` spreads K over programs,
+with a launch for each pass, and `exchange` does so in one launch.
 """
 
 from collections.abc import Callable
@@ -34,24 +35,28 @@ def family(
     default: Default,
     plan: Planner,
     applies: tuple[Rule, ...] = (),
+    implied: Config | None = None,
 ) -> Family:
     """Its checks and its default are given the problem's view."""
-    view = partial(view_of, by_channel=name == "split")
+    view = partial(view_of, by_channel="axis" in parameters)
 
     def of_view(checks: dict[str, Check]) -> list[Rule]:
         return [Rule(name=each, check=partial(_on_view, view, check)) for each, check in checks.items()]
 
     tile = {"m_cluster": powers_of_two(256), "k_cluster": powers_of_two(1024), "m_slice": WIDTHS}
+    parameters = {**tile, "k_slice": powers_of_two(MOST_ITEMS), "width": WIDTHS, **parameters}
+    own_default = partial(_on_view, view, default)
     return Family(
         name=name,
-        parameters={**tile, "k_slice": powers_of_two(MOST_ITEMS), "width": WIDTHS, **parameters},
+        parameters=parameters,
         rules=[*applies, *of_view(TILE_RULES | rules)],
         preferences=[
-            Rule(name="contends", check=partial(contends, name, partial(_on_view, view, default))),
+            *(Rule(name="contends", check=partial(contends, name, own_default, each)) for each in parameters),
             *of_view(PREFERENCES | preferences),
         ],
-        default=partial(_on_view, view, default),
+        default=own_default,
         plan=plan,
+        implied=implied or {},
     )
 
 

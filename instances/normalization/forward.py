@@ -5,12 +5,16 @@ from functools import partial
 import torch
 
 from tuner import Buffer, Config, Device, Plan, TensorSpec
-from tuner.instances.common import power_of_two
-from tuner.instances.normalization import defaults, families, preferences, rules
+from tuner.instances import split_k
+from tuner.instances.common import cdiv, power_of_two
+from tuner.instances.normalization import defaults, families, pieces, preferences, rules
 from tuner.instances.normalization.forward_problems import ForwardProblem
-from tuner.instances.normalization.views import Tiling, View, tile_length, view_of
+from tuner.instances.normalization.views import Tiling, View, block_of, tile_length, view_of
+from tuner.kernels.normalization import exchange
 from tuner.kernels.normalization import forward as kernels
 from tuner.kernels.normalization.merging import merge_moments
+
+_POLLS = 128  # after which a program of `exchange` stops waiting: about 0.1 ms
 
 
 def _rows_plan(problem: ForwardProblem, config: Config, device: Device) -> Plan:
@@ -34,6 +38,20 @@ def _split_plan(problem: ForwardProblem, config: Config, device: Device) -> Plan
         ],
         workspace={"moments": TensorSpec.dense((config["split"], 2, tiling.view.row), torch.float32)},
     )
+
+
+def _exchange_plan(problem: ForwardProblem, config: Config, device: Device) -> Plan:
+    tiling = Tiling(problem, view := view_of(problem, by_channel=True), config, device)
+    slots, count, block = Buffer(name="slots"), pieces.slot_count(view, config), block_of(config)
+    grid = (cdiv(count, exchange.CLEARED_SLOTS.value),)
+    clearing = tiling.launch_on(grid, 128, exchange.clear_slots, {"slots": slots, "count": count})
+    groups, tiles = map(power_of_two, pieces.overlaps(view, config))
+    own = {"slots": slots, "eps": problem.eps, "splits": config["split"], "lag": config["lag"], "GROUP": view.group}
+    own["PEERS"] = exchange.Peers(groups, tiles, max(power_of_two(config["split"]), block // (groups * tiles)))
+    own["POLLS"] = _POLLS if device.is_gpu else 1  # the interpreter runs one program at a time
+    grid = (pieces.piece_count(view, config) + config["lag"],)
+    main = tiling.launch_on(grid, block, exchange.normalize_by_exchange, own, pieces.register_limit(config))
+    return Plan(launches=[clearing, main], workspace={"slots": TensorSpec.dense((count,), torch.int64)})
 
 
 def _rows_default(view: View, device: Device) -> Config:
@@ -65,6 +83,19 @@ def _few_rows_a_thread(view: View, config: Config, device: Device) -> str | None
     return "a thread holds too much or too little" if not 16 <= items <= 32 else None
 
 
+def _piece_is_plain(view: View, config: Config, device: Device) -> str | None:
+    """Along M, a short tile has the least to add up across threads."""
+    size, block = view.x.dtype.itemsize, block_of(config)
+    loaded = config["m_slice"] * config["k_slice"] * size
+    if config["axis"] == "m":
+        is_short = tile_length(config, "m") in (min(each // size, power_of_two(view.m.length)) for each in (64, 128))
+        is_plain = is_short and config["m_slice"] == config["width"] and block == 128 and loaded == 128
+    else:
+        is_long = config["m_cluster"] == 1 or tile_length(config, "k") >= view.k.length
+        is_plain = is_long and config["m_slice"] == 1 and block in (128, 256) and loaded in (64, 128)
+    return None if is_plain else "a plainer tile does as well"
+
+
 ROWS = families.family(
     "rows",
     {},
@@ -86,3 +117,11 @@ LOOPS = families.family(
     _loops_plan,
 )
 SPLIT = families.split_family(_split_plan, {"m": 8, "k": 32})
+EXCHANGE = families.family(
+    "exchange",
+    {"axis": ("m", "k"), "split": split_k.SPLITS, "lag": pieces.LAGS, "evict": (0, 1)},
+    pieces.RULES,
+    {"plain_piece": _piece_is_plain, "in_cache": pieces.pieces_stay_in_cache},
+    pieces.exchange_default,
+    _exchange_plan,
+)

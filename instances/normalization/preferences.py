@@ -12,12 +12,12 @@ from tuner.instances.normalization.views import WIDTHS, View, block_of, tile_len
 
 
 def contends(
-    name: str, default: Callable[..., Config], problem: Normalization, config: Config, device: Device
+    name: str, default: Callable[..., Config], parameter: str, problem: Normalization, config: Config, device: Device
 ) -> str | None:
-    """A family that cannot win gets one trial."""
+    """A family that cannot win gets one trial. Each parameter is checked apart, which keeps their tables apart."""
     suited = suited_family(problem, device)
-    cannot_win = name == "loops" if suited == "split" else problem.rows >= device.processors
-    if name != suited and cannot_win and any(config[each] != value for each, value in default(problem, device).items()):
+    cannot_win = name in ("loops", "exchange") if suited in ("split", "exchange") else problem.rows >= device.processors
+    if name != suited and cannot_win and config[parameter] != default(problem, device)[parameter]:
         return f"{suited} suits this problem better"
     return None
 

@@ -155,11 +155,13 @@ class Tiling:
         )
         return self.launch_on(grid, threads, kernel, more | tile | {"groups": groups, "splits": splits})
 
-    def launch_on(self, grid: tuple[int, ...], threads: int, kernel: Any, more: Mapping[str, Any]) -> Launch:
+    def launch_on(
+        self, grid: tuple[int, ...], threads: int, kernel: Any, more: Mapping[str, Any], registers: int = 128
+    ) -> Launch:
         """The kernel gets the arguments that it has parameters for."""
         known = {**self._arguments, **more}
         args = {name: known[name] for name in kernel.arg_names}
         options = common.launch_options(threads, self._device)
         if threads <= 512 and kernel is not normalize_rows:  # that one has no loop, and gains more from occupancy
-            options |= common.loads_first(self._device)
+            options |= common.loads_first(self._device, registers)
         return Launch(kernel=kernel, grid=grid, args=args, options=options)

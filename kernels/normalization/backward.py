@@ -16,12 +16,14 @@ from ..tiles import (
     full_tile,
     k_positions,
     load_mapped,
+    load_packed,
     load_totals,
     per_item,
     prefetch,
     prefetch_mapped,
     store_mapped,
     store_totals,
+    unpack,
 )
 from .parts import last_step, load_affine, program_tile, sigmoid, thread_sums, two_cluster_sums
 
@@ -34,7 +36,49 @@ def _store_columns(base: tl.tensor, sums: tl.tensor, k_length: tl.tensor, TILE: 
     tl.store(base + k, tl.sum(sums, 2, keep_dims=True), k < k_length)
 
 
-@triton.jit(do_not_specialize=[*_LENGTHS, "row"])
+@triton.jit
+def _rows_from(first: tl.tensor, m_length: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    """A tile that starts before row 0 is empty."""
+    return first, tl.where(first >= 0, m_length - first, 0), divisors[0]
+
+
+@triton.jit
+def _prefetch_rows(
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    kept: tl.tuple,
+    reduced: tl.tuple,
+    TILE: tl.constexpr,
+    X: tl.constexpr,
+    DY: tl.constexpr,
+    STRATEGY: tl.constexpr,
+) -> None:
+    prefetch_mapped(tensors[0], strides[2], kept, reduced, TILE, X, STRATEGY)
+    prefetch_mapped(tensors[1], strides[3], kept, reduced, TILE, DY, STRATEGY)
+
+
+@triton.jit
+def _load_rows(
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    kept: tl.tuple,
+    reduced: tl.tuple,
+    TILE: tl.constexpr,
+    X: tl.constexpr,
+    DY: tl.constexpr,
+    CENTERED: tl.constexpr,
+    STRATEGY: tl.constexpr,
+) -> tl.tuple:
+    x, dy, mean, inv_std = tensors
+    return (
+        load_packed(x, strides[2], kept, reduced, 0, TILE, X, STRATEGY, False),
+        load_packed(dy, strides[3], kept, reduced, 0, TILE, DY, STRATEGY, False),
+        load_totals(mean, kept, 1, TILE) if CENTERED else tl.zeros((), tl.float32),
+        load_totals(inv_std, kept, 1, TILE),
+    )
+
+
+@triton.jit(do_not_specialize=["m_length", "k_length", "row"])
 def row_gradients(
     dy: tl.tensor,
     x: tl.tensor,
@@ -46,7 +90,6 @@ def row_gradients(
     row: tl.tensor,
     m_length: tl.tensor,
     k_length: tl.tensor,
-    walk: tl.tensor,
     divisors: tl.tuple,
     strides: tl.tuple,
     TILE: tl.constexpr,
@@ -57,43 +100,54 @@ def row_gradients(
     CENTERED: tl.constexpr,
     SUMS: tl.constexpr,
     AHEAD: tl.constexpr,
+    PIPELINED: tl.constexpr,
     STRATEGY: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program i has the i-th `walk` rows. `partials` is [programs, 2, row], and gets the first `SUMS` of the two.
+    """`partials` is [programs, 2, row], and gets the first `SUMS` of the two.
 
-    With `AHEAD`, each step starts to bring the rows of a later one into L2.
+    The programs take turns at the tiles from the last to the first, since the kernel before has left its last rows in
+    L2. Each step starts to bring the rows `AHEAD` steps later into L2, and if `PIPELINED` the next into registers.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
-    first = tl.program_id(0).to(INDEX) * walk
-    count = tl.minimum(walk, m_length - first)
-    reduced = (tl.zeros_like(first), k_length, divisors[1])
+    ROWS: tl.constexpr = TILE.m_cluster * TILE.m_slice
+    program, programs = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
+    first, step = (tl.cdiv(m_length.to(INDEX), ROWS) - 1 - program) * ROWS, programs * ROWS
+    tensors, reduced = (x, dy, mean, inv_std), (tl.zeros_like(first), k_length, divisors[1])
     share = 1 / tl.maximum(k_length, 1).to(tl.float32)
+    for ahead in tl.static_range(AHEAD):  # a prefetch gives no values, so it need not wait for the kernel before
+        _prefetch_rows(
+            tensors, strides, _rows_from(first - ahead * step, m_length, divisors), reduced, TILE, X, DY, STRATEGY
+        )
     if OVERLAP:
         gdc_wait()
     if AHEAD > 0:  # or each step would wait for its statistics to come from memory
-        for at in range(0, count, 1024):
+        for at in range(program.to(tl.int64) * 1024, m_length, programs * 1024):
             rows = at + 8 * tl.arange(0, 128)
-            prefetch(inv_std + first + rows, rows < count)
+            prefetch(inv_std + rows, rows < m_length)
             if CENTERED:
-                prefetch(mean + first + rows, rows < count)
-    scale, _ = load_affine(weight, None, strides, (first, count, divisors[0]), reduced, 0, TILE, AFFINE, STRATEGY)
+                prefetch(mean + rows, rows < m_length)
+    if PIPELINED:
+        loaded = _load_rows(
+            tensors, strides, _rows_from(first, m_length, divisors), reduced, TILE, X, DY, CENTERED, STRATEGY
+        )
+    all_rows = _rows_from(tl.zeros_like(first), m_length, divisors)  # the last tile would mask some threads' weights
+    scale, _ = load_affine(weight, None, strides, all_rows, reduced, 0, TILE, AFFINE, STRATEGY)
     gamma_sums = tl.zeros((TILE.k_slice, 1, TILE.m_cluster, TILE.k_cluster), tl.float32)
     beta_sums = tl.zeros_like(gamma_sums)
-    STEP: tl.constexpr = TILE.m_cluster * TILE.m_slice
-    walked = tl.zeros_like(first)
-    while walked < count:
-        kept = (first + walked, count - walked, divisors[0])
-        x_hat = load_mapped(x, strides[2], kept, reduced, 0, TILE, X, STRATEGY)
-        gradients = load_mapped(dy, strides[3], kept, reduced, 0, TILE, DY, STRATEGY)
-        means = load_totals(mean, kept, 1, TILE) if CENTERED else 0.0
-        inv_stds = load_totals(inv_std, kept, 1, TILE)
+    while first >= 0:
+        own = _rows_from(first, m_length, divisors)
+        if not PIPELINED:
+            loaded = _load_rows(tensors, strides, own, reduced, TILE, X, DY, CENTERED, STRATEGY)
+        x_vectors, dy_vectors, means, inv_stds = loaded
+        if PIPELINED:
+            following = _rows_from(first - step, m_length, divisors)
+            loaded = _load_rows(tensors, strides, following, reduced, TILE, X, DY, CENTERED, STRATEGY)
         if AHEAD > 0:
-            later = (kept[0] + AHEAD * STEP, kept[1] - AHEAD * STEP, kept[2])
-            prefetch_mapped(x, strides[2], later, reduced, TILE, X, STRATEGY)
-            prefetch_mapped(dy, strides[3], later, reduced, TILE, DY, STRATEGY)
-        x_hat = (x_hat - means) * inv_stds
+            later = _rows_from(first - AHEAD * step, m_length, divisors)
+            _prefetch_rows(tensors, strides, later, reduced, TILE, X, DY, STRATEGY)
+        x_hat, gradients = (unpack(x_vectors, TILE, X) - means) * inv_stds, unpack(dy_vectors, TILE, DY)
         gamma_sums += tl.sum(gradients * x_hat, 1, keep_dims=True)
         beta_sums += tl.sum(gradients, 1, keep_dims=True)
         gradients *= scale
@@ -103,8 +157,8 @@ def row_gradients(
         else:
             slopes = cluster_sum(thread_sums(gradients * x_hat), TILE)
         gradients = (gradients - x_hat * (slopes * share)) * inv_stds
-        store_mapped(dx, gradients, strides[4], kept, reduced, 0, TILE, DX, STRATEGY, False)
-        walked += STEP
+        store_mapped(dx, gradients, strides[4], own, reduced, 0, TILE, DX, STRATEGY, False)
+        first -= step
     if OVERLAP:
         gdc_launch_dependents()
     partials += 2 * tl.program_id(0).to(tl.int64) * row

@@ -11,7 +11,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..tiles import cluster_sum, full_tile, k_positions, load_mapped, load_totals, per_item, store_mapped, store_totals
+from ..tiles import (
+    cluster_sum,
+    k_positions,
+    load_mapped,
+    load_packed,
+    load_totals,
+    per_item,
+    store_mapped,
+    store_totals,
+    unpack,
+)
 from .parts import last_step, load_affine, program_tile, sigmoid, thread_sums, two_cluster_sums
 
 _LENGTHS = ["m_length", "k_length", "walk"]
@@ -84,7 +94,7 @@ def normalize_rows(
 
 
 @triton.jit
-def _walk_moments(
+def walk_moments(
     x: tl.tensor,
     strides: tl.tuple,
     kept: tl.tuple,
@@ -98,20 +108,21 @@ def _walk_moments(
 
     Each thread sums around the mean of its own first slice, so a large mean does not cancel the spread.
     """
+    STEP: tl.constexpr = TILE.k_cluster * TILE.k_slice
     k_count = reduced[1]
-    walked = tl.zeros_like(k_count)
-    values = load_mapped(x, strides, kept, reduced, walked, TILE, X, STRATEGY)
-    origin = full_tile(TILE, 1, 0, tl.float32)
+    values = load_mapped(x, strides, kept, reduced, 0, TILE, X, STRATEGY)
     if CENTERED:
-        origin = thread_sums(values) / tl.maximum(thread_sums(_inside(0, k_count, TILE).to(tl.float32)), 1)
-    sums, squares = tl.zeros_like(origin), tl.zeros_like(origin)
-    while walked < k_count:
+        inside = _inside(0, k_count, TILE).to(tl.float32)
+        origin = thread_sums(values) / tl.maximum(thread_sums(inside), 1)
+        values -= inside * origin  # one instruction, where a select would be a second
+        sums = thread_sums(values)
+    squares = thread_sums(values * values)
+    for walked in range(STEP, k_count, STEP):
+        values = load_mapped(x, strides, kept, reduced, walked, TILE, X, STRATEGY)
         if CENTERED:
-            values = tl.where(_inside(walked, k_count, TILE), values - origin, 0)
+            values -= _inside(walked, k_count, TILE).to(tl.float32) * origin
             sums += thread_sums(values)
         squares += thread_sums(values * values)
-        walked += TILE.k_cluster * TILE.k_slice
-        values = load_mapped(x, strides, kept, reduced, walked, TILE, X, STRATEGY)
     if CENTERED:
         runs = tl.cdiv(k_count - per_item(k_positions(TILE, TILE.k_slice)), TILE.k_cluster * TILE.k_run)
         counts, share = (runs * TILE.k_run).to(tl.float32), 1 / tl.maximum(k_count, 1).to(tl.float32)
@@ -125,13 +136,14 @@ def _walk_moments(
 
 
 @triton.jit
-def _walk_outputs(
+def walk_outputs(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     means: tl.tensor,
     inv_stds: tl.tensor,
+    channel_affine: tl.tuple,
     strides: tl.tuple,
     kept: tl.tuple,
     reduced: tl.tuple,
@@ -139,19 +151,21 @@ def _walk_outputs(
     X: tl.constexpr,
     Y: tl.constexpr,
     AFFINE: tl.constexpr,
-    PER_CHANNEL: tl.constexpr,
     SILU: tl.constexpr,
     STRATEGY: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> None:
-    """With `PER_CHANNEL`, the weight and bias do not change along K."""
-    if PER_CHANNEL:
-        scale, shift = load_affine(weight, bias, strides, kept, reduced, 0, TILE, AFFINE, STRATEGY)
+    """`channel_affine` is the weight and the bias if they do not change along K, or else None.
+
+    This is the last read of x, so L2 may let go of it.
+    """
     walked = last_step(reduced[1], TILE)
     while walked >= 0:
-        values = load_mapped(x, strides[2], kept, reduced, walked, TILE, X, STRATEGY)
-        if not PER_CHANNEL:
+        values = unpack(load_packed(x, strides[2], kept, reduced, walked, TILE, X, STRATEGY, True), TILE, X)
+        if channel_affine is None:
             scale, shift = load_affine(weight, bias, strides, kept, reduced, walked, TILE, AFFINE, STRATEGY)
+        else:
+            scale, shift = channel_affine
         values = _output(values - means, inv_stds, scale, shift, SILU)
         store_mapped(y, values, strides[3], kept, reduced, walked, TILE, Y, STRATEGY, EVICT)
         walked -= TILE.k_cluster * TILE.k_slice
@@ -184,12 +198,12 @@ def normalize_in_loops(
     kept, reduced = program_tile((m_length, k_length, walk), divisors, TILE, WIDE, False)
     if OVERLAP:
         gdc_wait()
-    means, squares = _walk_moments(x, strides[2], kept, reduced, TILE, X, CENTERED, STRATEGY)
+    means, squares = walk_moments(x, strides[2], kept, reduced, TILE, X, CENTERED, STRATEGY)
     inv_stds = tl.rsqrt(squares / tl.maximum(k_length, 1).to(tl.float32) + eps)
     store_totals(mean, kept[0], m_length, means, TILE, 1)
     store_totals(inv_std, kept[0], m_length, inv_stds, TILE, 1)
-    _walk_outputs(
-        x, weight, bias, y, means, inv_stds, strides, kept, reduced, TILE, X, Y, AFFINE, False, SILU, STRATEGY, False
+    walk_outputs(
+        x, weight, bias, y, means, inv_stds, None, strides, kept, reduced, TILE, X, Y, AFFINE, SILU, STRATEGY, False
     )
     if OVERLAP:
         gdc_launch_dependents()
@@ -216,7 +230,7 @@ def partial_moments(
     kept, reduced = program_tile((m_length, k_length, walk), divisors, TILE, WIDE, False)
     if OVERLAP:
         gdc_wait()
-    means, squares = _walk_moments(x, strides[2], kept, reduced, TILE, X, CENTERED, STRATEGY)
+    means, squares = walk_moments(x, strides[2], kept, reduced, TILE, X, CENTERED, STRATEGY)
     if OVERLAP:
         gdc_launch_dependents()
     moments += 2 * tl.program_id(1).to(tl.int64) * row
@@ -253,24 +267,9 @@ def apply_statistics(
     if OVERLAP:
         gdc_wait()
     means, inv_stds = load_totals(mean, kept, group, TILE), load_totals(inv_std, kept, group, TILE)
-    _walk_outputs(
-        x,
-        weight,
-        bias,
-        y,
-        means,
-        inv_stds,
-        strides,
-        kept,
-        reduced,
-        TILE,
-        X,
-        Y,
-        AFFINE,
-        PER_CHANNEL,
-        SILU,
-        STRATEGY,
-        EVICT,
+    affine = load_affine(weight, bias, strides, kept, reduced, 0, TILE, AFFINE, STRATEGY) if PER_CHANNEL else None
+    walk_outputs(
+        x, weight, bias, y, means, inv_stds, affine, strides, kept, reduced, TILE, X, Y, AFFINE, SILU, STRATEGY, EVICT
     )
     if OVERLAP:
         gdc_launch_dependents()

@@ -48,7 +48,7 @@ def _listing(target: OperationTarget) -> dict[str, Any]:
                 "family": name,
                 "parameters": {parameter: list(values) for parameter, values in family.parameters.items()},
                 "rules": [rule.name for rule in target.rules(name)],
-                "preferences": [preference.name for preference in family.preferences],
+                "preferences": list(dict.fromkeys(preference.name for preference in family.preferences)),
             }
             for name, family in target.families.items()
         ],
