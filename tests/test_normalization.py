@@ -318,9 +318,12 @@ def test_a_group_with_more_programs_than_run_at_once_finishes():
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_several_waves_keep_a_spread_of_1_around_a_mean_of_1000(dtype, layout):
     x = layout((randn(4, 320, 128, 128) + 1000).to(dtype))
-    assert ops.group_norm.select(x, 32).instance.config["lag"]
-    bound = {"element_factor": 2 if dtype == FP32 else 1e4}
-    assert_like_float64("group_norm", x, 32, randn(320), randn(320), activation="silu", **bound)
+    target = ops.group_norm._target
+    instance = family_defaults(target, target.operation.problem.from_call(x, 32))[-1]
+    assert instance.config["lag"]
+    # The saved mean is an fp32. Through SiLU, dx has its rounding error times the square of the weight.
+    weight, bound = 0.5 + torch.rand(320, device=LOCATION), {"element_factor": 2 if dtype == FP32 else 1e4}
+    assert_like_float64("group_norm", x, 32, weight, randn(320), instance=instance, activation="silu", **bound)
 
 
 @pytest.mark.gpu

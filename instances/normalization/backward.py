@@ -134,11 +134,14 @@ def _stages_fit(view: View, config: Config, device: Device) -> str | None:
 
 
 def _rows_default(view: View, device: Device) -> Config:
+    """On an H100 a prefetch slows tiles that fill the registers, and those that need one for each element."""
     tile = dict(defaults.row_tile(view, k_slice=8, block=64))
     tile["m_slice"] = max(16 // max(tile["k_slice"], 8), 1)
     most = min(max(_RESIDENT // block_of(tile), 1) * device.processors, view.m.length // tile_length(tile, "m"))
     split = defaults.largest_split(most, _split_shortens_walk, view, device)
-    return tile | {"split": split, "prefetch": 2 * (device.backend == "cuda"), "stages": _stages(view, tile)}
+    stages = _stages(view, tile)
+    prefetches = device.backend == "cuda" and stages == 2 and tile["width"] > 1
+    return tile | {"split": split, "prefetch": 2 * prefetches, "stages": stages}
 
 
 ROWS = families.family(

@@ -127,5 +127,8 @@ def exchange_default(view: View, device: Device) -> Config:
 
 
 def exchange_suits(view: View, device: Device) -> bool:
+    """On an H100, several waves of tiles that read along M are no faster than `split`."""
     default = exchange_default(view, device)
+    if default["lag"] and default["axis"] == "m":
+        return False
     return not any(check(view, default, device) for check in (*RULES.values(), pieces_stay_in_cache))

@@ -167,7 +167,6 @@ def normalize_by_exchange(
     kept, reduced = _bounds(tl.maximum(own, 0), splits, lengths, divisors, TILE, WIDE)
     if OVERLAP:
         gdc_wait()
-    affine = load_affine(weight, bias, strides, kept, reduced, 0, TILE, AFFINE, STRATEGY) if PER_CHANNEL else None
 
     words = tl.zeros((PEERS.tiles * PEERS.splits, PEERS.groups), tl.int64)
     piece, polls = program, 0
@@ -196,6 +195,7 @@ def normalize_by_exchange(
             waits = (piece != _NO_PIECE) & (polls < POLLS)
 
     if own >= 0:
+        affine = load_affine(weight, bias, strides, kept, reduced, 0, TILE, AFFINE, STRATEGY) if PER_CHANNEL else None
         _, _, _, counts = _peers(kept[0], splits, lengths, TILE, GROUP, PEERS)
         means = words.to(tl.int32).to(tl.float32, bitcast=True)
         squares = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
