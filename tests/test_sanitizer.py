@@ -35,6 +35,7 @@ print("launched", len(sample))
         ("racecheck", "rms_norm shape=5x3000"),
         ("memcheck", "group_norm shape=3x24x19x21 num_groups=4 layout=nhwc activation=silu dtype=bf16"),
         ("racecheck", "group_norm shape=2x80x24x24 num_groups=8 layout=nhwc dtype=bf16"),
+        ("racecheck", "group_norm shape=1x24x96x96 num_groups=4 activation=silu"),
         ("memcheck", "group_norm shape=2x72x255x256 num_groups=24 dtype=bf16"),
         ("memcheck", "norm_bwd shape=301x72 dtype=bf16"),
         ("racecheck", "norm_bwd shape=301x1000 dtype=bf16"),
