@@ -134,7 +134,7 @@ def _stages_fit(view: View, config: Config, device: Device) -> str | None:
 
 
 def _rows_default(view: View, device: Device) -> Config:
-    """On an H100 a prefetch slows tiles that fill the registers, and those that need one for each element."""
+    """On an H100 a prefetch costs time if the tile is too large for two stages, or its loads are not vectors."""
     tile = dict(defaults.row_tile(view, k_slice=8, block=64))
     tile["m_slice"] = max(16 // max(tile["k_slice"], 8), 1)
     most = min(max(_RESIDENT // block_of(tile), 1) * device.processors, view.m.length // tile_length(tile, "m"))

@@ -127,7 +127,7 @@ def exchange_default(view: View, device: Device) -> Config:
 
 
 def exchange_suits(view: View, device: Device) -> bool:
-    """On an H100, several waves of tiles that read along M are no faster than `split`."""
+    """Along M, a problem that is too large for a single wave runs no faster than with `split` on an H100."""
     default = exchange_default(view, device)
     if default["lag"] and default["axis"] == "m":
         return False

@@ -62,7 +62,7 @@ def _walk_length(k_first: tl.tensor, lengths: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _unfused_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """A plain product would be fused into a sum across threads, and each thread would round that sum differently."""
     return tl.fma(a, b, 0.0)
 
@@ -71,9 +71,9 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The moments of each column's `total` elements, from those of its parts. The second turn corrects the mean."""
     share = 1 / tl.maximum(total, 1)
-    mean = tl.sum(_product(counts, means), 0, keep_dims=True) * share
+    mean = tl.sum(_unfused_product(counts, means), 0, keep_dims=True) * share
     moved = means - mean
-    weighted = _product(counts, moved)
+    weighted = _unfused_product(counts, moved)
     rest, squares = tl.split(tl.sum(tl.join(weighted, squares + weighted * moved), 0, keep_dims=True))
     return mean + rest * share, tl.maximum(squares - rest * (rest * share), 0, tl.PropagateNan.ALL)
 

@@ -2,7 +2,7 @@
 
 `normalize_rows` holds whole rows in registers, so it reads x once and writes y once. The others read x twice, and the
 second pass finds some or all of it in L2: in one launch (`normalize_in_loops`), or with K split over programs
-(`partial_moments`, `merge_moments` and `apply_statistics`). exchange.py does the latter in one launch.
+(`partial_moments`, `merge_moments` and `apply_statistics`). exchange.py does those three steps in one kernel.
 
 `strides` holds the (M strides, K strides) of weight, bias, x and y. Without `CENTERED` the mean is taken as 0.
 """
