@@ -3,12 +3,14 @@
 The tests that take `source` are its contract. They run on SQLite, and on the server that TUNER_TEST_POSTGRES names.
 """
 
+import itertools
 import multiprocessing
 import os
 import re
 import secrets
 import socket
 import sqlite3
+import sys
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -198,6 +200,43 @@ def test_an_interrupted_forced_workload_does_not_start_again(source):
     database.store_winner(second, WINNER)
     database.begin([KEY, second], force=True)
     assert database.find(KEY)[0].trials == []
+
+
+def interrupt_at(step):
+    """A profile function that raises where Python would run a signal handler: as a call starts or returns."""
+    steps = itertools.count()
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and "sqlalchemy" in frame.f_code.co_filename and next(steps) == step:
+            raise KeyboardInterrupt
+
+    return profile
+
+
+def test_ctrl_c_anywhere_in_a_transaction_is_raised_and_not_logged(db, caplog):
+    database = filled(db)
+    assert database.operations() == ["op"]
+    for step in itertools.count():
+        sys.setprofile(interrupt_at(step))
+        try:
+            database.operations()
+        except KeyboardInterrupt:
+            continue
+        finally:
+            reached_the_end = sys.getprofile()  # Python removes one that has raised
+            sys.setprofile(None)
+        break
+    assert step > 100 and reached_the_end and caplog.text == ""
+    assert database.find(KEY)[0].trials == [TRIAL]
+
+
+def test_an_error_after_ctrl_c_keeps_its_cause(db):
+    db.write_text("not a database" * 10)
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(DatabaseError, match="is not a database"):
+            Database(str(db)).operations()
 
 
 def altered(statement):

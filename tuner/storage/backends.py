@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlencode, urlsplit
 
-from sqlalchemy import URL, Connection, NullPool, StaticPool, create_engine, insert, make_url
+from sqlalchemy import URL, Connection, NullPool, StaticPool, insert, make_url
 from sqlalchemy.exc import ArgumentError as UnreadableURL
 
 from tuner.errors import DatabaseError
 from tuner.forks import delaying_forks
-from tuner.storage.connection import BUSY_SECONDS, Connector
+from tuner.storage.connection import BUSY_SECONDS, Connector, new_engine
 from tuner.storage.exchange import merge
 from tuner.storage.schema import VERSION, metadata, schema_version
 from tuner.storage.table import TableReader, is_table
@@ -98,7 +98,7 @@ class _SqliteFile(Connector):
         # "rw" never creates the file and opens a protected one for reading. Unlike "ro", it can
         # roll back what a killed writer left half done.
         self._options |= {"mode": "rw"} if self._may_create else {}
-        self._engine = create_engine("sqlite://", creator=self._open, poolclass=NullPool)
+        self._engine = new_engine("sqlite://", creator=self._open, poolclass=NullPool)
 
     def _open(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?{urlencode(self._options)}"
@@ -162,7 +162,7 @@ class FileOrMemory(_SqliteFile):
                 with closing(self._open()) as file:
                     file.backup(memory)
             self._engine, self._in_memory = (
-                create_engine("sqlite://", creator=lambda: memory, poolclass=StaticPool),
+                new_engine("sqlite://", creator=lambda: memory, poolclass=StaticPool),
                 True,
             )
         text = f"{self.name} cannot be written, so new winners are kept in memory until this process ends; set TUNER_DB"
@@ -181,7 +181,7 @@ class _Server(Connector):
     def __init__(self, url: URL) -> None:
         self.name = url_name(url)
         with self._errors():
-            self._engine = create_engine(with_driver(url), poolclass=NullPool)
+            self._engine = new_engine(with_driver(url), poolclass=NullPool)
 
     def _connect(self) -> Connection:
         return self._engine.connect()
@@ -198,7 +198,7 @@ class _TableFile(Connector):
 
     def __init__(self, path: Path) -> None:
         self._path, self.name = path, str(path)
-        self._engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False})
+        self._engine = new_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False})
         self._lock = threading.Lock()
         self._stamp: tuple[int, ...] | None = None
         self._loaded: set[tuple[str | None, str | None]] = set()

@@ -1,12 +1,14 @@
 """Transactions on a database whose schema is ours, whoever else has it open."""
 
+import logging
 import sqlite3
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
-from sqlalchemy import Connection, Executable, Row, func, insert, select, update
+from sqlalchemy import URL, Connection, Engine, Executable, Row, create_engine, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.schema import CreateColumn
 
@@ -17,6 +19,17 @@ from tuner.storage.schema import VERSION, is_in, metadata, schema_version, table
 BUSY_SECONDS = 120
 
 _VERSION = select(schema_version.c.version)
+
+
+def new_engine(url: URL | str, **options: Any) -> Engine:
+    """SQLAlchemy logs a traceback for a Ctrl-C that comes while it closes a connection. This engine only raises it."""
+    engine = create_engine(url, pool_logging_name="tuner", **options)
+    cast(logging.Logger, engine.pool.logger).addFilter(_is_no_interrupt)
+    return engine
+
+
+def _is_no_interrupt(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], KeyboardInterrupt))
 
 
 class Connector(ABC):
@@ -118,9 +131,15 @@ class Connector(ABC):
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        earlier = sys.exception()
         try:
             yield
-        except (SQLAlchemyError, sqlite3.Error, OSError, ImportError, ValueError) as error:
+        except Exception as error:
+            # After a Ctrl-C at the wrong moment, SQLAlchemy's clean-up raises an error of its own.
+            if isinstance(error.__context__, KeyboardInterrupt) and error.__context__ is not earlier:
+                raise error.__context__ from None
+            if not isinstance(error, SQLAlchemyError | sqlite3.Error | OSError | ImportError | ValueError):
+                raise
             cause = getattr(error, "orig", None) or error
             damaged = _sqlite_error(error).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
             verdict = "is damaged or is not a database" if damaged else "cannot be used"
