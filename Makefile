@@ -21,7 +21,9 @@ demo: $(INSTALLED)
 	@echo "Next: open $(DEMO).html, and change triton.autotune to tuner.autotune on a kernel of"
 	@echo "your own. docs/autotune.md shows how."
 
+# The tests start hundreds of processes, and each would compile the sources if Python is told to write no bytecode.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q tuner kernels instances tests
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(INSTALLED)

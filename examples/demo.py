@@ -13,7 +13,7 @@ import triton.language as tl  # noqa: E402
 
 import tuner  # noqa: E402
 
-ROWS, COLUMNS = (4096, 3072) if DEVICE == "cuda" else (16, 3072)
+ROWS, COLUMNS = (4096, 3072) if DEVICE == "cuda" else (4, 3072)
 CONFIGS = tuner.configs(BLOCK=[128, 256, 512, 1024, 2048], num_warps=[4]) + tuner.configs(BLOCK=[1024], num_warps=[8])
 
 

@@ -40,7 +40,7 @@ def preloaded_workers():
     from tuner.workers import helper
 
     if not torch.cuda.is_available():
-        modules = "triton.experimental.gluon, tuner.instances.norm_bwd_gamma_beta.operation"
+        modules = "triton.experimental.gluon, tuner.registry, tuner.targets.decorator, pytest, hypothesis"
         imports = f"'compile' in sys.argv[3] or exec('import {modules}')"
         helper._START = helper._START.replace("from tuner", f"{imports}; from tuner")
 

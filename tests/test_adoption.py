@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 import triton
-from support import ON_GPU, ROOT, output_of, python
+from forked_python import forked_python
+from support import ON_GPU, ROOT, python
 from user_kernels import blocks, launch, trials, vector
 
 from tuner import registry
@@ -178,4 +179,4 @@ def test_an_operation_in_a_script_with_no_main_guard_is_tuned_without_the_interp
     use = "print(squared_norm.tune(torch.ones(9, device=DEVICE), trials=2).summary()['failures'])"
     source = (ROOT / "examples/squared_norm.py").read_text() + use.replace("DEVICE", repr("cuda" if ON_GPU else "cpu"))
     (tmp_path / "script.py").write_text(source)
-    assert output_of(python(tmp_path / "script.py", TRITON_INTERPRET="0")) == "[]\n"
+    assert forked_python(tmp_path / "script.py", TRITON_INTERPRET="0")[0] == "[]\n"

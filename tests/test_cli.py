@@ -5,6 +5,7 @@ import sqlite3
 
 import pytest
 from commanding import Terminal
+from forked_python import forked_python
 from support import ON_GPU, output_of, python
 
 NORM = "norm_bwd_gamma_beta"
@@ -42,7 +43,7 @@ arguments = support.layer_norm_arguments(24, 32)
 support.assert_norm(ops.norm_bwd_gamma_beta(*arguments), *arguments)
 print(ops.norm_bwd_gamma_beta.select(*arguments).instance)
 """
-    assert output_of(python("-c", script, TUNER_DB=str(db), TUNER_ON_MISS="error")).strip() == first["instance"]
+    assert forked_python("-c", script, TUNER_DB=str(db), TUNER_ON_MISS="error")[0].strip() == first["instance"]
 
     sqlite3.connect(db).executescript(
         "update problems set toolchain = 'old', label = '[red]x[/]' where id = 1;"

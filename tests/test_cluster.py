@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from commanding import Terminal
-from support import output_of, python
+from forked_python import forked_python
 
 from tuner import ArgumentError, registry
 from tuner.cli.main import main
@@ -80,7 +80,7 @@ if __name__ == "__main__":
 def test_a_recorded_kernel_is_tuned_on_its_saved_integers(tmp_path, monkeypatch, capsys):
     (script := tmp_path / "remote_kernels.py").write_text(KERNEL)
     monkeypatch.setattr("sys.path", list(sys.path))
-    output_of(python(script, TUNER_RECORD=f"{tmp_path}/calls.jsonl", TUNER_ON_MISS="default"))
+    forked_python(script, TUNER_RECORD=f"{tmp_path}/calls.jsonl", TUNER_ON_MISS="default")
     [summary] = Terminal(capsys).json(f"tune --workload {tmp_path}/calls.jsonl --import {script} --ray {ADDRESS}")
     assert (summary["operation"], summary["trials"], summary["failures"]) == ("__main__.remote_copy", 2, [])
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import planted
 import pytest
 import torch
-from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_arguments, output_of, python, randn
+from forked_python import forked_python
+from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_arguments, randn
 
 import tuner
 from tuner import ops
@@ -236,7 +237,7 @@ support.assert_norm(ops.norm_bwd_gamma_beta(*arguments), *arguments)
 print(ops.norm_bwd_gamma_beta.select(*arguments).instance, *ops.norm_bwd_gamma_beta.supported(*arguments))
 print(*{"optuna", "pandas", "sklearn"} & set(sys.modules))
 """
-    assert output_of(python("-c", script, TRITON_INTERPRET="0", TUNER_ON_MISS="error")).split() == ["torch", "torch"]
+    assert forked_python("-c", script, TRITON_INTERPRET="0", TUNER_ON_MISS="error")[0].split() == ["torch", "torch"]
 
 
 @pytest.mark.gpu

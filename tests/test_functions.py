@@ -12,7 +12,8 @@ import torch
 import triton
 from both_targets import block_of
 from commanding import Terminal
-from support import DEVICE, H100, in_compiling_worker, output_of, python
+from forked_python import forked_python
+from support import DEVICE, H100, in_compiling_worker
 from triton.runtime import JITFunction
 from user_kernels import (
     DOUBLED,
@@ -128,6 +129,8 @@ def test_a_method_is_tuned_on_copies_of_its_objects_tensors(db):
 
 
 SCRIPT = """
+import warnings
+warnings.simplefilter("error", UserWarning)
 import torch, triton, triton.language as tl, tuner
 
 @tuner.autotune(tuner.configs(BLOCK=[32, 64]), ["n"])
@@ -153,8 +156,7 @@ print(model.run(model.offset.repeat(50), 1).item(), len(model.run.configs_timing
 
 def test_a_method_in_a_script_calls_itself_a_tuned_kernel_and_an_operation(tmp_path, db):
     (tmp_path / "script.py").write_text(SCRIPT)
-    process = python("-W", "error::UserWarning", tmp_path / "script.py")
-    assert output_of(process) == "101.0 2\n" and not refused(db)
+    assert forked_python(tmp_path / "script.py")[0] == "101.0 2\n" and not refused(db)
 
 
 def test_it_gets_the_options_that_it_has_parameters_for_and_lacking_one_is_an_error_at_once():

@@ -69,7 +69,7 @@ def fill(y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
 
 
 def test_of_a_large_output_that_is_written_whole_the_ends_and_a_sample_are_compared(db):
-    y = torch.zeros(ROWS * ROW, device=LOCATION)
+    y = torch.zeros(ROWS * ROW // 2, dtype=torch.float64, device=LOCATION)
     tuned(listed(LAZY, DOUBLED, RIGHT, RIGHT, RIGHT), fill)[(triton.cdiv(len(y), 2**16),)](y, len(y))
     assert sorted(faults(db)) == [DOUBLED, LAZY] and y.min() == y.max() == 1
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from commanding import Terminal
+from forked_python import forked_python
 from support import DEVICE, output_of, python
 from user_kernels import blocks, keys, launch, over, tuned, vector
 
@@ -76,11 +77,11 @@ def test_a_subclass_keeps_its_behaviour_is_tuned_offline_and_one_with_its_own_cl
     (tmp_path / "library.py").write_text(LIBRARY)
     (tmp_path / "program.py").write_text(PROGRAM)
     calls, program = tmp_path / "calls.jsonl", ("-m", "tuner", "run", tmp_path / "program.py")
-    out, err = python(*program, TUNER_RECORD=str(calls), TUNER_ON_MISS="default").communicate()
+    out, err = forked_python(*program, TUNER_RECORD=str(calls), TUNER_ON_MISS="default")
     assert out == "3 {'BLOCK': 8} {'BLOCK': 64} 2\n0\n", err
     assert err.count("count is left to Triton's autotuner: OwnClock times") == 1
-    output_of(python("-m", "tuner", "tune", "--workload", calls, "--import", tmp_path / "library.py", "--patch"))
-    assert keys(db) == ["n=50 fp32"] and output_of(python(*program, TUNER_ON_MISS="error")).endswith("2\n2\n")
+    forked_python("-m", "tuner", "tune", "--workload", calls, "--import", tmp_path / "library.py", "--patch")
+    assert keys(db) == ["n=50 fp32"] and forked_python(*program, TUNER_ON_MISS="error")[0].endswith("2\n2\n")
 
 
 RANK = """

@@ -11,7 +11,8 @@ import sys
 
 import pytest
 import simulated
-from support import ROOT, output_of, python
+from forked_python import forked_python
+from support import ROOT
 
 from tuner import registry
 from tuner.cli.grammar import make_parsers
@@ -48,7 +49,7 @@ def run_line(line):
     settings = dict(word.split("=", 1) for word in itertools.takewhile(lambda word: "=" in word, words))
     program, *rest = words[len(settings) :]
     if program == "python" or rest[0] == "run":
-        output_of(python(*["-m", "tuner"] * (program == "tuner"), *rest, **settings))
+        forked_python(*["-m", "tuner"] * (program == "tuner"), *rest, **settings)
     elif program == "tuner":
         if rest[0] == "moe" and not importlib.util.find_spec("vllm"):
             pytest.skip("needs vLLM's sources")

@@ -2,10 +2,12 @@
 
 import ast
 import functools
+import itertools
 import json
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -15,13 +17,17 @@ import torch
 import triton
 from commanding import Terminal
 from safetensors.numpy import save_file
-from support import DEVICE
+from support import DEVICE, LOCATION, ON_GPU
 from user_kernels import trials
 
 from tuner import ArgumentError
 from tuner.cli.routing import read_routing
-from tuner.recipes.moe.layer import group_by_expert
+from tuner.recipes.moe import engines
+from tuner.recipes.moe.launching import multiply
+from tuner.recipes.moe.layer import draw_layer, draw_weights, expected, group_by_expert
 from tuner.recipes.moe.model import Model, model_of
+from tuner.recipes.moe.tuning import NAMES
+from tuner.runtime.triton_api.interpreter import corrected_interpreter
 
 ENGINES = os.environ.get("TUNER_TEST_ENGINES")
 SMALL = {"num_experts": 3, "num_experts_per_tok": 2, "hidden_size": 64, "moe_intermediate_size": 64}
@@ -127,14 +133,32 @@ def engines_lookup(engine, folder):
     return scope["get_moe_configs"]
 
 
-@needs_engines
-@pytest.mark.parametrize(
+each_kind_of_layer = pytest.mark.parametrize(
     ("engine", "dtype", "config"),
     [("vllm", "bf16", {}), ("vllm", "fp8_w8a8", BLOCKS), ("sglang", "fp8_w8a8", {}), ("sglang", "fp8_w8a8", BLOCKS)],
 )
-def test_the_engines_own_kernel_passes_and_its_own_lookup_finds_our_configs(
-    run, db, monkeypatch, engine, dtype, config
-):
+
+
+@needs_engines
+@each_kind_of_layer
+def test_the_engines_own_kernel_matches_the_reference(run, engine, dtype, config):
+    model = model_of(SMALL | config, 2, dtype, None)
+    own, routing = engines.ENGINES[engine](model), torch.tensor([[0, 2], [2, 1], [2, 0]], device=LOCATION)
+    layer = draw_layer(model, draw_weights(model, str(LOCATION)), routing.int(), (16, 64))
+    for product, (m, n) in itertools.product((0, 1), ((16, 64), (64, 32))):
+        settings = dict(zip(NAMES, (m, n, 32, 1, 4, 3), strict=True))
+        with nullcontext() if ON_GPU else corrected_interpreter():
+            found = multiply(own.kernel, layer, product, settings, own.swaps_operands(m, n))
+        torch.testing.assert_close(found.float(), expected(layer, product), rtol=0.02, atol=0.02)
+
+
+@needs_engines
+@each_kind_of_layer
+def test_the_engines_own_lookup_finds_our_configs(run, db, monkeypatch, request, engine, dtype, config):
+    """The interpreter is slow, so it tunes only the case with the most parts: two files, and scales by block."""
+    if not (ON_GPU or (engine == "sglang" and config)):
+        simulator = request.getfixturevalue("simulator")
+        simulator.devices, simulator.time = [DEVICE], lambda *_: 1
     Path("config.json").write_text(json.dumps(SMALL | config))
     result = run.json(f"moe config.json --for {engine} --tp 2 --dtype {dtype} --tokens 3 --trials 1 --out out")
     assert [each.reason for each in trials(db) if each.reason] == [] and engine not in sys.modules

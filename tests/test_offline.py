@@ -11,7 +11,8 @@ import torch
 import triton
 import triton.language as tl
 from commanding import Terminal
-from support import DEVICE, output_of, python
+from forked_python import forked_python
+from support import DEVICE
 from triton.tools.tensor_descriptor import TensorDescriptor
 from user_kernels import LOCATION, add_one, blocks, doubled, launch, over, scaled, trials, tuned, vector
 
@@ -53,16 +54,13 @@ def test_record_tune_export_serve_edit_and_check(db, tmp_path):
     model, calls, table = tmp_path / "model.py", tmp_path / "calls.jsonl", tmp_path / "tuned.json"
 
     def command(line, code=0):
-        process = python("-B", "-m", "tuner", *line.split())
-        out, err = process.communicate()
-        assert process.returncode == code, out + err
-        return out + err
+        return "".join(forked_python("-m", "tuner", *line.split(), code=code))
 
     def serve():
-        return output_of(python(model, TUNER_DB=str(table), TUNER_ON_MISS="error"))
+        return forked_python(model, TUNER_DB=str(table), TUNER_ON_MISS="error")[0]
 
     model.write_text(MODEL)
-    assert output_of(python(model, TUNER_RECORD=str(calls), TUNER_ON_MISS="default")) == "16\n" and not db.exists()
+    assert forked_python(model, TUNER_RECORD=str(calls), TUNER_ON_MISS="default")[0] == "16\n" and not db.exists()
     [summary] = json.loads(command(f"tune --workload {calls} --import {model} --json").partition("\n]")[0] + "]")
     assert (summary["operation"], summary["trials"], summary["failures"]) == ("__main__.gather", 3, [])
     command(f"export {table}")
@@ -364,7 +362,7 @@ def test_an_exported_module_drives_tritons_own_decorator_without_this_package(ru
         kernel.tune(x, x, len(x), grid=(1,))
     assert run.json(f"export {module}")["entries"] == run.json(f"export {module}")["entries"] == 3
     (tmp_path / "stock.py").write_text(STOCK)
-    assert output_of(python(tmp_path / "stock.py")).splitlines() == [
+    assert forked_python(tmp_path / "stock.py")[0].splitlines() == [
         *("32 a b", "128 fp16", "64 a b"),
         "{'BLOCK': 128, 'KIND': 'fp16', 'num_stages': 3, 'num_warps': 4} 64",
     ]

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from forked_python import forked_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -16,9 +17,7 @@ from support import (
     compile_instance,
     family_defaults,
     interpretable,
-    output_of,
     problem,
-    python,
     randn,
     verify_sample,
 )
@@ -110,7 +109,7 @@ gluon = DISTANCE.families["gluon"]
 print(DISTANCE.default(each, H100).family, len(DISTANCE.families))
 print(DISTANCE.refusal(each, gluon.instance(gluon.default(each, H100)), H100))
 """
-    default, refusal = output_of(python("-c", script)).splitlines()
+    default, refusal = forked_python("-c", script)[0].splitlines()
     assert default == "plain 3" and "cannot build this family" in refusal
 
 

@@ -9,11 +9,12 @@ import statistics
 import planted
 import pytest
 import simulated
+from forked_python import forked_python
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from simulated import GPU, OTHER_GPU
-from support import NORM, REDUCE, layer_norm_arguments, output_of, problem, python
+from support import NORM, REDUCE, layer_norm_arguments, problem
 
 import tuner
 from tuner.cli.main import main
@@ -177,4 +178,4 @@ support.assert_norm(function(*arguments), *arguments)
 selection = function.select(*arguments)
 print(selection.source, selection.instance, *{"optuna", "pandas", "scipy", "sklearn"} & set(sys.modules))
 """
-    assert output_of(python("-c", script)).split() == ["predicted", "planted:fault=none,effort=0"]
+    assert forked_python("-c", script)[0].split() == ["predicted", "planted:fault=none,effort=0"]

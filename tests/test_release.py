@@ -6,7 +6,8 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from support import ROOT, output_of, python
+from forked_python import forked_python
+from support import ROOT
 
 RELEASE = ROOT / "tests/data/release_0_1"
 ON_THE_INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -23,7 +24,7 @@ def run(script, **settings):
     """The lines that a script prints, which can use `program`, `tuner` and `command`."""
     start = f"import sys; sys.path.append({str(RELEASE)!r}); import program, tuner"
     command = "from tuner.cli.main import main as command"
-    return output_of(python("-c", f"{start}; {command}\n{script}", **ON_THE_INTERPRETER | settings)).splitlines()
+    return forked_python("-c", f"{start}; {command}\n{script}", **ON_THE_INTERPRETER | settings)[0].splitlines()
 
 
 def test_the_database_the_table_and_the_recorded_workload_give_the_same_winners(database, tmp_path):

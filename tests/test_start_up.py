@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from forked_python import forked_python
 from support import CONV, H100, NORM, eventually, in_compiling_worker, output_of, problem, processes_with, python
 
 import tuner
@@ -57,7 +58,7 @@ print(sorted({each.is_copy for _, each in helper._started}))
 def test_workers_come_from_a_copy_of_the_caller_where_that_works(tmp_path, first, copies):
     (tmp_path / "library.py").write_text(LIBRARY.format(first=first))
     (tmp_path / "program.py").write_text(PROGRAM)
-    assert output_of(python(tmp_path / "program.py")).strip() == copies
+    assert forked_python(tmp_path / "program.py")[0].strip() == copies
 
 
 def test_an_unused_copy_holds_no_pipe_and_ends_with_its_caller():

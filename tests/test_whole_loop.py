@@ -2,7 +2,8 @@
 
 import torch
 from commanding import Terminal
-from support import ON_GPU, output_of, python
+from forked_python import forked_python
+from support import ON_GPU
 
 import tuner
 
@@ -44,4 +45,4 @@ def test_a_recorded_step_runs_from_the_exported_table_with_torchs_gradients(db, 
     assert names == ["conv2d_bwd_weight", "group_norm", "layer_norm", "norm_bwd", "norm_bwd", "reduce"]
     run(f"export {table}")
     db.unlink()
-    assert output_of(python("-c", SERVING, calls, TUNER_DB=str(table), TUNER_ON_MISS="error")) == "strict\n"
+    assert forked_python("-c", SERVING, calls, TUNER_DB=str(table), TUNER_ON_MISS="error")[0] == "strict\n"

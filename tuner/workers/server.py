@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import pickle
@@ -25,6 +26,7 @@ _PR_SET_PDEATHSIG = 1
 def serve(descriptor: str | int, caller: str | int, jobs: str) -> NoReturn:
     """Fork and kill workers on request, until the caller is gone. `jobs` is the module that they will need."""
     import_module(jobs)
+    gc.freeze()  # or a worker's first collection would visit all that was imported, and so copy its pages
     control = socket.socket(fileno=int(descriptor))
     workers: set[int] = set()
     # A child that the caller forked can hold the socket open, so watch the caller itself as well.

@@ -1,5 +1,6 @@
 """Running kernels on Triton's interpreter, with its known errors corrected."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -59,7 +60,9 @@ def corrected_interpreter() -> Iterator[None]:
     with _interpreter_lock:
         options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
         patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
-    patched: set[int] = set()
+        numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    seen: set[int] = set()  # the globals of modules
+    patched: set[object] = set()
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
         # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
@@ -83,9 +86,16 @@ def corrected_interpreter() -> Iterator[None]:
 
     def patch_once(function: Any) -> Any:
         # The interpreter patches the whole language again for each call of a device function, which is half its time.
-        if id(function.__globals__) not in patched:
-            patched.add(id(function.__globals__))
-            return patch_language(function)
+        if id(function.__globals__) not in seen:
+            seen.add(id(function.__globals__))
+            languages = {each for each in function.__globals__.values() if each is tl or each is tl.core}
+            if not languages or languages - patched:
+                patched.update(languages)
+                return patch_language(function)
+
+    def look_up_once(dtype: Any) -> Any:
+        # The interpreter builds a table of all dtypes for nearly every operation.
+        return numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
     # Outside debug mode the overflow checks report nothing, yet they are most of the interpreter's time.
     options = replace(options, sanitize_overflow=options.debug)
@@ -97,7 +107,9 @@ def corrected_interpreter() -> Iterator[None]:
     with (
         _interpreter_lock,
         patch.multiple(builder, options=options, **corrected),
-        patch.multiple(interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once),
+        patch.multiple(
+            interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once, _get_np_dtype=look_up_once
+        ),
         np.errstate(all="ignore"),
     ):
         yield
