@@ -1,6 +1,7 @@
 """With no GPU: the compiled code has the thread clusters and vector widths that an instance names."""
 
 import ast
+import random
 import re
 
 import pytest
@@ -19,7 +20,7 @@ from support import (
     problem,
 )
 
-from tuner.core.space import ValidInstances
+from tuner.core.space import Space, ValidInstances
 from tuner.instances.norm_bwd_gamma_beta.operation import NormProblem
 from tuner.runtime.executable import plan_specs
 from tuner.runtime.triton_api.binary import Binary
@@ -109,7 +110,8 @@ def test_each_strategy_has_its_own_arithmetic():
 
 def sample(target, family, count, **flags):
     each = problem(target, **flags)
-    instances = [instance for instance in ValidInstances(target, each, H100)[::7] if instance.family == family]
+    space = Space(target, family, each, H100)
+    instances = list(map(space.at, random.Random(0).sample(range(space.size), min(space.size, 3000))))
     return [
         pytest.param(each, instance, id=f"{family}-{at}")
         for at, instance in enumerate(covering_sample(instances, count))

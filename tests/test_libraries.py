@@ -1,11 +1,12 @@
 """Kernels in other people's packages: their own tables, their subclasses of Triton's autotuner, and their ranks."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from commanding import Terminal
 from forked_python import forked_python
-from support import DEVICE, output_of, python
+from support import DEVICE
 from user_kernels import blocks, keys, launch, over, tuned, vector
 
 import tuner
@@ -109,10 +110,11 @@ print(json.dumps([chosen[:2], simulator.runs]))
 
 
 def test_ranks_with_no_database_in_common_tune_each_key_once_and_agree(tmp_path):
-    ranks = [
-        python("-c", RANK, at, tmp_path / "store", TUNER_DB=f"{tmp_path}/{at}.db", GLOO_SOCKET_IFNAME="lo")
-        for at in range(2)
-    ]
-    (first, tunings), (second, more) = (json.loads(output_of(each).splitlines()[-1]) for each in ranks)
+    def rank(at):
+        own = {"TUNER_DB": f"{tmp_path}/{at}.db", "GLOO_SOCKET_IFNAME": "lo"}
+        return json.loads(forked_python("-c", RANK, at, tmp_path / "store", **own)[0].splitlines()[-1])
+
+    with ThreadPoolExecutor(2) as threads:
+        (first, tunings), (second, more) = threads.map(rank, range(2))
     assert first == second and tunings + more == 3
     assert keys(tmp_path / "0.db") == ["n=100 fp32", "n=200 fp32"] == keys(tmp_path / "1.db")[:2]
