@@ -26,12 +26,15 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def frozen_imports():
-    """Or each full collection of garbage would visit them all. Triton reports leaks if they stay frozen."""
+    """Or each full collection of garbage would visit them all. Some commands unfreeze them, so this is repeated."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports leaks if they stay frozen
 
 
 @pytest.fixture(scope="session", autouse=True)

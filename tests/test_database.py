@@ -3,6 +3,7 @@
 The tests that take `source` are its contract. They run on SQLite, and on the server that TUNER_TEST_POSTGRES names.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -213,7 +214,9 @@ def interrupt_at(step):
     return profile
 
 
-def test_ctrl_c_anywhere_in_a_transaction_is_raised_and_not_logged(db, caplog):
+def test_ctrl_c_anywhere_in_a_transaction_is_raised_and_not_logged(db, caplog, request):
+    gc.disable()  # Python drops an exception in the finalizer of some earlier test's object
+    request.addfinalizer(gc.enable)
     database = filled(db)
     assert database.operations() == ["op"]
     for step in itertools.count():

@@ -3,6 +3,7 @@
 Each thread loads its own rows of a and b, so nothing passes through shared memory, and threads that
 want the same row meet in L1. The loads have the shape of `tiles`, with the M threads as the slower
 cluster and the N threads as the faster. That gives each thread a register tile of accumulators.
+With a K step of 1, Triton may lay out a load differently and convert it through shared memory.
 """
 
 import triton
