@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 import subprocess
 import sys
 
@@ -33,14 +34,16 @@ def emulate(browser, width=1280, scheme="light"):
 
 
 @pytest.fixture
-def opened(browser, tmp_path):
+def opened(browser, tmp_path, tmp_path_factory):
+    shown = tmp_path_factory.getbasetemp() / "shown.html"  # at one address, Chromium compiles Plotly only once
+
     def write_and_open(*flags, path=None, width=1280):
         if path is None:
             path = tmp_path / "report.html"
             assert main(["report", "--out", str(path), *map(str, flags)]) == 0
         emulate(browser, width)
         browser.get("about:blank")
-        browser.get(path.as_uri())
+        browser.get(shutil.copyfile(path, shown).as_uri())
         return browser
 
     yield write_and_open
