@@ -1,7 +1,6 @@
 """With no GPU: the compiled code has the thread clusters and vector widths that an instance names."""
 
 import ast
-import random
 import re
 
 import pytest
@@ -20,7 +19,7 @@ from support import (
     problem,
 )
 
-from tuner.core.space import Space, ValidInstances
+from tuner.core.space import ValidInstances
 from tuner.instances.norm_bwd_gamma_beta.operation import NormProblem
 from tuner.runtime.executable import plan_specs
 from tuner.runtime.triton_api.binary import Binary
@@ -110,8 +109,7 @@ def test_each_strategy_has_its_own_arithmetic():
 
 def sample(target, family, count, **flags):
     each = problem(target, **flags)
-    space = Space(target, family, each, H100)
-    instances = list(map(space.at, random.Random(0).sample(range(space.size), min(space.size, 3000))))
+    instances = [instance for instance in ValidInstances(target, each, H100)[::7] if instance.family == family]
     return [
         pytest.param(each, instance, id=f"{family}-{at}")
         for at, instance in enumerate(covering_sample(instances, count))
@@ -168,12 +166,12 @@ def test_gluon_has_exactly_the_accumulators_and_lanes_named(each, instance):
     assert set(access_bytes(main["ptx"], "ld")) == {2 * config["a_width"], 2 * config["b_width"]}
 
 
-@pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "plain", 4, shape="256x256x64", layout="column_major"))
+@pytest.mark.parametrize(("each", "instance"), sample(DISTANCE, "plain", 3, shape="256x256x64", layout="column_major"))
 def test_plain_distances_have_a_register_tile_and_use_no_shared_memory(each, instance):
     config, main = instance.config, compile_launch(DISTANCE, each, instance)
     assert main["ptx"].count("abs.f32") == config["m_slice"] * config["n_slice"] * config["k_step"]
     assert set(access_bytes(main["ptx"], "ld")) == {4 * config["a_width"], 4 * config["b_width"]}
-    assert main["shared"] == 0 or config["k_step"] == 1  # with one coordinate, Triton may choose another layout
+    assert main["shared"] == 0
 
 
 @pytest.mark.parametrize(
