@@ -15,12 +15,13 @@ from optuna.exceptions import OptunaError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState, create_trial
-from sqlalchemy import URL, NullPool, create_engine, inspect, make_url
+from sqlalchemy import URL, NullPool, inspect, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuner.errors import ArgumentError
 from tuner.report.frames import Stored
 from tuner.storage.backends import url_name, with_driver
+from tuner.storage.connection import new_engine
 from tuner.storage.schema import schema_version
 
 _NAME = re.compile(r"[:,](\w+)=")
@@ -77,7 +78,7 @@ def _open(target: str) -> tuple[BaseStorage, str]:
     if "://" not in target and path.endswith(".log"):
         return JournalStorage(JournalFileBackend(path)), path
     url = with_driver(make_url(target)) if "://" in target else URL.create("sqlite", database=path)
-    if inspect(create_engine(url, poolclass=NullPool)).has_table(schema_version.name):
+    if inspect(new_engine(url, poolclass=NullPool)).has_table(schema_version.name):
         raise ArgumentError("it is a database of the tuner's, and Optuna needs one of its own")
     return RDBStorage(url.render_as_string(hide_password=False)), url_name(url)
 

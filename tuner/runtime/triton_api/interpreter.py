@@ -61,8 +61,8 @@ def corrected_interpreter() -> Iterator[None]:
         options, cast, dot = builder.options, builder.cast_impl, builder.create_dot
         patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
         numpy_dtype = functools.cache(interpreter._get_np_dtype)
-    seen: set[int] = set()  # the globals of modules
-    patched: set[object] = set()
+    seen_globals: set[int] = set()
+    patched_languages: set[object] = set()
 
     def cast_as_a_gpu_does(source: Any, target: Any) -> Any:
         # The interpreter truncates fp32 to bf16, where a GPU rounds, and garbles other dtypes.
@@ -86,14 +86,14 @@ def corrected_interpreter() -> Iterator[None]:
 
     def patch_once(function: Any) -> Any:
         # The interpreter patches the whole language again for each call of a device function, which is half its time.
-        if id(function.__globals__) not in seen:
-            seen.add(id(function.__globals__))
+        if id(function.__globals__) not in seen_globals:
+            seen_globals.add(id(function.__globals__))
             languages = {each for each in function.__globals__.values() if each is tl or each is tl.core}
-            if not languages or languages - patched:
-                patched.update(languages)
+            if not languages or languages - patched_languages:
+                patched_languages.update(languages)
                 return patch_language(function)
 
-    def look_up_once(dtype: Any) -> Any:
+    def cached_np_dtype(dtype: Any) -> Any:
         # The interpreter builds a table of all dtypes for nearly every operation.
         return numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
@@ -108,7 +108,7 @@ def corrected_interpreter() -> Iterator[None]:
         _interpreter_lock,
         patch.multiple(builder, options=options, **corrected),
         patch.multiple(
-            interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once, _get_np_dtype=look_up_once
+            interpreter, _patch_lang_tensor=allow_run_time_loops, _patch_lang=patch_once, _get_np_dtype=cached_np_dtype
         ),
         np.errstate(all="ignore"),
     ):
