@@ -2,24 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tuner.instances.common import FLOATS
-from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage
+from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage, is_transformed
 
 
 def is_plain(x: Tensor, *parameters: Tensor | None) -> bool:
-    """Whether the operations take these tensors, and no transform or tracer needs to see torch's operators."""
+    """Whether the operations take these tensors, and no transform needs to see torch's operators."""
     for each in (x, *parameters):
         if each is not None and (type(each) not in PLAIN_TENSORS or each.dtype not in FLOATS):
             return False
-    return (
-        (x.is_cuda or x.is_cpu)
-        and not x.is_nested
-        and x.numel() > 0
-        and forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return (x.is_cuda or x.is_cpu) and not x.is_nested and x.numel() > 0 and not is_transformed()
 
 
 def leaves_to_torch(dy: Tensor, x: Tensor) -> bool:

@@ -233,6 +233,35 @@ def test_tracers_that_would_miss_a_launch_get_torchs_operators():
             torch.testing.assert_close(traced(other), model(other), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.trace|nested tensors)")
+@pytest.mark.parametrize(("name", "arguments"), [("LayerNorm", (4,)), ("RMSNorm", (4,)), ("GroupNorm", (2, 8))])
+def test_a_cached_launch_serves_only_the_calls_that_the_first_one_would(name, arguments):
+    class Subclass(torch.Tensor):
+        pass
+
+    def outcomes(layer):
+        with torch.no_grad():
+            traced = torch.jit.trace(layer, x, check_trace=False), make_fx(layer)(x), torch.fx.symbolic_trace(layer)
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.unpack_dual(layer(torch.autograd.forward_ad.make_dual(x, other)))
+        assert type(layer(x.as_subclass(Subclass))) is Subclass
+        return [each(other) for each in traced], tuple(dual), torch.func.vmap(lambda n: n * layer(x))(other[0, 0, 0])
+
+    theirs, (x, other) = randomised(getattr(nn, name)(*arguments, device=LOCATION)), randn(2, 2, 8, 3, 4)
+    ours, channels_last = converted(theirs), x.contiguous(memory_format=torch.channels_last)
+    for _ in range(2):
+        assert_like_torch(ours, theirs, x)
+    torch.testing.assert_close(outcomes(ours), outcomes(theirs), rtol=1e-3, atol=1e-3)
+    if name == "LayerNorm":
+        assert not ops.layer_norm(channels_last, (4,), ours.weight, ours.bias, ours.eps).is_contiguous()
+        assert ours(channels_last).is_contiguous()
+        nested = torch.nested.nested_tensor([x[0, 0], x[0, :2, 0]])
+        torch.testing.assert_close(ours(nested).unbind(), theirs(nested).unbind())
+    for autocast in (None, torch.bfloat16) * 2:
+        assert_like_torch(ours.bfloat16(), theirs.bfloat16(), x.bfloat16(), autocast, bound=3e-2)
+
+
 def test_under_error_a_layer_raises_unless_its_table_is_from_before_the_whole_norms(simulator):
     layer, x = tuner.nn.LayerNorm(4, device=LOCATION), randn(3, 4)
     tuner.configure(on_miss="error")

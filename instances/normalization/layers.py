@@ -11,8 +11,8 @@ from torch.nn import functional
 from tuner import ArgumentError, settings
 from tuner.dispatch.selection import configured_database
 from tuner.instances.layers import is_plain
-from tuner.instances.normalization.torch_operator import group_norm, layer_norm, rms_norm
-from tuner.runtime.torch_api import constant_in_graphs, is_being_traced
+from tuner.instances.normalization.torch_operator import Normalizer, group_norm, layer_norm, rms_norm, with_derivative
+from tuner.runtime.torch_api import constant_in_graphs, is_eager
 
 
 @functools.cache
@@ -38,28 +38,38 @@ def _are_left_to_torch() -> bool:
     return _lacks_norms()
 
 
-def _takes(x: Tensor, *parameters: Tensor | None) -> bool:
-    return not is_being_traced() and is_plain(x, *parameters) and not _are_left_to_torch()
+def _normalize(
+    function: Normalizer, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: str | None = None
+) -> Tensor | None:
+    """None for a call that is left to torch. Layer and RMS norm give a contiguous result, as torch's do."""
+    if is_eager():
+        # A transformer's forward pass is often bound by the host, and a cached launch has passed the checks below.
+        launch = function.cached_launch(x, size, weight, bias, eps, activation)
+        if launch and (function.is_grouped or x.is_contiguous()):
+            return with_derivative(launch, x, weight, bias, (function, size, eps, activation))
+    elif not torch.compiler.is_compiling():
+        return None
+    if not is_plain(x, weight, bias) or _are_left_to_torch():
+        return None
+    if function.is_grouped and (x.dim() < 2 or x.numel() == size):
+        return None
+    return function.apply(x if function.is_grouped else x.contiguous(), size, weight, bias, eps, activation, None)
 
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, on `ops.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if not _takes(input, weight, bias):
-            return super().forward(input)
-        return layer_norm.apply(input.contiguous(), self.normalized_shape, weight, bias, self.eps, None, None)
+        y = _normalize(layer_norm, input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return super().forward(input) if y is None else y
 
 
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, on `ops.rms_norm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not _takes(x, weight):
-            return super().forward(x)
-        return rms_norm.apply(x.contiguous(), self.normalized_shape, weight, None, self.eps, None, None)
+        y = _normalize(rms_norm, x, self.normalized_shape, self.weight, None, self.eps)
+        return super().forward(x) if y is None else y
 
 
 class GroupNorm(torch.nn.GroupNorm):
@@ -74,11 +84,11 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if not _takes(input, weight, bias) or input.dim() < 2 or input.numel() == self.num_groups:
-            y = super().forward(input)
-            return functional.silu(y) if self.activation else y
-        return group_norm.apply(input, self.num_groups, weight, bias, self.eps, self.activation, None)
+        y = _normalize(group_norm, input, self.num_groups, self.weight, self.bias, self.eps, self.activation)
+        if y is not None:
+            return y
+        y = super().forward(input)
+        return functional.silu(y) if self.activation else y
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", activation={self.activation!r}" * bool(self.activation)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from tuner.instances.normalization.in_torch import functional_norm
 from tuner.instances.normalization.problem import is_channels_last
 from tuner.instances.normalization.target import NormalizationTarget
 from tuner.instances.torch_operators import Forced, as_list, name_of, own
+
+BoundLaunch = Callable[[], Sequence[Tensor]]  # it gives y, the mean and the inverse of the standard deviation
 
 
 class _Backward(Dispatcher):
@@ -48,11 +51,19 @@ class Normalizer(Dispatcher):
 
     def launch(self, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: Any, instance: Forced) -> Any:
         """y, the mean and the inverse of the standard deviation. Gradients must be off."""
-        if activation:
-            return Dispatcher.__call__(self, x, size, weight, bias, eps, activation=activation, instance=instance)
-        if self.is_centered:
-            return Dispatcher.__call__(self, x, size, weight, bias, eps, instance=instance)
-        return Dispatcher.__call__(self, x, size, weight, eps, instance=instance)
+        args, kwargs = self._arguments(x, size, weight, bias, eps, activation)
+        return Dispatcher.__call__(self, *args, instance=instance, **kwargs)
+
+    def cached_launch(self, x: Any, size: Any, weight: Any, bias: Any, eps: Any, activation: Any) -> BoundLaunch | None:
+        """`launch` on these arguments, if they are plain tensors on a GPU and a call like this has been made."""
+        tensors: list[Tensor] = []
+        args, kwargs = self._arguments(x, size, weight, bias, eps, activation)
+        run = self._launches.get(self._native_key(args, kwargs, None, in_autocast(), tensors))
+        return run and partial(run, tensors)
+
+    def _arguments(self, x: Any, size: Any, weight: Any, bias: Any, eps: Any, activation: Any) -> tuple[Any, Any]:
+        args = (x, size, weight, bias, eps) if self.is_centered else (x, size, weight, eps)
+        return args, {"activation": activation} if activation else {}
 
     def apply(
         self, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: Any, instance: Forced
@@ -61,9 +72,8 @@ class Normalizer(Dispatcher):
         if torch.compiler.is_compiling():
             upcasts = self._upcasts and x.is_cuda and in_autocast()
             return self._operator(x, weight, bias, as_list(size), eps, activation, upcasts, name_of(instance))[0]
-        if not torch.is_grad_enabled():
-            return self.launch(x, size, weight, bias, eps, activation, instance)[0]
-        return _apply(x, weight, bias, (self, size, eps, activation), instance)
+        launch = partial(self.launch, x, size, weight, bias, eps, activation, instance)
+        return with_derivative(launch, x, weight, bias, (self, size, eps, activation))
 
     def _with_bias(
         self,
@@ -125,9 +135,9 @@ def _torchs_gradients(
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Any, instance: Forced) -> Tensor:
-        function, size, eps, activation = ctx.call = call
-        y, mean, inv_std = function.launch(x, size, weight, bias, eps, activation, instance)
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Any, launch: BoundLaunch) -> Tensor:
+        y, mean, inv_std = launch()
+        ctx.call = call
         ctx.save_for_backward(x, mean, inv_std, weight, bias)
         return own(y)
 
@@ -136,8 +146,12 @@ class _Normalize(torch.autograd.Function):
         return *_gradients(ctx, dy, norm_bwd), None, None
 
 
-# `apply` without its preparations for `torch.func`. A transformer's forward pass is often bound by the host.
-_apply = super(torch.autograd.Function, _Normalize).apply
+_apply = super(torch.autograd.Function, _Normalize).apply  # without its preparations for `torch.func`
+
+
+def with_derivative(launch: BoundLaunch, x: Tensor, weight: Any, bias: Any, call: Any) -> Tensor:
+    """The y of `launch`. `call` is its function, size, eps and activation."""
+    return _apply(x, weight, bias, call, launch) if torch.is_grad_enabled() else launch()[0]
 
 
 def _forward_operator(function: Normalizer) -> Any:

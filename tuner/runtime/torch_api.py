@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,9 +53,19 @@ def has_storage(tensor: Tensor) -> bool:
     return not (wrapped or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
 
 
-def is_being_traced() -> bool:
-    """By `torch.jit.trace` or a dispatch mode, which would miss a launch. Dynamo gets an operator instead."""
-    return not torch.compiler.is_compiling() and bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+def is_transformed() -> bool:
+    """By forward-mode AD or `torch.func`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_eager() -> bool:
+    """Whether no compiler, tracer, dispatch mode or transform needs to see this call. None would see a launch."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or is_transformed()
+    )
 
 
 def constant_in_graphs(function: Function) -> Function:
