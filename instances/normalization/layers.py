@@ -11,7 +11,13 @@ from torch.nn import functional
 from tuner import ArgumentError, settings
 from tuner.dispatch.selection import configured_database
 from tuner.instances.layers import is_plain
-from tuner.instances.normalization.torch_operator import Normalizer, group_norm, layer_norm, rms_norm, with_derivative
+from tuner.instances.normalization.torch_operator import (
+    Normalizer,
+    group_norm,
+    launch_with_autograd,
+    layer_norm,
+    rms_norm,
+)
 from tuner.runtime.torch_api import constant_in_graphs, is_eager
 
 
@@ -41,12 +47,12 @@ def _are_left_to_torch() -> bool:
 def _normalize(
     function: Normalizer, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: str | None = None
 ) -> Tensor | None:
-    """None for a call that is left to torch. Layer and RMS norm give a contiguous result, as torch's do."""
+    """y, or None if the layer must run torch's `forward`. Layer and RMS norm give a contiguous y, as torch's do."""
     if is_eager():
         # A transformer's forward pass is often bound by the host, and a cached launch has passed the checks below.
         launch = function.cached_launch(x, size, weight, bias, eps, activation)
         if launch and (function.is_grouped or x.is_contiguous()):
-            return with_derivative(launch, x, weight, bias, (function, size, eps, activation))
+            return launch_with_autograd(launch, x, weight, bias, (function, size, eps, activation))
     elif not torch.compiler.is_compiling():
         return None
     if not is_plain(x, weight, bias) or _are_left_to_torch():

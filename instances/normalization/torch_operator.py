@@ -58,7 +58,8 @@ class Normalizer(Dispatcher):
         """`launch` on these arguments, if they are plain tensors on a GPU and a call like this has been made."""
         tensors: list[Tensor] = []
         args, kwargs = self._arguments(x, size, weight, bias, eps, activation)
-        run = self._launches.get(self._native_key(args, kwargs, None, in_autocast(), tensors))
+        read = self._settings and self._settings()
+        run = self._launches.get(self._native_key(args, kwargs, None, read, tensors))
         return run and partial(run, tensors)
 
     def _arguments(self, x: Any, size: Any, weight: Any, bias: Any, eps: Any, activation: Any) -> tuple[Any, Any]:
@@ -73,7 +74,7 @@ class Normalizer(Dispatcher):
             upcasts = self._upcasts and x.is_cuda and in_autocast()
             return self._operator(x, weight, bias, as_list(size), eps, activation, upcasts, name_of(instance))[0]
         launch = partial(self.launch, x, size, weight, bias, eps, activation, instance)
-        return with_derivative(launch, x, weight, bias, (self, size, eps, activation))
+        return launch_with_autograd(launch, x, weight, bias, (self, size, eps, activation))
 
     def _with_bias(
         self,
@@ -146,11 +147,12 @@ class _Normalize(torch.autograd.Function):
         return *_gradients(ctx, dy, norm_bwd), None, None
 
 
-_apply = super(torch.autograd.Function, _Normalize).apply  # without its preparations for `torch.func`
+# `apply` without its preparations for `torch.func`, which cost host time on every call.
+_apply = super(torch.autograd.Function, _Normalize).apply
 
 
-def with_derivative(launch: BoundLaunch, x: Tensor, weight: Any, bias: Any, call: Any) -> Tensor:
-    """The y of `launch`. `call` is its function, size, eps and activation."""
+def launch_with_autograd(launch: BoundLaunch, x: Tensor, weight: Any, bias: Any, call: Any) -> Tensor:
+    """Run `launch` and return y. The backward pass reads `call`: the `Normalizer`, size, eps and activation."""
     return _apply(x, weight, bias, call, launch) if torch.is_grad_enabled() else launch()[0]
 
 

@@ -54,12 +54,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def is_transformed() -> bool:
-    """By forward-mode AD or `torch.func`."""
+    """Whether forward-mode AD or a `torch.func` transform is active."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_eager() -> bool:
-    """Whether no compiler, tracer, dispatch mode or transform needs to see this call. None would see a launch."""
+    """Whether no compiler, tracer, dispatch mode or transform is active. Those see operators, not direct launches."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
