@@ -9,35 +9,50 @@ import pytest
 from forked_python import forked_python
 from support import ROOT
 
-RELEASE = ROOT / "tests/data/release_0_1"
 ON_THE_INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture(params=["release_0_1", "release_0_2"])
+def release(request):
+    return ROOT / "tests/data" / request.param
+
+
 @pytest.fixture
-def database(db):
+def database(release, db):
     with closing(sqlite3.connect(db)) as connection:
-        connection.executescript((RELEASE / "database.sql").read_text())
+        connection.executescript((release / "database.sql").read_text())
     return db
 
 
-def run(script, **settings):
+def run(release, script, **settings):
     """The lines that a script prints, which can use `program`, `tuner` and `command`."""
-    start = f"import sys; sys.path.append({str(RELEASE)!r}); import program, tuner"
+    start = f"import sys; sys.path.append({str(release)!r}); import program, tuner"
     command = "from tuner.cli.main import main as command"
     return forked_python("-c", f"{start}; {command}\n{script}", **ON_THE_INTERPRETER | settings)[0].splitlines()
 
 
-def test_the_database_the_table_and_the_recorded_workload_give_the_same_winners(database, tmp_path):
-    table = shutil.copy(RELEASE / "table.json", tmp_path)
+def test_the_database_the_table_and_the_recorded_workload_give_the_same_winners(release, database, tmp_path):
+    table = shutil.copy(release / "table.json", tmp_path)
+    migrated = shutil.copy(database, tmp_path / "migrated.db")
     imported, exported = tmp_path / "imported.db", tmp_path / "exported.json"
+    sources = list(map(str, (database, table, imported, exported, migrated)))
     script = f"""
-assert command(["import", {table!r}, "--db", {str(imported)!r}]) == 0
+assert command(["import", {str(table)!r}, "--db", {str(imported)!r}]) == 0
+assert command(["import", {str(table)!r}, "--db", {str(migrated)!r}]) == 0
 assert command(["export", {str(exported)!r}, "--db", {str(database)!r}]) == 0
-for stored in {[str(database), table, str(imported), str(exported)]}:
+for stored in {sources}:
+    assert command(["check", "--strict", "--import", "program", "--db", stored]) == 0
+for stored in {sources}:
     tuner.configure(db=stored)
-    program.main({str(RELEASE / "workload.jsonl")!r})
+    program.main({str(release / "workload.jsonl")!r})
 """
     before = database.read_bytes()
-    lines = run(script, TUNER_ON_MISS="error")
-    assert list(map(json.loads, lines[-4:])) == [json.loads((RELEASE / "ran.json").read_text())] * 4
+    lines = run(release, script, TUNER_ON_MISS="error")
+    assert list(map(json.loads, lines[-5:])) == [json.loads((release / "ran.json").read_text())] * 5
+    assert database.read_bytes() == before
+
+
+def test_the_default_policy_tunes_nothing_again(release, database):
+    before = database.read_bytes()
+    assert json.loads(run(release, "program.main()")[-1]) == json.loads((release / "ran.json").read_text())
     assert database.read_bytes() == before
