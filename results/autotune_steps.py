@@ -99,7 +99,7 @@ def watched_jobs():
     jobs, start, call = {}, time.perf_counter(), Worker.call
 
     def watched(worker, timeout, job, *arguments):
-        name = (arguments[0] if job.__name__ == "on_runner" else job).__name__
+        name = (arguments[0] if job.__name__ in ("on_runner", "on_inputs") else job).__name__
         span = jobs.setdefault(name, [time.perf_counter() - start] * 2)
         try:
             return call(worker, timeout, job, *arguments)

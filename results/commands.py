@@ -20,7 +20,7 @@ from pathlib import Path
 from sqlalchemy import create_engine, insert
 
 from tuner.core.space import ValidInstances
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.registry import target_named
 from tuner.runtime.devices import default_location, tuning_device
 from tuner.storage import schema
@@ -48,7 +48,7 @@ def fill(path: Path) -> None:
         ]
         valid = [each for each in chance.sample(ValidInstances(target, own[-1], DEVICE), 1000) if each.config]
         for problem in own:
-            keys.append(case_key(target, problem, DEVICE))
+            keys.append(problem_key(target, problem, DEVICE))
             floor, timed = problem.min_bytes / 3e6, []
             for at, instance in enumerate(chance.sample(valid, TRIALS)):
                 row = {"problem_id": len(keys), "instance": instance.name}

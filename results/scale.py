@@ -43,7 +43,7 @@ def multiply(path):
         changed = {"problem_id": "copies.id", "operation": "name", "revision": "copies.id"}
         changed |= {"problem": "replace(problem, ':32', ':' || n)", "label": "replace(label, '=32', '=' || n)"}
         changed |= {"features": "json_set(features, '$.key_N', n / 10.0)"}
-        for table in ("problems", "trials", "winners", "evidence", "saved_calls"):
+        for table in ("problems", "trials", "winners", "evidence", "saved_calls", "searched_lists"):
             own = changed | {"id": "copies.id" if table == "problems" else "null"}
             values = [own.get(name, f"{table}.{name}") for _, name, *_ in db.execute(f"pragma table_info({table})")]
             db.execute(f"insert into {table} select {', '.join(values)} from copies cross join {table}")

@@ -128,10 +128,10 @@ def make_tables(arguments: argparse.Namespace, scratch: Path) -> None:
     def save(name: str) -> None:
         database, path = database_in(scratch, name), arguments.folder / f"{name}.json"
         try:
-            entries, left_out = export_table(database, path, known)
+            count, left_out = export_table(database, path, known)
         except Exception as error:  # the other operations go on
             return say(f"{name} is not saved: {error!r}")
-        say(f"{name}: {len(entries)} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
+        say(f"{name}: {count} of {len(requests[name])} problems, {path.stat().st_size >> 10:,} KiB")
         for sentence in left_out:
             say(sentence)
 

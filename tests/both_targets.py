@@ -18,6 +18,10 @@ class Vector(tuner.Problem):
     def from_call(cls, x):
         return cls(x=TensorSpec.of(x))
 
+    @classmethod
+    def from_flags(cls, n: int):
+        return cls(x=TensorSpec.dense((n,), torch.float32))
+
     @property
     def outputs(self):
         return {"y": self.x}
@@ -31,22 +35,36 @@ def plus_one(x):
     return x + 1
 
 
+def keyed(key, prunes):
+    """With `prunes`, all lengths share one key, and a call has only the blocks that are no longer than it."""
+
+    def prune(configs, arguments, **_):
+        return [config for config in configs if config.kwargs["BLOCK"] <= len(arguments["x"])]
+
+    return {"key": [], "prune_configs_by": {"early_config_prune": prune}} if prunes else {"key": key}
+
+
 class AsOperation:
     """`faults` gives some blocks a fault of `add_one`. The first block is the default."""
 
-    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, prunes=False, name="add", **options):
         def plan(problem, config, device):
             block, n = config["BLOCK"], problem.x.span
             args = {"x": Buffer(name="x"), "y": Buffer(name="y"), "n": n, "BLOCK": block}
             args["FAULT"] = (faults or {}).get(block, RIGHT)
             return tuner.Plan(launches=[Launch(kernel=kernel, grid=(triton.cdiv(n, block),), args=args)])
 
+        fits = tuner.Rule(name="fits", check=lambda problem, config, _: "too long" * (config["BLOCK"] > problem.x.span))
         family = tuner.Family(
-            name="f", parameters={"BLOCK": blocks}, default=lambda *_: {"BLOCK": blocks[0]}, plan=plan
+            name="f",
+            parameters={"BLOCK": blocks},
+            default=lambda *_: {"BLOCK": blocks[0]},
+            plan=plan,
+            rules=[fits] * prunes,
         )
         self.function = tuner.Dispatcher(
             tuner.Operation(
-                name="add", problem=Vector, reference=lambda _, x: expected(x.double()), families=[family], **options
+                name=name, problem=Vector, reference=lambda _, x: expected(x.double()), families=[family], **options
             )
         )
 
@@ -65,9 +83,11 @@ class AsOperation:
 
 
 class AsKernel:
-    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, prunes=False, name="add", **options):
         configs = [triton.Config({"BLOCK": each, "FAULT": (faults or {}).get(each, RIGHT)}) for each in blocks]
-        checked = tuner.autotune(configs, ["n"], reference=lambda a: {"y": expected(a["x"])}, name="add", **options)
+        checked = tuner.autotune(
+            configs, **keyed(["n"], prunes), reference=lambda a: {"y": expected(a["x"])}, name=name, **options
+        )
         self.kernel = checked(kernel)
 
     def run(self, x):
@@ -89,10 +109,10 @@ class AsKernel:
 
 
 class AsFunction:
-    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, **options):
+    def __init__(self, blocks, faults=None, kernel=add_one, expected=plus_one, prunes=False, name="add", **options):
         configs = [triton.Config({"BLOCK": each, "FAULT": (faults or {}).get(each, RIGHT)}) for each in blocks]
 
-        @tuner.autotune(configs, ["x"], reference=lambda a: expected(a["x"]), name="add", **options)
+        @tuner.autotune(configs, **keyed(["x"], prunes), reference=lambda a: expected(a["x"]), name=name, **options)
         def function(x, BLOCK, FAULT):
             y = torch.empty_like(x)
             kernel[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK, FAULT)

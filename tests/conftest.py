@@ -44,7 +44,7 @@ def preloaded_workers():
 
     if not torch.cuda.is_available():
         modules = "triton.experimental.gluon, tuner.registry, tuner.targets.decorator, pytest, hypothesis"
-        imports = f"'compile' in sys.argv[3] or exec('import {modules}')"
+        imports = f"'timing' in sys.argv[3] and exec('import {modules}')"
         helper._START = helper._START.replace("from tuner", f"{imports}; from tuner")
 
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 
 from tuner import Device
-from tuner.core.case import Case
 from tuner.core.device import INTERPRETER
 from tuner.core.plan import TorchPlan
 from tuner.core.tensors import stored_bytes
@@ -67,8 +66,6 @@ def done(work, *arguments):
 class Simulator:
     """An executor. `time` gives a plan's time or raises its failure. `timed` and `binaries` record the requests."""
 
-    closed = False
-
     def __init__(self, db, time=cost, devices=(GPU,), cores=16):
         self.database, self.time, self.devices, self.cores = Database(str(db)), time, devices, cores
         self.timed, self.binaries, self.runs, self.free, self.set_up = [], set(), 0, 2**40, lambda case: None
@@ -76,7 +73,7 @@ class Simulator:
     def tune(self, target, *problems, calls=None, devices=(GPU,), **options):
         self.timed, self.binaries, self.devices = [], set(), devices
         pairs = zip(problems, calls or [1] * len(problems), strict=True)
-        requests = [Request(target, Case(problem), count) for problem, count in pairs]
+        requests = [Request(target, target.case(problem), count) for problem, count in pairs]
         return tune(requests, self, self.gpus(), self.database, Options(**{"seed": 0} | options), quiet=True)
 
     def select(self, target, problem, device=GPU):
@@ -97,23 +94,20 @@ class Simulator:
         pass
 
     @contextmanager
-    def pool(self, locations, targets):
-        self.runs, self.closed, self.tried = self.runs + 1, False, defaultdict(dict)
-        try:
-            yield self
-        finally:
-            self.closed = True
+    def pool(self, targets):
+        self.runs, self.tried = self.runs + 1, defaultdict(dict)
+        yield self
 
     # Its pool
 
-    def timer(self, device, location):
-        return _Timer(self, device, location.index or 0)
+    def timer(self, case, device, location):
+        return _Timer(self, case, device, location.index or 0)
 
     def compile(self, problem, plan, device):
         self.binaries.update(map(compiled_form, getattr(plan, "launches", ())))
         return []
 
-    def compile_function(self, timer, case, plan, timeout):
+    def compile_function(self, timer, device, plan, timeout):
         return done(lambda: None)
 
     def has_binary(self, problem, plan, launch, device):
@@ -121,23 +115,29 @@ class Simulator:
 
 
 class _Timer:
-    isolated = True
+    isolated, is_aborted = True, False
 
-    def __init__(self, simulator, device, index):
-        self._simulator, self._device, self._index = simulator, device, index
+    def __init__(self, simulator, case, device, index):
+        self._simulator, self._case, self._problem = simulator, case, case.problem
+        self._device, self._index = device, index
         self.ceiling = CEILING if device.is_gpu else None
 
     def _time(self, plan):
         return self._simulator.time(self._problem, plan, self._device)
 
-    def set_up(self, case, checks):
-        self._problem = case.problem
-        return done(self._simulator.set_up, case)
+    def set_up(self):
+        return done(self._simulator.set_up, self._case)
+
+    def close(self):
+        pass
+
+    def abort(self):
+        self.is_aborted = True
 
     def load(self, plan, timeout=None):
         return done(lambda: None)
 
-    verify = choose_clock = load
+    verify = use_graphs = load
 
     def look_for_races(self, plan, timeout):
         return done(lambda: USED)

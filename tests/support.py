@@ -14,7 +14,7 @@ import torch
 from tuner import Device
 from tuner.core.space import ValidInstances
 from tuner.measure.drawn import DrawnInputs
-from tuner.measure.verifier import verify
+from tuner.measure.inputs import verify
 from tuner.registry import target_named
 from tuner.runtime.devices import default_location, running_device
 from tuner.runtime.executable import nonempty_launches, plan_specs

@@ -13,7 +13,7 @@ from user_kernels import blocks, launch, trials, vector
 
 from tuner import registry
 from tuner.cli.main import main
-from tuner.targets.kernel import patching
+from tuner.targets import patching
 
 # No main guard, and nothing in it knows of the tuner. Its second config makes an illegal access.
 SCRIPT = """

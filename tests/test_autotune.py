@@ -61,8 +61,8 @@ def tunings():
 
     class Counting(LocalExecutor):
         @contextmanager
-        def pool(self, locations, targets):
-            with local_executor.pool(locations, targets) as pool:
+        def pool(self, targets):
+            with local_executor.pool(targets) as pool:
                 yield pool
             labels.append(sqlite3.connect(settings.database()).execute(LAST_TUNED).fetchone()[0])
 

@@ -12,7 +12,7 @@ from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, t
 
 import tuner
 from tuner.core.device import INTERPRETER
-from tuner.targets.kernel import patching
+from tuner.targets import patching
 from tuner.targets.kernel.target import KernelTarget
 
 

@@ -10,7 +10,7 @@ from simulated import GPU
 from support import REDUCE, TRANSFER, problem
 
 from tuner.history.evidence import FORMAT, Evidence
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.storage.records import Winner
 from tuner.workers.worker import Failure
 
@@ -65,9 +65,9 @@ def test_it_says_what_is_stale_and_why_and_writes_only_when_told_to(run, simulat
     selections = [simulator.select(REDUCE, each) for each in (FIRST, SECOND)]
     assert [(each.instance, each.source, each.stale) for each in selections] == [(w, "tuned", False) for w in winners]
     store = simulator.database.evidence
-    assert [len(Evidence.parse(each).outcomes) >= 24 for each in store.trials(store.tuned_cases("reduce", FORMAT))] == [
-        True
-    ] * 2
+    assert [
+        len(Evidence.parse(each).outcomes) >= 24 for each in store.trials(store.tuned_problems("reduce", FORMAT))
+    ] == [True] * 2
 
 
 def test_a_slowdown_past_the_threshold_fails_and_an_old_finalist_takes_over(run, simulator, db):
@@ -115,7 +115,7 @@ def test_a_winner_that_the_new_source_lacks_is_judged_by_its_successor(run, simu
 
 def test_what_cannot_be_checked_here_is_reported_and_does_not_fail(run, simulator, db):
     copy = problem(TRANSFER, shape="64x64", fn="relu")
-    key, default = case_key(TRANSFER, copy, GPU), TRANSFER.default(copy, GPU)
+    key, default = problem_key(TRANSFER, copy, GPU), TRANSFER.default(copy, GPU)
     key = replace(key, toolchain="old", problem=key.problem.replace("relu", "mine@0123456789abcdef"))
     _, model = simulator.database.winners()[0]
     winner = Winner(

@@ -40,8 +40,8 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
     workload.write_text(workload.read_text() + "own_reduce,4x8,1\n")
     add_trial, stored, said = Database.add_trial, [], []
 
-    def store_and_kill(database, key, trial):
-        add_trial(database, key, trial)
+    def store_and_kill(database, key, trial, config):
+        add_trial(database, key, trial, config)
         stored.append((key, trial))
         if sum(each == key for each, _ in stored) == 2 and not said:
             said.append(capsys.readouterr().err)
@@ -58,7 +58,9 @@ def test_killing_an_actor_loses_no_stored_trial_and_the_run_finishes(db, workloa
     assert len(database.winners()) == 2
     for key, _ in database.winners():
         trials = database.find(key)[0].trials
-        assert trials == [trial for each, trial in stored if each == key]
+        assert [trial for trial in trials if trial.stage == "search"] == [
+            trial for each, trial in stored if each == key
+        ]
         assert len({trial.instance for trial in trials if trial.stage == "search"}) == 3
 
 

@@ -1,10 +1,15 @@
 """What the pipeline promises for every kind of target. Each test runs on an operation, a kernel and a function."""
 
+import json
 import os
+import re
+import runpy
 import signal
 import sqlite3
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 import torch
@@ -13,13 +18,15 @@ import triton.language as tl
 from both_targets import AsFunction, AsKernel, AsOperation, block_of
 from commanding import alter
 from support import DEVICE, ON_GPU
-from user_kernels import DOUBLED, ILLEGAL, LAZY, REFUSES, vector
+from user_kernels import DOUBLED, ILLEGAL, LAZY, REFUSES, add_one, vector
 
 import tuner
+from tuner import registry
 from tuner.cli.main import main
+from tuner.workers.executor import local_executor
 from tuner.workers.worker import Failure
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add. (configs were refused|a stale winner)")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add.* (configs were refused|a stale winner)")
 
 UPGRADE = "update problems set toolchain = 'triton 2'"
 
@@ -150,6 +157,88 @@ def test_a_better_winner_from_a_shorter_list_serves_the_longer_one(target, simul
     target([8, 16]).tune()
     target([4, 64]).tune()
     assert target([4, 8, 16, 64]).select() == (64, "tuned", False)
+
+
+LARGE, SMALL = 200, 40
+
+
+@pytest.fixture
+def sized(simulator):
+    """The largest block is still the fastest, but every time on the small call is below any on the large one."""
+    simulator.time = lambda problem, plan, device: problem.inputs["x"].span ** 4 / block_of(plan)
+    return simulator
+
+
+@pytest.mark.parametrize("order", [(LARGE, SMALL), (SMALL, LARGE)])
+def test_a_small_call_with_fewer_configs_does_not_take_the_winner_of_the_large_calls(target, sized, order):
+    blocks = [1, 2, 4, 8, 16, 32, 64, 128]
+    for n in order * 2:
+        target(blocks, prunes=True).call(n)
+    assert sized.runs == 2
+    target(blocks, prunes=True).tune(SMALL, force=True)
+    tuner.configure(on_miss="error")
+    assert [target(blocks, prunes=True).select(n)[:2] for n in (LARGE, SMALL)] == [(128, "tuned"), (32, "tuned")]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command that has imported a target, and returns its JSON."""
+
+    def run(own, *words, code=0):
+        registry.dispatchers.cache_clear()
+        monkeypatch.setitem(sys.modules, "imported", module := ModuleType("imported"))
+        vars(module).update(vars(own), add_one=add_one)
+        assert main([*map(str, words), "--import", "imported", "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield run
+    registry.dispatchers.cache_clear()
+
+
+def blocks_named(rows, field="instance"):
+    return sorted({int(re.search(r"BLOCK=(\d+)", row[field])[1]) for row in rows})
+
+
+@pytest.mark.parametrize("prunes", [False, True], ids=["whole", "pruned"])
+def test_every_command_names_the_winner_that_dispatch_runs(target, sized, command, prunes, db, tmp_path):
+    name = target.__name__  # an operation of an earlier test would hide a kernel with its name
+    lengths, table, module = (LARGE, SMALL) if prunes else (LARGE,), tmp_path / "table.json", tmp_path / "picked.py"
+    for step, blocks in enumerate(
+        ([8, 16, 32, 128], [8, 16], [8, 16, 32, 128], [4, 32, 64], [8, 16], [4, 8, 16, 64, 128])
+    ):
+        for n in lengths[:: (-1) ** step]:
+            target(blocks, prunes=prunes, name=name).call(n)
+        own, fastest = (
+            target(blocks, prunes=prunes, name=name),
+            [max(block for block in blocks if block <= n) for n in lengths],
+        )
+        assert [own.select(n)[0] for n in lengths] == fastest
+        command(own, "export", table)
+        command(own, "import", table, "--db", imported := tmp_path / f"{step}.db")
+        for source in (table, imported, db):
+            tuner.configure(db=source)
+            assert [own.select(n)[0] for n in lengths] == fastest
+            if target is AsOperation:
+                explained = [command(own, "explain", name, "--n", n) for n in lengths]
+            else:
+                explained = command(own, "explain", name)["keys"]
+                command(own, "export", module)
+                assert runpy.run_path(str(module))["config"](name, n=LARGE)["BLOCK"] == fastest[0]
+            for rows in (explained, command(own, "show")):
+                assert blocks_named(rows) == sorted(set(fastest))
+        assert blocks_named(command(own, "check", "--strict")) == sorted(set(fastest))
+        assert blocks_named(command(own, "report")["gains"], "winner") == sorted(set(fastest))
+
+
+def test_the_commands_name_the_finalist_that_runs_in_the_place_of_a_removed_winner(target, simulator, command):
+    target([8, 16, 128]).call()
+    tuner.configure(on_miss="error")
+    (own := target([8, 16])).call()
+    [shown], [checked] = command(own, "show"), command(own, "check", code=1)
+    assert own.select()[0] == shown["config"]["BLOCK"] == 16 and "128" in shown["invalid"]
+    assert blocks_named(command(own, "report")["gains"], "winner") == blocks_named([checked], "best") == [16]
+    assert checked["verdict"] == "invalid" and "calls run" in checked["reason"]
 
 
 @pytest.mark.parametrize("status", ["timeout", "resources", "killed", "error"])
@@ -302,3 +391,16 @@ def test_what_cannot_be_sent_is_tuned_in_process_with_one_warning(target, db):
         own.call()
     own.call(50)
     assert sorted(stored(db)) == [("ok",)] * 2 + [("wrong",)] * 2
+
+
+def test_a_miss_compiles_and_takes_its_turn_while_another_run_has_the_pool(target):
+    with local_executor.pool([]) as pool, ThreadPoolExecutor(1) as thread:
+        thread.submit((own := target([64, 128])).call).result(120)
+        assert own.select()[1] == "tuned" and any(pool.tried.values())
+
+
+def test_runs_on_several_threads_share_the_workers_and_keep_their_own_results(target):
+    targets = [target([64, 128], {block: DOUBLED}, name=f"add {block}") for block in (64, 128)]
+    with ThreadPoolExecutor(2) as threads:
+        tuned = list(threads.map(lambda own: own.tune(), targets))
+    assert [each.instance.config["BLOCK"] for each in tuned] == [128, 64]

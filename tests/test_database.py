@@ -22,15 +22,16 @@ from pathlib import Path
 import pytest
 from commanding import Terminal
 from made_up import grid, store
-from sqlalchemy import NullPool, create_engine, event, make_url
+from sqlalchemy import Double, Float, MetaData, NullPool, create_engine, event, make_url
 from support import ROOT, output_of, python
 
 from tuner import DatabaseError
-from tuner.storage.database import Database, StoredCase
-from tuner.storage.records import CaseKey, Trial, Winner
+from tuner.storage.backends import with_driver
+from tuner.storage.database import Database
+from tuner.storage.records import ProblemKey, Trial, Winner
 from tuner.storage.table import read_table
 
-KEY = CaseKey(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
+KEY = ProblemKey(operation="op", problem="{}", device="gpu", toolchain="t", label="'; DROP--", flops=1, min_bytes=8)
 TRIAL = Trial(stage="search", instance="f:a=1", fingerprint="code", status="ok", time_us=2.0)
 WINNER = Winner(
     fingerprint="code",
@@ -41,7 +42,7 @@ WINNER = Winner(
     torch_us=None,
     ceiling_bytes_per_s=None,
 )
-BEATS = {"seen": ["code"], "beaten": ["code"]}
+BEATS = {"seen": [WINNER], "beaten": [WINNER]}
 
 
 def on_server(url, statement):
@@ -83,7 +84,7 @@ def source(new_source):
 def filled(source):
     database = Database(str(source))
     database.begin([KEY])
-    database.add_trial(KEY, TRIAL)
+    database.add_trial(KEY, TRIAL, {})
     assert database.store_winner(KEY, WINNER)
     return database
 
@@ -98,7 +99,8 @@ def test_records_come_back_as_they_went_in(source):
     assert Database(source).winners() == Database(source).find(KEY) == []
     filled(source)
     database = Database(source)
-    assert database.find(KEY) == [StoredCase(KEY, True, [TRIAL], [], [WINNER])]
+    [stored] = database.find(KEY)
+    assert (stored.key, stored.settled, stored.trials, stored.winners) == (KEY, True, [TRIAL], [WINNER])
     assert database.winners() == [(KEY, WINNER)]
     assert database.winners(replace(KEY, device="another")) == []
 
@@ -106,7 +108,7 @@ def test_records_come_back_as_they_went_in(source):
 def test_a_long_key_and_a_reason_of_any_bytes_are_stored(source):
     database, key = filled(source), replace(KEY, problem=secrets.token_hex(10_000), min_bytes=2**40)
     database.begin([key, key])
-    database.add_trial(key, replace(TRIAL, status="crash", time_us=None, reason="100%\0\u2603"))
+    database.add_trial(key, replace(TRIAL, status="crash", time_us=None, reason="100%\0\u2603"), {})
     assert database.find(key)[0].trials[0].reason == "100% \u2603"
     assert database.faults("op", "gpu") == [(TRIAL.instance, "code")]
 
@@ -116,7 +118,8 @@ def test_a_table_goes_in_and_out_unchanged_and_times_are_in_utc(source):
     [own] = database.entries()
     assert abs(own.created.replace(tzinfo=UTC) - datetime.now(UTC)) < timedelta(hours=1)
     assert [database.merge(table) for _ in range(2)] == [2, 0]
-    assert all(replace(entry, evidence=None) in database.entries() for entry in table)
+    stored = [replace(entry, configs={}) for entry in database.entries()]
+    assert all(replace(entry, evidence=None) in stored for entry in table)
 
 
 def test_a_merge_that_fails_changes_nothing(source):
@@ -139,7 +142,7 @@ def test_of_threads_that_store_a_winner_at_once_one_wins(source):
 
 
 def tables(path):
-    query = "select sql from sqlite_master where sql is not null"
+    query = "select sql from sqlite_master where sql is not null and name != 'predictors'"  # which stays, unread
     return {" ".join(sql.split()) for (sql,) in sqlite3.connect(path).execute(query)}
 
 
@@ -151,12 +154,51 @@ def test_a_database_of_each_schema_is_read_as_it_is_and_migrated_whole_by_a_writ
         assert database.winners() == [(KEY, WINNER)] and database.find(KEY)[0].winners == [WINNER]
         assert database.find(replace(KEY, problem="[]")) == []
         assert database.find(KEY)[0].trials == [TRIAL]
-        assert [each.features for each in database.evidence.tuned_cases("op", 1)] == ["{}"] * (version - 1)
+        assert [each.features for each in database.evidence.tuned_problems("op", 1)] == ["{}"] * (version - 1)
         assert migrated or db.read_bytes() == before
         database.begin([KEY])
     filled(tmp_path / "new.db")
     assert tables(db) == tables(tmp_path / "new.db")
-    assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(3,)]
+    assert sqlite3.connect(db).execute("select version from tuner_schema").fetchall() == [(4,)]
+
+
+def loaded(source, dump):
+    """A database with what a dump of an earlier release's SQLite file has."""
+    if "://" not in source:
+        Path(source).parent.mkdir()
+        sqlite3.connect(source).executescript(dump)
+        return
+    original, tables = create_engine("sqlite://"), MetaData()
+    with original.connect() as old, create_engine(with_driver(make_url(source)), poolclass=NullPool).begin() as new:
+        old.connection.executescript(dump)
+        tables.reflect(old)
+        for column in (column for table in tables.tables.values() for column in table.columns):
+            column.type = Double() if isinstance(column.type, Float) else column.type.as_generic()
+        tables.create_all(new)
+        for table in tables.sorted_tables:
+            if rows := old.execute(table.select()).mappings().all():
+                new.execute(table.insert(), rows)
+
+
+def test_schema_3_gives_its_defaults_values_lists_and_calls_as_data_before_and_after_its_migration(source):
+    loaded(source, (ROOT / "tests/data/release_0_2/database.sql").read_text())
+    database, seen = Database(source), []
+    for _ in range(2):
+        [function] = database.find(database.keys_of("release.column_sums")[0])
+        [winner], configs = function.winners, database.overview.configs()
+        values = [configs[function.key.operation, name] for name in (winner.instance, winner.default_instance)]
+        assert [(each["WAY"], each["BLOCK"]) for each in values] == [("torch.sum", None), ("kernel", 2)]
+        assert [each.size for each in function.lists] == [3] and {t.stage for t in function.trials} == {
+            "search",
+            "final",
+        }
+        assert '"shape": [6, 16]' in database.saved_call(function.key, "")
+        seen.append((database.entries(), [vars(each) for each in database.overview.problems()]))
+        database.begin([])
+    assert seen[0] == seen[1] and len(seen[0][0]) == 4
+    assert len(database.overview.configs()) == len(
+        {(key.operation, t.instance) for key, _ in database.winners() for t in database.find(key)[0].trials}
+    )
 
 
 def test_the_revisions_change_with_the_evidence_and_with_the_trials(source):
@@ -164,7 +206,7 @@ def test_the_revisions_change_with_the_evidence_and_with_the_trials(source):
     for features in ("{}", "{}", '{"a": 1}'):
         database.evidence.add(KEY, 1, features, "[]")
         seen.append(database.revisions())
-    database.add_trial(KEY, TRIAL)
+    database.add_trial(KEY, TRIAL, {})
     assert seen[0] == seen[1] and seen[1][0] != seen[2][0] == database.revisions()[0]
     assert seen[1][1] == seen[2][1] != database.revisions()[1]
 
@@ -180,13 +222,13 @@ def test_a_winner_is_replaced_only_by_a_run_that_saw_and_beat_it(source):
     assert not database.store_winner(KEY, faster)
     assert database.store_winner(KEY, faster, **BEATS)
     edited = replace(WINNER, fingerprint="edited")
-    assert database.store_winner(KEY, edited, seen=["second"])
+    assert database.store_winner(KEY, edited, seen=[faster])
     assert {winner for _, winner in database.winners()} == {faster, edited}
 
 
 def test_a_winner_found_wrong_is_withdrawn_at_once(source):
     database = filled(source)
-    database.add_trial(KEY, replace(TRIAL, status="wrong", time_us=None, reason="a race"))
+    database.add_trial(KEY, replace(TRIAL, status="wrong", time_us=None, reason="a race"), {})
     assert database.winners() == []
 
 
@@ -194,7 +236,7 @@ def test_an_interrupted_forced_workload_does_not_start_again(source):
     database, second = filled(source), replace(KEY, problem="[]")
     database.begin([KEY, second], force=True)
     assert database.find(KEY)[0].trials == []
-    database.add_trial(KEY, TRIAL)
+    database.add_trial(KEY, TRIAL, {})
     database.store_winner(KEY, WINNER, **BEATS)
     database.begin([KEY, second], force=True)
     assert database.find(KEY)[0].trials == [TRIAL]
@@ -259,9 +301,9 @@ def overwritten(path):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (altered("update tuner_schema set version = 4"), "schema version 4, newer"),
+        (altered("update tuner_schema set version = 5"), "schema version 5, newer"),
         (altered("drop table winners"), "damaged"),
-        (altered("drop table predictors"), "damaged"),
+        (altered("drop table config_lists"), "damaged"),
         (overwritten, "damaged"),
         (lambda path: (filled(path), path.write_bytes(path.read_bytes()[:6000])), "damaged"),
         (lambda path: path.write_text("operation,shape\n" * 50), "not a database"),
@@ -284,9 +326,9 @@ def test_a_server_may_hold_other_tables_but_none_with_our_names_and_no_newer_sch
     on_server(shared, "create table photos (id int)")
     on_server(taken, "create table trials (id int)")
     assert filled(shared).winners() == [(KEY, WINNER)]
-    on_server(shared, "update tuner_schema set version = 4")
+    on_server(shared, "update tuner_schema set version = 5")
     wrong = make_url(shared).set(password="secret").render_as_string(hide_password=False)
-    for url, words in ((shared, "version 4, newer"), (taken, "another program"), (wrong, "authentication failed")):
+    for url, words in ((shared, "version 5, newer"), (taken, "another program"), (wrong, "authentication failed")):
         with pytest.raises(DatabaseError, match=words) as error:
             Database(url).begin([KEY])
         assert make_url(url).password not in str(error.value)
@@ -337,7 +379,7 @@ def work_at_once(number, databases, barrier):
         barrier.wait(200)
         database.winners(own)
         database.begin([KEY, own])
-        database.add_trial(KEY, replace(TRIAL, instance=str(number)))
+        database.add_trial(KEY, replace(TRIAL, instance=str(number)), {})
         database.evidence.add(own, 1, "{}", "{}")
         assert database.store_winner(own, WINNER)
 
@@ -358,7 +400,7 @@ def test_16_forked_processes_on_a_new_database_lose_nothing_time_after_time(new_
     for database in databases:
         assert sorted(int(trial.instance) for trial in database.find(KEY)[0].trials) == list(range(16))
         assert sorted(int(key.problem) for key, _ in database.winners()) == list(range(16))
-        assert [each.revision for each in database.evidence.tuned_cases("op", 1)] == list(range(16, 0, -1))
+        assert [each.revision for each in database.evidence.tuned_problems("op", 1)] == list(range(16, 0, -1))
 
 
 @pytest.mark.parametrize("form", ["file:{}?mode=ro&uri=true", "file:{}?uri=true&immutable=1&mode=ro", "{}?mode=ro"])

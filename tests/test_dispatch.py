@@ -13,7 +13,7 @@ from support import DEVICE, LOCATION, NORM, ON_GPU, assert_norm, layer_norm_argu
 import tuner
 from tuner import ops
 from tuner.dispatch.cache import MOST_LAUNCHES, LaunchCache
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.storage.database import Database
 from tuner.storage.records import Winner
 
@@ -25,7 +25,7 @@ def store_winner(db, arguments, **changes):
     instance = norm.select(*arguments).instance
     instance = NORM.families["tiled"].instance({**instance.config, "split": 3})
     problem = NORM.operation.problem.from_call(*arguments)
-    key = case_key(NORM, problem, DEVICE)
+    key = problem_key(NORM, problem, DEVICE)
     winner = Winner(
         fingerprint=str(NORM.fingerprint(problem, instance, DEVICE)),
         instance=instance.name,

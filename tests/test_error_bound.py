@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from user_kernels import LOCATION, over, trials, tuned
 
 import tuner
-from tuner.measure.compare import ACCUMULATION, mismatch
-from tuner.measure.sensitivity import perturb, sensitivity
+from tuner.measure.compare import ACCUMULATION, largest_moves, mismatch, perturb
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -53,7 +52,7 @@ class MixedSums:
             perturb([terms := self.terms.clone()], ACCUMULATION, draw)
             return self.output(terms.double().sum(2)) - self.expected
 
-        return mismatch(actual, self.expected, sensitivity=lambda: sensitivity(move))
+        return mismatch(actual, self.expected, sensitivity=lambda: largest_moves(move))
 
 
 @settings(max_examples=300)
@@ -83,10 +82,10 @@ def test_a_row_that_has_cancelled_passes_though_its_terms_dwarf_the_other_rows()
         perturb([moved := terms.clone()], ACCUMULATION, draw)
         return moved.double().sum(2) - expected
 
-    assert mismatch(actual, expected) and not mismatch(actual, expected, sensitivity=lambda: sensitivity(move))
+    assert mismatch(actual, expected) and not mismatch(actual, expected, sensitivity=lambda: largest_moves(move))
     for row, offset in ((0, 100), (1, 1e-3)):
         wrong = actual.index_add(0, torch.tensor([row]), torch.full((1, 16), float(offset)))
-        assert mismatch(wrong, expected, sensitivity=lambda: sensitivity(move))
+        assert mismatch(wrong, expected, sensitivity=lambda: largest_moves(move))
 
 
 @pytest.mark.parametrize("spread", [1, 10])

@@ -9,6 +9,7 @@ from support import H100, ON_GPU, output_of, python
 from test_families import problems
 
 from tuner.compat import fingerprint as released
+from tuner.compat import release_0_1
 from tuner.core.code import code_digest, device_code
 from tuner.registry import targets
 
@@ -211,7 +212,7 @@ def built_in_digests():
 
 
 def test_the_built_in_families_launch_what_they_did():
-    """A change here makes users tune again. Remove the family from tuner/compat/aliases.py, and ship a new table."""
+    """A change here makes users tune again. Take the family out of compat/release_0_1.py, and ship a new table."""
     assert built_in_digests() == {
         "conv2d_bwd_weight gemm": "c0eadf",
         "conv2d_bwd_weight packed": "76d43e",
@@ -240,7 +241,7 @@ def test_the_built_in_families_launch_what_they_did():
         "transfer tiles": "74f3c8",
         "transfer lanes": "bbfe46",
     }
-    assert all(len(each.released_fingerprints) == len(each.families) for each in targets().values())
+    assert all(len(release_0_1.fingerprints(each)) == len(each.families) for each in targets().values())
 
 
 def test_it_is_the_same_compiled_and_interpreted_and_after_use():

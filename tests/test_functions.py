@@ -38,8 +38,8 @@ from tuner.core.plan import FunctionPlan
 from tuner.measure.functions import first_missing_binary
 from tuner.measure.snapshot import large_bytes
 from tuner.runtime.triton_api.shared_memory import TooLarge
-from tuner.workers.jobs import Needed
 from tuner.workers.pool import WorkerPool
+from tuner.workers.timing_jobs import Needed
 from tuner.workers.transport import dumps
 from tuner.workers.worker import Failure
 
@@ -286,7 +286,7 @@ def test_a_function_is_stopped_before_a_launch_with_no_binary_which_another_work
     assert (stopped, too_large, warps) == ([], ["the handler", "the end"], 2)
     asked = []
 
-    def missing_binary(case, plan, known, timeout):
+    def missing_binary(plan, known, timeout):
         asked.append(plan.name)
         future, needed = Future(), [Needed("shared", sent), Needed(plan.name, b"no source")]
         if plan.name == "crashes":
@@ -295,10 +295,10 @@ def test_a_function_is_stopped_before_a_launch_with_no_binary_which_another_work
             future.set_result(next((each for each in needed if each.name not in known), None))
         return future
 
-    pool, timer = WorkerPool(1, isolated=True), SimpleNamespace(device=H100, missing_binary=missing_binary)
+    pool, timer = WorkerPool(1, isolated=True), SimpleNamespace(missing_binary=missing_binary)
     try:
         plans = (FunctionPlan(name=name, values={}) for name in ("first", "second", "crashes"))
-        failures = [pool.compile_function(timer, None, each, 1).exception(120) for each in plans]
+        failures = [pool.compile_function(timer, H100, each, 1).exception(120) for each in plans]
         assert [each and each.status for each in failures] == [None, None, "crash"]
         failed = {name: bool(binary.exception()) for (_, name), [binary] in pool._binaries.items()}
         assert failed == {"shared": False, "first": True, "second": True}

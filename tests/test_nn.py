@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from routes import fresh_dynamo, in_torch, on_a_gpu_or_torch, on_torch  # noqa: F401
-from support import CONV, LOCATION, ON_GPU, layer_norm_arguments, randn
+from support import CONV, LOCATION, ON_GPU, randn
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -262,16 +262,10 @@ def test_a_cached_launch_serves_only_the_calls_that_the_first_one_would(name, ar
         assert_like_torch(ours.bfloat16(), theirs.bfloat16(), x.bfloat16(), autocast, bound=3e-2)
 
 
-def test_under_error_a_layer_raises_unless_its_table_is_from_before_the_whole_norms(simulator):
-    layer, x = tuner.nn.LayerNorm(4, device=LOCATION), randn(3, 4)
+def test_under_error_a_layer_that_was_not_tuned_raises():
     tuner.configure(on_miss="error")
     with pytest.raises(tuner.NotTunedError, match="layer_norm"):
-        layer(x)
-    ops.norm_bwd_gamma_beta.tune(*layer_norm_arguments(), trials=1, quiet=True)
-    tuner.configure()
-    with pytest.warns(UserWarning, match="Record the model and tune it again"):
-        layer(x).sum().backward()
-    assert layer.bias.grad.tolist() == [3] * 4
+        tuner.nn.LayerNorm(4, device=LOCATION)(randn(3, 4))
 
 
 @pytest.mark.gpu

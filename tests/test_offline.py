@@ -2,6 +2,7 @@
 
 import enum
 import json
+import runpy
 import shutil
 import sqlite3
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from user_kernels import LOCATION, add_one, blocks, doubled, launch, over, scale
 
 import tuner
 from tuner.measure.call_memory import CallMemory
-from tuner.targets.decorated import saving
+from tuner.targets.decorated import saved_calls
 from tuner.workloads.reading import read_rows, read_workload
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -149,7 +150,7 @@ def test_a_saved_call_gives_back_its_arguments_aliasing_integers_and_ranges(requ
     )
     assert {name: arguments[name] for name in constants} == constants and type(arguments["a"]) is Pair
     assert (arguments["a"].step, arguments["b"].block_shape, case.skip_reason) == (7, [4, 8], None)
-    assert case.problem.launches(next(iter(case.problem.candidates))).grid == (2, 3)
+    assert case.problem.plan(next(iter(case.problem.candidates))).launches[0].grid == (2, 3)
     assert torch.equal(tensors["a[0]"], index) and tensors["a[0]"].stride() == index.stride()
     assert (tensors["x"].shape, tensors["x"].stride(), tensors["c[1]"].shape) == (x.shape, x.stride(), (0, 4, 3))
     assert tensors["x"].data_ptr() - tensors["c[0]"].data_ptr() == 4 * 35
@@ -158,7 +159,7 @@ def test_a_saved_call_gives_back_its_arguments_aliasing_integers_and_ranges(requ
 
 def test_what_cannot_be_recorded_says_why_once_and_the_rest_is_kept(request, path, run, monkeypatch):
     kernel, others = named(request, kernel=anything, key=["D"]), {"E": 0, "F": 0, "G": 0}
-    monkeypatch.setattr(saving, "MOST_VALUES_BYTES", 100)
+    monkeypatch.setattr(saved_calls, "MOST_VALUES_BYTES", 100)
     with pytest.warns(UserWarning, match="not recorded, because of its argument D: a range cannot be saved"):
         kernel[(1,)](vector(), 1, 1, 1, D=range(1), **others)
     with pytest.warns(UserWarning, match="without the values of x, so it can be warmed up but not tuned.*limit"):
@@ -366,6 +367,7 @@ def test_an_exported_module_drives_tritons_own_decorator_without_this_package(ru
         *("32 a b", "128 fp16", "64 a b"),
         "{'BLOCK': 128, 'KIND': 'fp16', 'num_stages': 3, 'num_warps': 4} 64",
     ]
+    assert runpy.run_path(str(module))["config"]("copy", n=100, x=torch.float32)["KIND"] == "a b"
     assert (
         "left as it is" in run.refuses(f"export {tmp_path}/stock.py") and (tmp_path / "stock.py").read_text() == STOCK
     )

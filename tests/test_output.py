@@ -13,6 +13,7 @@ from user_kernels import blocks, keys, tuned, vector
 
 from tuner.cli import main as cli
 from tuner.cli.main import main
+from tuner.compat.strings import values_in_name
 from tuner.core.names import short_name
 from tuner.files import write_text
 
@@ -113,7 +114,7 @@ def test_ctrl_c_says_what_is_true_of_the_command(tuner, monkeypatch, line, words
     ],
 )
 def test_a_config_is_shown_by_what_differs_from_the_default(name, default, expected):
-    assert short_name(name, default) == expected
+    assert short_name(name, default, values_in_name) == expected
 
 
 def test_show_names_what_differs_from_the_default_within_100_columns(db, capsys):

@@ -21,7 +21,7 @@ from tuner.cli.main import main
 from tuner.core.plan import TorchPlan
 from tuner.core.space import Space
 from tuner.dispatch.selection import Lookup
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.history.plans import compiled_form
 from tuner.history.similarity import FAR
 from tuner.storage.database import Database
@@ -117,10 +117,10 @@ def test_an_entry_whose_source_changed_is_a_hint(simulator, db):
 
 
 def test_what_has_failed_is_not_predicted(simulator):
-    guess, key = simulator.select(NORM, UNSEEN).instance, case_key(NORM, UNSEEN, GPU)
+    guess, key = simulator.select(NORM, UNSEEN).instance, problem_key(NORM, UNSEEN, GPU)
     simulator.database.begin([key])
     fault = {"fingerprint": str(NORM.fingerprint(UNSEEN, guess, GPU)), "status": "wrong", "reason": "planted"}
-    simulator.database.add_trial(key, Trial(stage="search", instance=guess.name, **fault))
+    simulator.database.add_trial(key, Trial(stage="search", instance=guess.name, **fault), {})
     assert simulator.select(NORM, UNSEEN).instance != guess
 
     # Its binary is barred for every problem.
@@ -132,8 +132,14 @@ def test_what_has_failed_is_not_predicted(simulator):
     "damage",
     [
         "update evidence set format = 99",
-        "drop table predictors; drop table evidence; drop table saved_calls; update tuner_schema set version = 1;"
-        + "".join(f"alter table trials drop column {name};" for name in ("registers", "spills", "shared_bytes")),
+        "update tuner_schema set version = 1;"
+        + "".join(
+            f"drop table {name};"
+            for name in ("evidence", "saved_calls", "config_values", "config_lists", "searched_lists")
+        )
+        + "".join(
+            f"alter table trials drop column {name};" for name in ("registers", "spills", "shared_bytes", "call_id")
+        ),
     ],
     ids=["another format", "schema 1"],
 )

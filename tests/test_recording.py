@@ -19,7 +19,7 @@ from tuner import ArgumentError, ops
 from tuner.core.problem import key_text
 from tuner.runtime.triton_api import binary
 from tuner.runtime.triton_api.binary import Binary
-from tuner.targets.operation import functions
+from tuner.targets.operation import restoring
 from tuner.workloads import warmup
 from tuner.workloads.reading import read_workload
 
@@ -225,8 +225,8 @@ def test_a_users_function_is_found_again_among_the_imported_modules(path, monkey
     ops.transfer(randn(8), fn=tripled)
     tuner.configure()
     assert json.loads(path.read_text())["problem"]["fn"].startswith("tripled@")
-    monkeypatch.setattr(functions, "_keys", {})
-    monkeypatch.setattr(functions, "_functions", {})
+    monkeypatch.setattr(restoring, "_keys", {})
+    monkeypatch.setattr(restoring, "_functions", {})
     assert [each.fn for each in counts(path)] == [tripled]
 
 

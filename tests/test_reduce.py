@@ -27,7 +27,7 @@ from tuner.core.problem import key_text
 from tuner.core.space import Space
 from tuner.instances.reduce.operation import KINDS, ReduceProblem
 from tuner.measure.drawn import DrawnInputs
-from tuner.measure.verifier import verify
+from tuner.measure.inputs import verify
 
 NAN, INF = math.nan, math.inf
 

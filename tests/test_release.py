@@ -56,3 +56,28 @@ def test_the_default_policy_tunes_nothing_again(release, database):
     before = database.read_bytes()
     assert json.loads(run(release, "program.main()")[-1]) == json.loads((release / "ran.json").read_text())
     assert database.read_bytes() == before
+
+
+def test_a_fresh_database_runs_none_of_the_hashes_of_release_0_1(release):
+    script = """
+from tuner.compat import fingerprint
+fingerprint._Describer = None
+program.main()
+tuner.configure()
+program.main()
+"""
+    assert len(run(release, script)) == 2
+
+
+def test_tuning_a_recording_again_tries_nothing_again_and_a_longer_list_only_what_is_new(db):
+    release = ROOT / "tests/data/release_0_2"
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((release / "database.sql").read_text())
+    script = f"""
+import json, torch, triton
+assert command(["tune", "--workload", {str(release / "workload.jsonl")!r}, "--import", "program"]) == 0
+program.column_sums.configs = [*program.column_sums.configs, triton.Config(dict(WAY="kernel", BLOCK=8))]
+print(program.column_sums.tune(torch.arange(96.0).view(6, 16)).new_trials)
+"""
+    *said, new_trials = run(release, script)
+    assert "4 of 4 had no trial left to run" in said[-1] and new_trials == "1"

@@ -260,7 +260,7 @@ def test_300_kernels_with_200_keys_each_are_summed_up_by_kernel(opened, db, tmp_
         "min_bytes, search, settled, forced_by from n, problems;"
         "update problems set operation = 'kernel_0' where id in (1, 60000);"
         f"{copies} insert into winners select i, fingerprint, instance, time_us, spread_us, default_us, torch_us, "
-        "ceiling_bytes_per_s, created from n, winners;"
+        "ceiling_bytes_per_s, created, default_instance, call_id from n, winners;"
         f"{copies} insert into trials "
         "(problem_id, search, stage, instance, fingerprint, status, time_us, elapsed_s, created) "
         "select i, search, stage, instance, fingerprint, status, time_us, elapsed_s, created from n, trials;"

@@ -15,7 +15,7 @@ from support import NORM, REDUCE, problem
 import tuner
 from tuner.errors import NotReached
 from tuner.history.plans import main_launch, run_time_parameters
-from tuner.tuning import budget, run, search, task, trials
+from tuner.tuning import budget, scheduler, search, task, trials
 from tuner.tuning.budget import Budget, possible_saving
 from tuner.workers.worker import Failure
 
@@ -95,7 +95,7 @@ def clock(monkeypatch):
     """The run's time passes only when a test moves it."""
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    for module in (budget, run, search, task, trials):
+    for module in (budget, scheduler, search, task, trials):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

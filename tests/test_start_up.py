@@ -17,8 +17,8 @@ from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.shared_memory import compile_if_it_fits
 from tuner.search.pool import Pick, Pool
 from tuner.search.rounds import Search
-from tuner.workers.compile_jobs import compile_alone
 from tuner.workers.helper import compile_helper
+from tuner.workers.jobs import compile_alone
 from tuner.workers.transport import dumps
 from tuner.workers.worker import Worker
 

@@ -14,7 +14,7 @@ import tuner
 from tuner import registry
 from tuner.dispatch import selection
 from tuner.history import shipped
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.history.tables import export_table, import_table
 from tuner.storage import table as table_file
 from tuner.storage.database import Database
@@ -67,9 +67,7 @@ def test_a_table_serves_what_its_database_does_and_is_never_written(made, table,
     for each in (*TUNED, UNSEEN):
         served, original = select(table, each), select(made / "tuner.db", each)
         assert (served.instance, served.source) == (original.instance, "predicted" if each == UNSEEN else "tuned")
-    assert run.json(f"show --db {table}") == [
-        each | {"invalid": None} for each in run.json(f"show --db {made}/tuner.db")
-    ]
+    assert run.json(f"show --db {table}") == run.json(f"show --db {made}/tuner.db")
     assert run.json(f"explain reduce --shape 12288x1024 --dims 0 --dtype bf16 --db {table}")["evidence"]["ranking"]
     for line in ("tune reduce --shape 4x4", "check --update", f"import {table}"):
         assert "read-only" in run.refuses(f"{line} --db {table}")
@@ -139,7 +137,7 @@ def test_an_import_does_not_bring_back_what_was_wrong_here_and_its_evidence_join
     entry = read_table(table)[0]
     simulator.database.begin([entry.key])
     fault = {"instance": entry.winner.instance, "fingerprint": entry.winner.fingerprint, "reason": "a race"}
-    simulator.database.add_trial(entry.key, Trial(stage="final", status="wrong", **fault))
+    simulator.database.add_trial(entry.key, Trial(stage="final", status="wrong", **fault), {})
     assert run.json(f"import {table}")["taken"] == 2
     assert len(selection.Lookup(REDUCE, UNSEEN, GPU, simulator.database).ranking.neighbours) == 3
     assert simulator.tune(REDUCE, TUNED[0], trials=2)[0].instance == select(table, TUNED[0]).instance
@@ -229,8 +227,10 @@ def test_version_1_is_read_and_entries_of_unknown_operations_survive(run, db, tm
     assert run.json(f"import {SAMPLE}") == {"entries": 2, "taken": 2, "unknown_operations": [KERNEL]}
     run(f"export {tmp_path}/again.json")
     write_table(read_table(SAMPLE), tmp_path / "copy.json")
-    entries = [json.loads(each.read_text())["entries"] for each in (SAMPLE, *tmp_path.glob("*.json"))]
-    assert entries[0] == entries[1] == entries[2]
+    original = json.loads(SAMPLE.read_text())["entries"]
+    for written in (json.loads(path.read_text()) for path in tmp_path.glob("*.json")):
+        assert "predictors" not in written
+        assert all(new | old == new for old, new in zip(original, written["entries"], strict=True))
     for source in (SAMPLE, db):
         database = Database(str(source))
         [(key, winner)] = [row for row in database.winners() if row[0].operation == KERNEL]
@@ -247,8 +247,9 @@ def test_winners_of_two_families_of_an_unknown_operation_are_both_kept_and_can_b
     edit_entry(path, instance="torch", fingerprint="eager", time_us=1, created="2030-01-01T00:00:00Z")
     assert [run.json(f"import {path}")["taken"] for _ in range(2)] == [1, 0]
     database, entry = Database(str(db)), read_table(SAMPLE)[0]
-    assert [winner.instance for _, winner in database.winners(entry.key)] == ["torch", entry.winner.instance]
-    assert database.store_winner(entry.key, entry.winner, seen=["eager", entry.winner.fingerprint], beaten=["eager"])
+    stored = [winner for _, winner in database.winners(entry.key)]
+    assert [winner.instance for winner in stored] == ["torch", entry.winner.instance]
+    assert database.store_winner(entry.key, entry.winner, seen=stored, beaten=stored[:1])
 
 
 # The shipped tables
@@ -290,14 +291,14 @@ def test_the_users_results_come_first_and_do_not_hide_the_shipped_ones(shipping,
     assert "tuned problems" in select(db, column_sum("640x128"), PCIE).reason
     assert "shipped problems" in select(db, UNSEEN, PCIE).reason
 
-    key = case_key(REDUCE, TUNED[1], PCIE)
+    key = problem_key(REDUCE, TUNED[1], PCIE)
     simulator.database.begin([key])
     fault = {
         "instance": theirs.name,
         "fingerprint": str(REDUCE.fingerprint(TUNED[1], theirs, PCIE)),
         "reason": "planted",
     }
-    simulator.database.add_trial(key, Trial(stage="search", status="wrong", **fault))
+    simulator.database.add_trial(key, Trial(stage="search", status="wrong", **fault), {})
     assert select(db, TUNED[1], PCIE).instance != theirs
     simulator.tune(REDUCE, TUNED[1], trials=2, devices=[PCIE])
     assert select(db, TUNED[1], PCIE).source == "tuned"
@@ -317,10 +318,10 @@ def test_the_users_results_come_first_and_do_not_hide_the_shipped_ones(shipping,
     ],
 )
 def test_only_a_fault_that_still_holds_bars_a_shipped_winner(shipping, db, status, then, is_barred):
-    theirs, key, database = select(db, TUNED[1], PCIE).instance, case_key(REDUCE, TUNED[1], PCIE), Database(str(db))
+    theirs, key, database = select(db, TUNED[1], PCIE).instance, problem_key(REDUCE, TUNED[1], PCIE), Database(str(db))
     database.begin([key])
     failure = {"fingerprint": str(REDUCE.fingerprint(TUNED[1], theirs, PCIE)), "status": status, "reason": "planted"}
-    database.add_trial(key, Trial(stage="search", instance=theirs.name, **failure))
+    database.add_trial(key, Trial(stage="search", instance=theirs.name, **failure), {})
     alter(db, then)
     selected = select(db, TUNED[1], PCIE)
     assert (selected.instance != theirs, selected.source) == (is_barred, "shipped")

@@ -8,7 +8,6 @@ import torch
 from support import LOCATION, NORM, ON_GPU, layer_norm_arguments, problem, randn
 
 import tuner
-from tuner.core.case import Case
 from tuner.storage.database import Database
 from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.final import choose
@@ -58,7 +57,7 @@ def test_a_candidate_that_is_far_behind_is_stored_as_slow():
 
 def test_two_timing_workers_share_a_workload(db):
     target = OperationTarget(planted.dispatcher("none", efforts=(0, 0.001)).operation)
-    requests = [Request(target, Case(problem(NORM, shape=f"{rows}x32"))) for rows in (8, 16, 24)]
+    requests = [Request(target, target.case(problem(NORM, shape=f"{rows}x32"))) for rows in (8, 16, 24)]
     locations = [LOCATION, torch.device("cuda" if ON_GPU else "cpu", torch.cuda.device_count() - 1 if ON_GPU else 1)]
     outcomes = tune(requests, local_executor, locations, Database(str(db)), Options(seconds=600), quiet=True)
     assert [(each.summary()["problem"], each.new_trials) for each in outcomes] == [

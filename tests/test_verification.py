@@ -11,8 +11,7 @@ from tuner.instances.norm_bwd_gamma_beta.operation import eager
 from tuner.measure.ceiling import ceiling
 from tuner.measure.compare import mismatch
 from tuner.measure.drawn import DrawnInputs
-from tuner.measure.inputs import WrongResult
-from tuner.measure.verifier import verify
+from tuner.measure.inputs import WrongResult, verify
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

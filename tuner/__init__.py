@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from tuner.settings import configure
     from tuner.targets.decorated.configs import configs
     from tuner.targets.decorator import autotune
-    from tuner.targets.kernel.patching import patch
     from tuner.targets.operation.dispatcher import Dispatcher
+    from tuner.targets.patching import patch
     from tuner.workloads.warmup import warmup
 
 __all__ = [
@@ -53,7 +53,7 @@ __all__ = [
 _MODULES = {
     "targets.decorator": ("autotune",),
     "targets.decorated.configs": ("configs",),
-    "targets.kernel.patching": ("patch",),
+    "targets.patching": ("patch",),
     "targets.operation.dispatcher": ("Dispatcher",),
     "errors": ("ArgumentError", "DatabaseError", "NotTunedError", "TunerError", "TuningError"),
     "index_map": ("IndexMap",),
@@ -82,4 +82,4 @@ def __dir__() -> list[str]:
 
 
 if "torch" in sys.modules:  # now, since the program may start CUDA before it uses any of the names
-    import_module("tuner.dispatch.start").start_early()
+    import_module("tuner.workers.early_fork").start_early()

@@ -1,5 +1,7 @@
 """The errors that users see. Each message is one sentence that names the cause."""
 
+IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"  # starts a warning
+
 
 class TunerError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -27,3 +29,22 @@ class TuningError(TunerError, RuntimeError):
 
 class NotReached(TuningError):
     """A run's seconds were over before it came to a problem."""
+
+
+class CopiesDoNotFit(NotEnoughMemory, TuningError):
+    """The copies of one call's tensors do not fit the device. Only that call fails, and the rest of a run goes on."""
+
+
+class FailedAlike(TuningError):
+    """Every candidate has raised the same error, whose `status` and `reason` are those of their trials."""
+
+    status: str
+    reason: str
+
+
+class CannotSend(TuningError):
+    """A job cannot be pickled, or its worker cannot load it. That is no candidate's fault, so it is no trial."""
+
+
+class CannotOpen(CannotSend):
+    """A worker cannot open the caller's GPU memory."""

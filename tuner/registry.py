@@ -16,10 +16,10 @@ from tuner.instances.normalization.torch_operator import norm_bwd
 from tuner.runtime.triton_api.kernels import is_kernel
 from tuner.targets.decorated import base
 from tuner.targets.decorated.target import DecoratedTarget
-from tuner.targets.kernel.patching import subclassed
 from tuner.targets.kernel.subclasses import adopt
-from tuner.targets.operation.dispatcher import Dispatcher, made
+from tuner.targets.operation.dispatcher import Dispatcher, all_dispatchers
 from tuner.targets.operation.target import OperationTarget
+from tuner.targets.patching import subclassed
 from tuner.workers.executor import Executor, device_locations
 
 ENTRY_POINTS = "instance_tuner.operations"
@@ -66,7 +66,7 @@ def kernels() -> list[base.Decorated[Any]]:
     """The decorated kernels and functions of this process, in order."""
     for each in list(subclassed):
         adopt(each)
-    return list(base.made.values())
+    return list(base.all_decorated.values())
 
 
 def kernel_targets() -> dict[str, DecoratedTarget]:
@@ -85,7 +85,11 @@ def inspector(executor: Executor) -> Inspector:
 
 def find_operation(name: str) -> OperationTarget | None:
     """Failing the registered ones, the last dispatcher of that name that this process has made."""
-    named = (each for each in (*dispatchers().values(), *reversed(made)) if folded(each.operation.name) == folded(name))
+    named = (
+        each
+        for each in (*dispatchers().values(), *reversed(all_dispatchers))
+        if folded(each.operation.name) == folded(name)
+    )
     return next((each._target for each in named), None)
 
 

@@ -1,15 +1,12 @@
 """`LayerNorm`, `RMSNorm` and `GroupNorm`, on the operations of those names."""
 
-import functools
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner import ArgumentError, settings
-from tuner.dispatch.selection import configured_database
+from tuner import ArgumentError
 from tuner.instances.layers import is_plain
 from tuner.instances.normalization.torch_operator import (
     Normalizer,
@@ -18,30 +15,7 @@ from tuner.instances.normalization.torch_operator import (
     layer_norm,
     rms_norm,
 )
-from tuner.runtime.torch_api import constant_in_graphs, is_eager
-
-
-@functools.cache
-def _lacks_norms() -> bool:
-    """Release 0.1's layers called `norm_bwd_gamma_beta`. A program that serves such a table must not start to raise."""
-    if settings.on_miss("predict") != "error":
-        return False
-    names = {*configured_database().operations()}
-    lacks = "norm_bwd_gamma_beta" in names and not names & {
-        each.__name__ for each in (layer_norm, rms_norm, group_norm)
-    }
-    if lacks:
-        advice = "Record the model and tune it again to use the tuned kernels"
-        warnings.warn(f"the database has no whole normalisation, so those layers run torch's. {advice}", stacklevel=1)
-    return lacks
-
-
-settings.on_configure(_lacks_norms.cache_clear)
-
-
-@constant_in_graphs
-def _are_left_to_torch() -> bool:
-    return _lacks_norms()
+from tuner.runtime.torch_api import is_eager
 
 
 def _normalize(
@@ -55,7 +29,7 @@ def _normalize(
             return launch_with_autograd(launch, x, weight, bias, (function, size, eps, activation))
     elif not torch.compiler.is_compiling():
         return None
-    if not is_plain(x, weight, bias) or _are_left_to_torch():
+    if not is_plain(x, weight, bias):
         return None
     if function.is_grouped and (x.dim() < 2 or x.numel() == size):
         return None

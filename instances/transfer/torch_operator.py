@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.instances.torch_operators import Forced, LibraryDispatcher, name_of, no_derivative
 from tuner.instances.transfer.operation import OPERATION
-from tuner.targets.operation.functions import function_of, key_of
+from tuner.targets.operation.restoring import function_of, key_of
 
 _SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.sign,

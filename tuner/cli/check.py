@@ -38,26 +38,26 @@ def run_check(arguments: Namespace) -> None:
         say(f"{database.name}: {counts or 'no winners'}")
         if timed := [each for each in findings if each.best]:
             say("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
-        if any(each.entry.key.device == INTERPRETER.name for each in timed):
+        if any(each.key.device == INTERPRETER.name for each in timed):
             say(INTERPRETER_NOTE)
     if failing := [
         each for each in findings if each.verdict in FAILING or (arguments.strict and _is_in_doubt(each, inspector))
     ]:
-        first = f"{title(failing[0].entry.key)} ({failing[0].verdict})"
+        first = f"{title(failing[0].key)} ({failing[0].verdict})"
         raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")
 
 
 def _is_in_doubt(finding: Finding, inspector: Inspector) -> bool:
     """Unchecked, unless it is only for a GPU model that is not here and its source is known to be the same."""
-    key = finding.entry.key
-    is_elsewhere = key.device not in inspector.devices and inspector.is_current(key, finding.entry.winner)
+    key = finding.key
+    is_elsewhere = key.device not in inspector.devices and inspector.is_current(key, finding.winner)
     return finding.verdict == "unchecked" and not is_elsewhere
 
 
 def _paragraph(finding: Finding) -> str:
-    old, stale = finding.entry.winner, f" (stale: {finding.stale})" if finding.stale else ""
+    old, stale = finding.winner, f" (stale: {finding.stale})" if finding.stale else ""
     verdict = "not checkable here" if finding.verdict == "unchecked" else finding.verdict
-    lines = [f"{verdict}: {title(finding.entry.key)}{stale}", f"  {one_line(finding.reason)}"]
+    lines = [f"{verdict}: {title(finding.key)}{stale}", f"  {one_line(finding.reason)}"]
     if finding.time_us:
         lines.append(f"  {old.time_us:,.1f} us then, {finding.time_us:,.1f} us now")
     if finding.best not in (None, old.instance):
@@ -66,7 +66,8 @@ def _paragraph(finding: Finding) -> str:
 
 
 def _summary(finding: Finding) -> dict[str, Any]:
-    key, winner = finding.entry.key, finding.entry.winner
+    key, winner = finding.key, finding.winner
     stored = {"operation": key.operation, "problem": key.label, "device": key.device}
     stored |= {"toolchain": key.toolchain, "instance": winner.instance}
-    return {**stored, "stored_us": winner.time_us, **{k: v for k, v in vars(finding).items() if k != "entry"}}
+    found = {name: value for name, value in vars(finding).items() if name not in ("key", "winner")}
+    return {**stored, "stored_us": winner.time_us, **found}

@@ -92,7 +92,7 @@ def _evidence(lookup: Lookup) -> dict[str, Any] | None:
     if not lookup.ranking.neighbours:
         return None
     neighbours = [
-        {"problem": each.case.label, "distance": each.distance, "instance": each.evidence.outcomes[0].instance}
+        {"problem": each.tuned.label, "distance": each.distance, "instance": each.evidence.outcomes[0].instance}
         for each in lookup.ranking.neighbours[:_SHOWN]
     ]
     ranking = [

@@ -11,7 +11,7 @@ from importlib import import_module
 from tuner.cli.collector import without_garbage_collection
 from tuner.cli.grammar import make_parsers
 from tuner.errors import ArgumentError, TunerError, TuningError
-from tuner.targets.kernel.patching import patch
+from tuner.targets.patching import patch
 from tuner.text import printable
 from tuner.workers.helper import may_have_gpu, start_helpers
 

@@ -19,13 +19,12 @@ def run_export(arguments: Namespace) -> None:
     path, export = (
         (Path(arguments.table).expanduser(), export_module) if is_module else (_table_file(arguments), export_table)
     )
-    entries, left_out = export(database_of(arguments), path, registry.inspector(default_executor()))
+    count, left_out = export(database_of(arguments), path, registry.inspector(default_executor()))
     for sentence in left_out:
         say(f"tuner: left out, since {sentence}", stderr=True)
     if arguments.json:
-        # "predictors" is a released field, of models that tables no longer hold.
-        return print_json({"entries": len(entries), "predictors": 0, "left_out": left_out})
-    say(f"wrote {path}: entries {len(entries):,}")
+        return print_json({"entries": count, "left_out": left_out})
+    say(f"wrote {path}: entries {count:,}")
 
 
 def run_import(arguments: Namespace) -> None:

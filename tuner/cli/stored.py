@@ -16,10 +16,12 @@ from tuner.core.fingerprint import version_of
 from tuner.core.names import short_name
 from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
-from tuner.storage.database import Database, StoredCase
+from tuner.history.listing import WinnerRow, list_winners
+from tuner.history.loading import translate
+from tuner.storage.database import Database
 from tuner.storage.records import Trial
 from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optional, print_winners, print_wrapped
-from tuner.tuning.result import summarise
+from tuner.tuning.result import describe_configs, summarise
 from tuner.workers.executor import default_executor
 
 _MOST_LISTED = 50  # winners that `show` prints one by one with no name
@@ -49,22 +51,38 @@ def stored_name(database: Database, name: str) -> str:
 
 def run_show(arguments: Namespace) -> None:
     database, inspector = database_of(arguments), registry.inspector(default_executor())
-    rows = database.winners_of(stored_name(database, arguments.name)) if arguments.name else database.winners()
-    rows.sort(key=lambda row: (row[0].operation, row[0].device, row[0].min_bytes))
-    summaries = [summarise(*row) | {"stale": inspector.staleness(*row)} for row in rows]
-    if database.read_only:  # a table has not been through an import
-        summaries = [each | {"invalid": inspector.invalidity(*row)} for each, row in zip(summaries, rows, strict=True)]
+    name = stored_name(database, arguments.name) if arguments.name else None
+    rows = [row for listed in list_winners(database, inspector, name) for row in listed if row.winner]
+    rows.sort(key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes))
+    is_detailed = arguments.json or name or len(rows) <= _MOST_LISTED
+    configs, summaries = database.overview.configs(name) if is_detailed else None, []
+    for row in rows:
+        key, winner = row.key, row.winner
+        assert winner is not None
+        summary = summarise(key, winner) | {"stale": inspector.staleness(key, winner), "runs": row.runs}
+        summary["invalid"] = _invalidity(row, inspector)
+        if configs is not None:
+            default = configs[key.operation, winner.default_instance] if winner.default_instance else None
+            summary |= describe_configs(winner, configs[key.operation, winner.instance], default)
+        summaries.append(summary)
     if arguments.json:
         print_json(summaries)
     elif not summaries:
         say(f"{database.name} has no winners yet; `tuner tune` stores them.")
-    elif arguments.name or len(summaries) <= _MOST_LISTED:
-        defaults = database.overview.defaults(rows[0][0].operation if arguments.name else None)
-        for each, (key, winner) in zip(summaries, rows, strict=True):
-            each["default_instance"] = defaults.get((key.operation, key.problem, winner.default_us or 0))
+    elif is_detailed:
         print_winners(console(), summaries)
     else:
         _print_totals(summaries)
+
+
+def _invalidity(row: WinnerRow, inspector: Inspector) -> str | None:
+    """Return why calls ignore a row's stored winner, if the reason is that it is no candidate of theirs."""
+    if (ignored := row.displaced or (None if row.runs else row.winner)) is None:
+        return None
+    is_unlisted = row.displaced or (inspector.knows_code(row.key) and not inspector.staleness(row.key, ignored))
+    return inspector.invalidity(row.key, ignored) or (
+        f"{ignored.instance} is not among its configs" if is_unlisted else None
+    )
 
 
 def _print_totals(summaries: Sequence[Mapping[str, Any]]) -> None:
@@ -104,8 +122,17 @@ def run_forget(arguments: Namespace) -> None:
 def explain_stored(arguments: Namespace) -> None:
     database, inspector = database_of(arguments), registry.inspector(default_executor())
     name = stored_name(database, arguments.operation)
-    keys = sorted(database.keys_of(name), key=lambda each: (each.device, each.min_bytes))
-    explained = [_explained(each, inspector) for key in keys for each in database.find(key) if each.key == key]
+    rows = [row for listed in list_winners(database, inspector, name) for row in listed]
+    rows.sort(key=lambda row: (row.key.device, row.key.min_bytes))
+    database.overview.add_trials(stored := list(dict.fromkeys(row.stored for row in rows)), "all")
+    if target := inspector.targets.get(name):
+        for problem in stored:
+            translate(problem, target)
+    explained, configs = [_explained(row, inspector) for row in rows], database.overview.configs(name)
+
+    def shown(trial: Mapping[str, Any]) -> str:
+        return short_name(trial["instance"], None, lambda instance: configs[name, instance])
+
     if arguments.json:
         return print_json({"operation": name, "keys": explained})
     out = console()
@@ -118,35 +145,45 @@ def explain_stored(arguments: Namespace) -> None:
         for trial in (trial for trial in each["trials"] if not trial["reason"]):
             times = (optional("{:,.1f}", trial[stage]) for stage in ("search_us", "final_us"))
             used = (optional("{:,}", trial[what]) for what in ("registers", "spills", "shared_bytes"))
-            table.add_row(short_name(trial["instance"], None), *times, *used)
+            table.add_row(shown(trial), *times, *used)
         out.print(table, soft_wrap=False)
         for trial in (trial for trial in each["trials"] if trial["reason"]):
-            print_wrapped(out, f"refused {short_name(trial['instance'], None)} as {trial['status']}: {trial['reason']}")
+            print_wrapped(out, f"refused {shown(trial)} as {trial['status']}: {trial['reason']}")
     if name not in inspector.targets:
         out.print("With --import of its module, this also says whether the kernel has changed since.")
 
 
-def _explained(case: StoredCase, inspector: Inspector) -> dict[str, Any]:
-    key = case.key
-    about = {"problem": key.label, "device": key.device, "toolchain": key.toolchain}
-    # Of the present code if that is known, and else of the newest; and of those the fastest.
-    winners = sorted(case.winners, key=lambda each: bool(inspector.code_change(key, each)))
-    tried = [each for each in case.trials if each.stage in ("search", "final")]
-    if not winners:
-        reason = "it has no winner, since " + (
-            "every config has failed" if case.settled else "its tuning has not ended"
-        )
-        return about | {"instance": None, "stale": None, "reason": reason, "trials": _by_config(tried)}
-    version = version_of(winners[0].fingerprint)
-    winner = min((each for each in winners if version_of(each.fingerprint) == version), key=lambda each: each.time_us)
-    trials = _by_config([each for each in tried if version_of(each.fingerprint) == version])
+def _explained(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
+    key, winner, tried = row.key, row.winner, row.stored.trials
+    about = {"problem": key.label, "device": key.device, "toolchain": key.toolchain, "runs": row.runs}
+    if winner is None:
+        why = "every config has failed" if row.stored.settled else "its tuning has not ended"
+        return about | {
+            "instance": None,
+            "stale": None,
+            "reason": f"it has no winner, since {why}",
+            "trials": _by_config(tried),
+        }
+    same_code = (trial for trial in tried if version_of(trial.fingerprint) == version_of(winner.fingerprint))
+    trials = _by_config([trial for trial in same_code if trial.call_id == winner.call_id or trial.reason])
+    if winner not in row.stored.winners:
+        reason = f"it is the fastest finalist that is left, with {winner.time_us:,.1f} us"
+        return about | {
+            "instance": winner.instance,
+            "stale": inspector.staleness(key, winner),
+            "reason": reason,
+            "trials": trials,
+        }
     reason = f"it won the final with {winner.time_us:,.1f} us"
-    if others := [each["final_us"] for each in trials if each["final_us"] and each["instance"] != winner.instance]:
+    won = {stored.instance for stored in row.stored.winners}  # the others among these won with other lists of configs
+    if others := [each["final_us"] for each in trials if each["final_us"] and each["instance"] not in won]:
         reason += f", against {min(others):,.1f} for the next" + " (within the noise)" * (min(others) < winner.time_us)
     if winner.default_us:
         reason += f", and is {winner.default_us / winner.time_us:.2f}x as fast as the first config"
     if stale := inspector.staleness(key, winner):
         reason += f"; but {_STALE[stale]}"
+    elif invalidity := _invalidity(row, inspector):
+        reason += f"; but {invalidity}"
     return about | {"instance": winner.instance, "stale": stale, "reason": reason, "trials": trials}
 
 

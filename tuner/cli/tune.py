@@ -11,7 +11,6 @@ from tuner.cli.collector import without_garbage_collection
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json, say
 from tuner.cli.spaces import FAMILY, TIME, write_space
-from tuner.core.case import Case
 from tuner.core.target import Target
 from tuner.errors import ArgumentError, NotReached, TuningError
 from tuner.registry import target_named
@@ -37,7 +36,7 @@ def run_tune(arguments: Namespace) -> None:
         requests = _workload(Path(arguments.workload), arguments.started + (options.seconds or math.inf) / 2)
     else:
         target = target_named(arguments.operation)
-        requests = [Request(target, Case(problem_from_arguments(target, arguments)))]
+        requests = [Request(target, target.case(problem_from_arguments(target, arguments)))]
     database = database_of(arguments)
     if arguments.save_space:
         _check_space_file(arguments, requests[0].target, database)

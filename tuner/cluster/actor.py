@@ -16,16 +16,14 @@ from typing import Any, NamedTuple, cast
 import ray
 import torch
 
-from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.errors import ArgumentError
-from tuner.history.history import case_key
+from tuner.history.history import problem_key
 from tuner.registry import include, kernel_targets, target_named
 from tuner.runtime.devices import gpu_id
 from tuner.storage.database import Database
-from tuner.storage.records import CaseKey
-from tuner.targets.kernel.patching import patch
-from tuner.tuning.memory import check_size
+from tuner.storage.records import ProblemKey
+from tuner.targets.patching import patch
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
 from tuner.tuning.run import tune
@@ -48,7 +46,7 @@ class ActorConfig:
 
 class ActorInfo(NamedTuple):
     name: str
-    keys: Sequence[CaseKey]
+    keys: Sequence[ProblemKey]
     fingerprints: Sequence[str]
     device: Device
     gpu: str | None  # its UUID
@@ -123,8 +121,9 @@ class TuningActor:
         kernels, self._requests = kernel_targets(), []
         for name, problem, call, values, calls in pickle.loads(config.requests):
             if problem:
-                self._requests.append(Request(target := target_named(name), case := Case(problem), calls))
-                check_size(target, case, local_executor, self._location)
+                case = (target := target_named(name)).case(problem)
+                case.check_memory(device, lambda: local_executor.memory(self._location))
+                self._requests.append(Request(target, case, calls))
             elif name in kernels:
                 case = kernels[name].saved_case(call, values and Path(self._folder.name, values))
                 self._requests.append(Request(kernels[name], case, calls))
@@ -134,7 +133,7 @@ class TuningActor:
         self._database.name, self._database.read_only = config.database, False
         return ActorInfo(
             f"process {os.getpid()} on {socket.gethostname()}",
-            [case_key(each.target, each.case.problem, device) for each in self._requests],
+            [problem_key(each.target, each.case.problem, device) for each in self._requests],
             [default_fingerprint(each, device) for each in self._requests],
             device,
             gpu_id(self._location) if device.is_gpu else None,

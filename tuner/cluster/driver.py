@@ -22,7 +22,7 @@ from tuner import settings
 from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, TuningActor, default_fingerprint
 from tuner.errors import ArgumentError, NotReached, TunerError, TuningError
 from tuner.storage.database import Database
-from tuner.storage.records import CaseKey
+from tuner.storage.records import ProblemKey
 from tuner.text import printable
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary
@@ -53,7 +53,7 @@ def tune_on_ray(
             [os.getcwd(), *(str(path.parent) for path in files.values())],
             patch,
             dumps([_sent(each) for each in requests]),
-            {path.name: path.read_bytes() for path in set(filter(None, map(_values, requests)))},
+            {path.name: path.read_bytes() for path in {request.case.values_file for request in requests} if path},
             database.name,
             cores,
         )
@@ -62,14 +62,10 @@ def tune_on_ray(
         return _Driver(actors, config, requests, database, options, started).run(count)
 
 
-def _values(request: Request) -> Path | None:
-    snapshot = request.case.snapshot
-    return Path(snapshot.values) if snapshot and snapshot.values else None
-
-
 def _sent(request: Request) -> tuple[Any, ...]:
-    case, values = request.case, _values(request)
-    return request.target.name, None if case.call else case.problem, case.call, values and values.name, request.calls
+    case = request.case
+    values = case.values_file and case.values_file.name
+    return request.target.name, None if case.saved_call else case.problem, case.saved_call, values, request.calls
 
 
 @contextmanager
@@ -94,7 +90,7 @@ def _connected(address: str) -> Iterator[None]:
 class _Group:
     """The actors with one GPU model and toolchain, and their work. Requests are known by their positions."""
 
-    keys: Sequence[CaseKey]
+    keys: Sequence[ProblemKey]
     waiting: list[int]
     outcomes: dict[int, Summary] = field(default_factory=dict)
     losses: Counter[int] = field(default_factory=Counter)
@@ -127,7 +123,7 @@ class _Driver:
         self._groups: dict[tuple[str, str], _Group] = {}
         self._expected: dict[Any, _Actor] = {}  # each call that is under way
         self._start_by = math.inf
-        self._new_trials: Counter[CaseKey] = Counter()
+        self._new_trials: Counter[ProblemKey] = Counter()
 
     def run(self, count: int) -> list[Summary]:
         for _ in range(count):
@@ -172,7 +168,7 @@ class _Driver:
 
     def _answer(self, database_call: DatabaseCall) -> Any:
         if database_call.method == "add_trial":
-            key, trial = database_call.args
+            key, trial, _ = database_call.args
             self._new_trials[key] += trial.stage == "search"
         return operator.attrgetter(database_call.method)(self._database)(*database_call.args, **database_call.kwargs)
 

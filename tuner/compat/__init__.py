@@ -1,1 +1,1 @@
-"""What release 0.1 stored in another form than today's: its hashes of code, in fingerprints, keys and names."""
+"""Reads what earlier releases stored in another form than today's. Only the code that loads rows imports it."""

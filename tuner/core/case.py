@@ -1,72 +1,18 @@
-"""What a timing worker is given: one call as plain data, and how its candidates are verified and timed."""
+"""A case is one call to tune on. It supplies its inputs, its reference and its clock to the shared pipeline."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
+import torch
+
+from tuner.core.device import Device
 from tuner.core.problem import Problem
-from tuner.core.tensors import TensorSpec
 
-ALIGNMENT = 512  # that of torch's allocator on a GPU
-
-
-class FilePart(NamedTuple):
-    path: str
-    offset: int
-
-
-class GpuMemory(NamedTuple):
-    """Memory of the process `owner`. Another opens the allocation by its IPC `handle`, if it has one."""
-
-    owner: int
-    address: int
-    handle: bytes | None
-    offset: int  # in that allocation
-
-
-class Region(NamedTuple):
-    """A run of bytes that holds one tensor, or several that overlap. With no `source`, its values are made again."""
-
-    size: int
-    misalignment: int  # its address, modulo `ALIGNMENT`
-    source: FilePart | GpuMemory | None = None
-
-
-class View(NamedTuple):
-    """A tensor's place in a snapshot."""
-
-    spec: TensorSpec
-    strides: tuple[int, ...]  # as the caller had them, which a kernel may be given
-    region: int | None = None  # None if it has no elements
-    offset: int = 0  # in bytes
-
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    """A decorated target's arguments, and the memory of its tensors."""
-
-    regions: Sequence[Region]
-    views: Mapping[str, View]
-    arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
-    function: Callable[..., Any] | None = None  # that gets them, if the target is one
-    # For regions with no source: the least and the most that each floating tensor held, and a file with the others.
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    values: str | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    """The problem has the key, the tensors' specs and the scalars. With no snapshot, the inputs are drawn."""
-
-    problem: Problem
-    snapshot: Snapshot | None = None
-    call: str | None = None  # a kernel's call as JSON, from which `Target.saved_case` makes a case again
-    skip_reason: str | None = None  # why it cannot be run
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it has the values of a call that is waiting for it."""
-        return bool(self.snapshot and any(each.source for each in self.snapshot.regions))
+DeviceMemory = Callable[[], tuple[int, int]]  # returns a GPU's free bytes and its total bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +24,9 @@ class Checks:
     verify: bool = True
     eager_rounds: bool = False
     arithmetic: Callable[[Any], tuple[str, int]] | None = None
-    multiplies: bool = False  # it has a `tl.dot`, and so may round its intermediate values to the operands' dtype
-    loops: bool = False  # it has a `while`, and so may spin on an integer that it was given
-    atomics: frozenset[str] = frozenset()  # those that it uses, such as "atomic_add"
+    multiplies: bool = False  # the code has a `tl.dot`, so it may round intermediate values to the operands' dtype
+    loops: bool = False  # the code has a `while`, so it may spin on an integer that it was given
+    atomics: frozenset[str] = frozenset()  # the atomics that the code uses, such as "atomic_add"
     pre_hook: Callable[..., Any] | None = None
     post_hook: Callable[..., Any] | None = None
     reset_to_zero: Sequence[str] = ()
@@ -88,3 +34,56 @@ class Checks:
 
     def tolerance_for(self, problem: Problem) -> float | None:
         return self.tolerance(problem) if callable(self.tolerance) else self.tolerance
+
+
+class CaseWorkers(Protocol):
+    """The part of the workers' interface that a case uses to compile its plans and to choose its clock."""
+
+    def compile_launches(self, plan: Any) -> list[Future[Any]]:
+        """Compile the launches that a plan lists."""
+
+    def compile_by_running(self, plan: Any) -> list[Future[Any]]:
+        """Run a plan in the timing worker, and compile each launch that it turns out to make."""
+
+    def has_binary(self, plan: Any) -> bool:
+        """Return whether the binary of a plan's main launch has already been asked for."""
+
+    def use_graphs(self, plans: Sequence[Any]) -> None:
+        """Time this case by replaying CUDA graphs, if all of these plans can be captured."""
+
+
+class Case(ABC):
+    """Each kind of target has its own subclass. The defaults suit a case whose plans list their launches."""
+
+    problem: Problem
+    checks: Checks
+    skip_reason: str | None = None  # why the case cannot be run
+    saved_call: str | None = None  # as JSON, from which `Target.stored_case` makes the case again
+    values_file: Path | None = None  # with the integer tensors of the saved call
+    is_live = False  # it has the values of a call that is waiting for its winner
+    needs_sample = False  # a sample of the candidates must run first, to settle the right result or the clock
+    allocates = True  # its candidates allocate memory, so running out of it is their failure and not the case's
+    has_fresh_inputs = False  # each set-up draws new inputs, so the final can verify on other values
+
+    @abstractmethod
+    def inputs(self) -> Callable[[Device, torch.device], Any]:
+        """Return a function that a timing worker calls to make the `Inputs`, which verify and time the plans."""
+
+    @abstractmethod
+    def check_memory(self, device: Device, memory: DeviceMemory) -> None:
+        """Raise `NotEnoughMemory` if the tensors, with the copies that tuning makes, do not fit the device."""
+
+    def compile(self, workers: CaseWorkers, plan: Any) -> list[Future[Any]]:
+        """Start compiling the binaries of a plan on a GPU, and return a future for each."""
+        return workers.compile_launches(plan)
+
+    def is_compiled(self, workers: CaseWorkers, plan: Any) -> bool:
+        """Return whether a plan that another problem has tried is likely to need no compile here."""
+        return workers.has_binary(plan)
+
+    def choose_clock(self, workers: CaseWorkers, plans: Sequence[Any]) -> None:  # noqa: B027
+        """Settle how the candidates are timed on a GPU, given the plans of a sample that runs."""
+
+    def worker_only_failure(self, device: Device) -> str:
+        """Return the status with which every candidate fails if the workers lack state that the caller has."""
+        return "compile_error" if device.is_gpu else "error"

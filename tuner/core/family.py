@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.core.device import Device
+from tuner.core.names import json_value
 from tuner.core.plan import Plan, TorchPlan
 from tuner.errors import ArgumentError
 
@@ -36,6 +37,16 @@ class Instance:
     def name(self) -> str:
         settings = ",".join([f"{key}={value}" for key, value in self.config.items()])
         return f"{self.family}:{settings}" if settings else self.family
+
+    @property
+    def values(self) -> Config:
+        """The config as it is stored: JSON's own values as they are, and any other as its text."""
+        return {name: json_value(value, str(value)) for name, value in self.config.items()}
+
+    @property
+    def user_config(self) -> Any:
+        """The config in the form that the user wrote, which for decorated code is a `triton.Config`."""
+        return self.config
 
     def __hash__(self) -> int:
         return hash((self.family, frozenset(self.config.items())))

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tuner.core.device import Device
 
+CURRENT = "current"  # what the loader puts in place of an earlier release's fingerprint that still holds
 _TEXT = re.compile(r"(\w*):(\w*):(\w*):(\w+):(\w{1,16}):([1-9]\d{0,4}):([1-9]\d{0,2})", re.ASCII)
 
 

@@ -1,49 +1,71 @@
-"""A family whose instances are given one by one, and are not all the combinations of its parameters."""
+"""The candidates of a decorated kernel or function, which the user lists one by one as `triton.Config`s."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from tuner.core.family import Config, Family, Instance
+from tuner.core.names import listed_name
 from tuner.errors import ArgumentError
 
 
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class ListedInstance(Instance):
-    """None is the value of a parameter that it lacks. Its name leaves those out, and so outlasts a longer list."""
+    """A `triton.Config` as a candidate. Its `config` has only the parameters that it sets, as they stand in names."""
+
+    _name: str
+    _values: Config
+    _triton_config: Any = field(compare=False)
 
     @property
     def name(self) -> str:
-        return listed_name(self.family, self.config)
+        return self._name
 
+    @property
+    def values(self) -> Config:
+        return self._values
 
-def listed_name(family: str, config: Config) -> str:
-    return f"{family}:{','.join(sorted([f'{key}={value}' for key, value in config.items() if value is not None]))}"
+    @property
+    def user_config(self) -> Any:
+        return self._triton_config
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ListedInstance) and self._name == other._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ListedFamily(Family):
-    listed: dict[str, Config]  # by name, each with every parameter
+    """A family that has only the listed combinations. None is the value of a parameter that an instance lacks."""
+
+    listed: dict[str, Instance]  # by name
 
     @classmethod
-    def of(cls, name: str, configs: Iterable[Config], **rest: Any) -> Self:
-        given = {listed_name(name, config): config for config in configs}
-        keys = sorted({key for config in given.values() for key in config})
-        listed: dict[str, Config] = {text: {key: each.get(key) for key in keys} for text, each in given.items()}
-        parameters = {key: list({str(each[key]): each[key] for each in listed.values()}.values()) for key in keys}
-        return cls(name=name, parameters=parameters, listed=listed, **rest)
+    def of(cls, name: str, instances: Iterable[Instance], **fields: Any) -> Self:
+        listed = {instance.name: instance for instance in instances}
+        configs = [instance.config for instance in listed.values()]
+        parameters = {
+            key: list({str(config.get(key)): config.get(key) for config in configs}.values())
+            for key in sorted({key for config in configs for key in config})
+        }
+        return cls(name=name, parameters=parameters, listed=listed, **fields)
 
     def points(self) -> np.ndarray:
-        """[instance, parameter]: each value's position among its parameter's."""
-        positions = {key: {str(value): at for at, value in enumerate(each)} for key, each in self.parameters.items()}
-        rows = [[positions[key][str(value)] for key, value in config.items()] for config in self.listed.values()]
-        return np.array(rows, dtype=np.int32)
+        """Return a matrix with a row for each instance, of each value's position among its parameter's values."""
+        positions = {
+            key: {str(value): at for at, value in enumerate(values)} for key, values in self.parameters.items()
+        }
+        configs = (instance.config for instance in self.listed.values())
+        return np.array([[positions[key][str(config.get(key))] for key in positions] for config in configs], np.int32)
 
     def instance(self, config: Config) -> Instance:
         if (name := listed_name(self.name, config)) not in self.listed:
             raise ArgumentError(f"instance: {name} is not among the configs")
-        return self._of(self.listed[name])
+        return self.listed[name]
 
     def _of(self, config: Config) -> Instance:
-        return ListedInstance(family=self.name, config=config)
+        return self.instance(config)

@@ -1,26 +1,100 @@
-"""Short forms of a candidate's name, for people."""
+"""The names under which configs are stored, and short forms of them for people."""
 
+import math
 import re
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-_SETTING = re.compile(r"(?:^|,)(\w+)=(.*?)(?=,\w+=|$)", re.DOTALL)  # a config's value may have commas of its own
+from tuner.core.code import code_digest
+from tuner.core.fingerprint import named_files
+
+LISTED = "config"  # the family of a decorated kernel's or function's candidates
+_RESERVED = ("none", "None", "True", "False")  # texts that stand for other values in a name
 
 
-def settings_of(name: str) -> dict[str, str]:
-    return dict(_SETTING.findall(name.partition(":")[2]))
+def family_of(name: str) -> str:
+    return name.partition(":")[0]
 
 
-def short_name(name: str, default: str | None) -> str:
-    """The parameters in which it differs from the default, or all of them if that is unknown or of another family."""
-    family, own = name.partition(":")[0], settings_of(name)
+def listed_name(family: str, settings: Mapping[str, Any]) -> str:
+    """Name a listed config. Parameters that it lacks are left out, so its name stays when the list gains some."""
+    return f"{family}:{','.join(sorted([f'{key}={value}' for key, value in settings.items() if value is not None]))}"
+
+
+def json_value(value: Any, otherwise: Any) -> Any:
+    """Return a config's value if JSON can hold it, with a list for a tuple, and `otherwise` if it cannot."""
+    value = _without_constexpr(value)
+    if value is None or type(value) in (int, bool, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    if type(value) is tuple and ... not in (items := [json_value(item, ...) for item in value]):
+        return items
+    return otherwise
+
+
+class NamedConfig(NamedTuple):
+    name: str
+    settings: dict[str, Any]  # as they stand in the name
+    values: dict[str, Any]  # as they are stored
+
+
+class Namer:
+    """Gives a `triton.Config`, or a value in a key, a name that is the same in every process."""
+
+    def __init__(self, digest: Callable[..., str] = code_digest, *, files: bool = True) -> None:
+        """`digest` hashes functions and objects. With `files`, a file that a config names counts by its contents."""
+        self._digest, self._files = digest, files
+        self._configs: dict[Any, NamedConfig] = {}
+        self._functions: dict[int, tuple[Any, str]] = {}
+
+    def named(self, config: Any) -> NamedConfig:
+        """Name a config. The result is cached by the config's values, since pruning may change it in place."""
+        given = config.all_kwargs()
+        key = *given.items(), *map(type, given.values()), config.pre_hook
+        with suppress(KeyError, TypeError):
+            return self._configs[key]
+        is_numeric = all(type(value) in (int, bool, float) for value in given.values())
+        if config.pre_hook is not None:
+            given["pre_hook"] = config.pre_hook
+        given = {name: given[name] for name in sorted(given) if name != "num_ctas" or given[name] != 1}
+        settings = {name: self.plain(value) for name, value in given.items()}
+        values = {name: json_value(given[name], text) for name, text in settings.items()}
+        settings |= {name: f"file@{digest}" for name, digest in named_files(given).items()} if self._files else {}
+        named = NamedConfig(listed_name(LISTED, settings), settings, values)
+        if is_numeric:
+            self._configs[key] = named
+        return named
+
+    def plain(self, value: Any) -> Any:
+        """Return a number as it is, and anything else as text that fits into a name."""
+        value = _without_constexpr(value)
+        if type(value) in (int, bool) or (type(value) is float and math.isfinite(value)):
+            return value
+        if callable(value) and hasattr(value, "__name__"):
+            if id(value) not in self._functions:
+                self._functions[id(value)] = value, f"{value.__name__}@{self._digest(value)[:8]}"
+            return self._functions[id(value)][1]
+        text = "none" if value is None else str(value)
+        if " at 0x" in text:
+            return f"{type(value).__name__}@{self._digest(value, getattr(value, '__dict__', None))[:8]}"
+        if re.fullmatch(r"[A-Za-z_][\w.]*", text) and not (type(value) is str and text in _RESERVED):
+            return text
+        return f"{'_'.join(re.findall(r'[A-Za-z0-9.-]+', text))[:40]}@{zlib.crc32(repr(value).encode()):08x}"
+
+
+def _without_constexpr(value: Any) -> Any:
+    return value.value if type(value).__name__ == "constexpr" else value
+
+
+def short_name(name: str, default: str | None, values_of: Callable[[str], Mapping[str, Any]]) -> str:
+    """Describe a config by its differences from the default, or in full if that is unknown or of another family."""
     if name == default:
         return "torch, the default" if name == "torch" else "the default"
-    if default and default.partition(":")[0] == family:
-        usual = settings_of(default)
-        own = {key: own.get(key, "None") for key in own | usual if own.get(key) != usual.get(key)}
-    elif own and family != "config":
-        return f"{family}: {_listed(own)}"
-    return _listed(own) or name
-
-
-def _listed(settings: dict[str, str]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
+    family, values, heading = family_of(name), values_of(name), ""
+    if default and family_of(default) == family:
+        usual = values_of(default)
+        values = {key: values.get(key) for key in {**values, **usual} if values.get(key) != usual.get(key)}
+    elif family != LISTED:
+        heading = f"{family}: "
+    return heading + ", ".join(f"{key}={value}" for key, value in values.items()) if values else name

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
@@ -11,7 +11,7 @@ from typing import Any
 from tuner.core.case import Case, Checks
 from tuner.core.device import Device
 from tuner.core.family import Family, Instance, Rule
-from tuner.core.fingerprint import Fingerprint
+from tuner.core.fingerprint import CURRENT, Fingerprint
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.problem import Problem, key_fields, key_text
 from tuner.errors import ArgumentError
@@ -25,10 +25,9 @@ class Target(ABC):
 
     families: Mapping[str, Family]
     checks: Checks
-    miss_policy: str  # where no setting gives one
-    draws_inputs: bool  # otherwise a case has the values of a real call
-    is_function = False  # its plans are `FunctionPlan`s
-    table: Path | None = None  # of winners that come with it
+    miss_policy: str  # applies where no setting gives one
+    remembers_wrong: bool  # a forced search does not try a wrong candidate again, since a race may not show twice
+    table: Path | None = None  # an exported table of winners that comes with the target
 
     def __init__(self, name: str, source: CodeType | None) -> None:
         """Warnings point at `source`."""
@@ -55,9 +54,16 @@ class Target(ABC):
         """The problem with a stored key, if the key alone gives it back."""
         return None
 
-    def saved_case(self, call: str, values: Path | None) -> Case:
-        """The case whose `call` this is. `values` has its integer tensors. Raises `ArgumentError` for a bad one."""
-        raise ArgumentError(f"call: {self.name} is an operation, whose problem is all that it needs")
+    def call_id(self, problem: Problem) -> str:
+        """Identify a call among those that share its key. Only times with the same id can be compared."""
+        return ""
+
+    @abstractmethod
+    def stored_case(self, key: str, saved_call: str | None, values: Path | None = None) -> Case | None:
+        """Make a case from a stored key, its saved call and the file with that call's integer tensors.
+
+        Returns None if they are not enough, and raises `ArgumentError` for a bad saved call.
+        """
 
     @abstractmethod
     def split_key(self, key: str) -> tuple[Any, list[int]]:
@@ -69,14 +75,21 @@ class Target(ABC):
     def searched_families(self) -> list[Family]:
         return [family for family in self.families.values() if family.name != TORCH.family]
 
-    def listed(self, problem: Problem) -> Collection[str] | None:
-        """The names of the valid candidates, in order, where the user gives them one by one."""
-        return None
+    def listed(self, problem: Problem) -> Mapping[str, Instance]:
+        """Return the valid candidates by name and in order, if the user lists them one by one, and else nothing."""
+        return {}
+
+    def known_configs(self) -> Mapping[str, Instance]:
+        """Return every config that the user lists, before any pruning, and those that pruning has made so far."""
+        return {}
+
+    def stored_listed(self, saved_call: Callable[[], str | None]) -> Collection[str] | None:
+        """Return the names that `listed` would give for a stored call, or None if that takes the live call."""
+        return ()
 
     def has_choice(self, problem: Problem) -> bool:
-        """A single listed candidate with no reference has nothing to be compared with, and runs as it is."""
-        listed = self.listed(problem)
-        return listed is None or len(listed) > 1 or self.checks.reference is not None
+        """Return False for a single listed candidate with no reference, which runs as it is."""
+        return len(self.listed(problem)) != 1 or self.checks.reference is not None
 
     def rules(self, family: str) -> Sequence[Rule]:
         return self.families[family].rules
@@ -156,19 +169,6 @@ class Target(ABC):
         """The digests of the code and of the checks, if all its fingerprints have the same."""
         return None
 
-    @property
-    def released_fingerprints(self) -> Collection[str]:
-        """Those under which earlier releases stored the results of this same code."""
-        return ()
-
-    def released_key(self, problem: Problem) -> str:
-        """The key under which earlier releases stored this problem."""
-        return self.key(problem)
-
-    def released_name(self, name: str) -> str:
-        """The name under which earlier releases stored this candidate."""
-        return name
-
     def change(
         self, stored: str, problem: Problem, instance: Instance, device_name: str, *, any_launches: bool = False
     ) -> str | None:
@@ -177,7 +177,7 @@ class Target(ABC):
         With `any_launches`, the fingerprint may be that of another problem or candidate.
         """
         if (then := Fingerprint.parse(stored, device_name)) is None:
-            return None if stored in self.released_fingerprints else "source"
+            return None if stored == CURRENT else "source"
         now = self.fingerprint(problem, instance, then.device)
         if now.code != then.code or (now.launches != then.launches and not any_launches):
             return "source"
@@ -186,6 +186,6 @@ class Target(ABC):
     def is_retired(self, name: str, stored: str, problem: Problem, device_name: str) -> bool:
         """Of a stored winner that is no longer valid: whether it is of other source, and not simply a bad entry."""
         if (then := Fingerprint.parse(stored, device_name)) is None:
-            return stored not in self.released_fingerprints
+            return stored != CURRENT
         similar = filter(None, [self.existing(name), *self.family_defaults(problem, then.device)])
         return all(self.change(stored, problem, each, device_name, any_launches=True) == "source" for each in similar)

@@ -9,10 +9,10 @@ import torch
 
 from tuner import settings
 from tuner.dispatch.policy import Choice
-from tuner.dispatch.start import start_early
 from tuner.forks import ProcessLock
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.preparing import prepare_launches
+from tuner.workers.early_fork import start_early
 
 MOST_LAUNCHES = 4096
 _MOST_CHOICES = 100_000

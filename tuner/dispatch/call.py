@@ -1,24 +1,29 @@
-"""What the miss policy asks of a live call. Each kind of target has its own."""
+"""A live call as the miss policy sees it, and its tuning: in the workers, or in this process if it cannot be sent."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 
-from tuner.core.case import Case
+from tuner.core.case import Case, DeviceMemory
 from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
+from tuner.dispatch.selection import configured_database
+from tuner.errors import IN_PROCESS, CannotOpen, CannotSend, FailedAlike, NotEnoughMemory, TuningError
+from tuner.forks import delaying_forks
+from tuner.runtime.ipc import stop_copying
+from tuner.runtime.torch_api import outside_modes
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
-if TYPE_CHECKING:
-    from tuner.workers.executor import Executor
-
 
 class Call(ABC):
+    """Each kind of target has its own subclass."""
+
     target: Target
     problem: Problem
     device: Device
@@ -30,19 +35,66 @@ class Call(ABC):
         """Compile and load a candidate, or raise why that fails."""
 
     @abstractmethod
-    def case(self, executor: "Executor") -> AbstractContextManager[Case]:
-        """The call as plain data, which is all that tuning gets of it."""
+    def case(self, memory: DeviceMemory) -> AbstractContextManager[Case]:
+        """Provide the call as a case, which is all that tuning gets of it."""
 
     def can_be_tuned(self) -> bool:
-        """False where a later call with the same key would make a better case."""
+        """Return False if a later call with the same key would make a better case."""
         return True
 
     def wait_for_inputs(self) -> None:  # noqa: B027
-        """Until the GPU has computed the values that `case` will copy."""
+        """Wait until the GPU has computed the values that `case` will copy."""
 
     def needs_this_process(self) -> str | None:
-        """Why no other process can run it."""
+        """Return why no other process can run the call, if that is so."""
         return None
 
     def report(self, tuned: Tuned) -> None:  # noqa: B027
         """Tell the user what they should know of a tuning."""
+
+
+@outside_modes()
+def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
+    """Tune now, ignoring the miss policy. A case that does not fit raises `NotEnoughMemory`, and blames no config."""
+    with delaying_forks():  # a process that only dispatches never imports these
+        from tuner.tuning.run import tune
+        from tuner.tuning.task import Request
+        from tuner.workers.executor import Executor, InProcessExecutor, default_executor
+
+    def tune_on(executor: Executor, case: Case) -> Tuned | TuningError:
+        request = Request(call.target, case, recheck=recheck)
+        return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
+
+    executor, cause = default_executor(), call.needs_this_process()
+    runs_here = call.device == executor.device(call.location)  # workers can interpret where this process cannot
+    if not cause:
+        executor.start(call.location)  # the helpers start while the copies are made
+    with call.case(partial(executor.memory, call.location)) as case:
+        outcome = CannotSend(cause) if cause else tune_on(executor, case)
+        if isinstance(outcome, CannotOpen) and stop_copying():
+            return tune_call(call, options, recheck=recheck, quiet=quiet)
+        if isinstance(outcome, CannotSend) and runs_here:
+            call.target.warn(f"{IN_PROCESS}, because {outcome}")
+            outcome = tune_on(InProcessExecutor(), case)
+        elif isinstance(outcome, FailedAlike) and runs_here and _only_workers_may_fail(call, case, outcome):
+            second = tune_on(InProcessExecutor(), case)
+            if isinstance(second, Tuned):
+                call.target.warn(f"{IN_PROCESS}, because in a worker every config failed with {outcome.reason}")
+                outcome = second
+    if isinstance(outcome, NotEnoughMemory):
+        raise outcome
+    if isinstance(outcome, TuningError):
+        raise TuningError(f"{call.target.name}: {outcome}")
+    call.report(outcome)
+    return outcome
+
+
+def _only_workers_may_fail(call: Call, case: Case, failed: FailedAlike) -> bool:
+    """Return whether the code may depend on what the program has done to a module, and no config has crashed."""
+    if failed.status != case.worker_only_failure(call.device) or "CUDA" in failed.reason:
+        return False
+    try:
+        call.load(call.target.default(call.problem, call.device))
+    except Exception:
+        return False
+    return True

@@ -2,24 +2,20 @@
 
 import itertools
 import zlib
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tuner import settings
-from tuner.dispatch.call import Call
+from tuner.dispatch.call import Call, tune_call
 from tuner.dispatch.ranks import shared_choice
 from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select
-from tuner.errors import NotEnoughMemory, NotTunedError, TuningError
-from tuner.forks import delaying_forks
+from tuner.errors import CopiesDoNotFit, NotEnoughMemory, NotTunedError, TuningError
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.errors import UNFIT, error_summary
 from tuner.storage.database import Database
-from tuner.tuning.options import Options
-from tuner.tuning.result import Tuned
-from tuner.workers.state import in_timing_thread
+from tuner.workers.jobs import in_timing_thread
 
 _LOCKS = 256  # files, which all targets and keys of a host share
 
@@ -49,15 +45,6 @@ def choose(call: Call) -> Choice:
         call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
     own = _first_that_loads(call, lookup)
     return Choice(shared_choice(lookup.history, lambda: own, partial(_loads, call)))
-
-
-@outside_modes()
-def tune(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
-    """Whatever the policy says."""
-    with delaying_forks():  # a process which only dispatches never imports it
-        from tuner.dispatch.tuning import tune_call
-
-    return tune_call(call, options, recheck=recheck, quiet=quiet)
 
 
 def _lookup(call: Call, database: Database) -> Lookup:
@@ -91,13 +78,15 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
         best = lookup.history.best
         try:
             if best and best.stale == "toolchain":
-                finalists = [each.instance.name for each in lookup.history.measured()]
+                finalists = list(dict.fromkeys(result.name for result in lookup.history.results()))
                 try:
-                    tune(call, call.options, recheck=finalists)
+                    tune_call(call, call.options, recheck=finalists)
                     return True
+                except CopiesDoNotFit:
+                    raise
                 except TuningError:
                     pass  # none of them works any more, so the search starts again
-            tune(call, call.options)
+            tune_call(call, call.options)
             return True
         except NotEnoughMemory as error:
             call.target.warn(f"a miss is predicted and not tuned: {error}", topic="memory")
@@ -108,7 +97,7 @@ def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
     """No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call."""
     name, label, reasons = call.target.name, call.problem.label, []
     only_measured = lookup.policy == "error"
-    for selection in lookup.measured() if only_measured else lookup.selections():
+    for selection in lookup.selections(only_measured=only_measured):
         try:
             call.load(selection.instance)
             return selection

@@ -31,9 +31,7 @@ def shared_choice(history: History, choose: Callable[[], Selection], can_run: Ca
     if (store := job_store()) is None:
         return choose()
     target, key = history.target, history.key
-    name = digest(
-        repr((key.operation, key.problem, key.device, target.version, *(target.listed(history.problem) or ())))
-    )
+    name = digest(repr((key.operation, key.problem, key.device, target.version, *target.listed(history.problem))))
     _turns[name] += 1
     name = f"instance-tuner/{name}/{_turns[name]}"
     try:

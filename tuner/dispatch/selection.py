@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from tuner import settings
 from tuner.core.device import Device
@@ -12,11 +13,12 @@ from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.forks import cached_property
-from tuner.history.history import History, Measured
+from tuner.history.history import History
 from tuner.history.ranking import Ranking
 from tuner.history.reuse import reusable
 from tuner.history.shipped import shipped_history
 from tuner.history.similarity import FAR
+from tuner.history.winner import Result
 from tuner.storage.database import Database
 from tuner.storage.table_entry import title
 from tuner.text import one_line
@@ -33,6 +35,11 @@ class Selection:
     source: str  # "tuned", "shipped", "reused", "predicted" or "default"
     stale: bool  # tuned under another toolchain, or with other checks
     reason: str
+
+    @property
+    def config(self) -> Any:
+        """The config that would run. For decorated code it is the user's own `triton.Config`."""
+        return self.instance.user_config
 
 
 MEASURED = ("tuned", "shipped")  # the sources that are no miss
@@ -59,9 +66,9 @@ class Lookup:
         self._target, self._problem, self._device = target, problem, device
         self.policy = settings.on_miss(target.miss_policy)
         self.history = history = History(target, problem, device, database)
-        if database.read_only and target.listed(problem) is None:
+        if database.read_only and not history.validity.listed:  # a list may leave any winner out
             for key, winner in history.stored_winners:  # an import would have refused an invalid one
-                if not history.usable(winner.instance) and not history.is_of_other_source(winner):
+                if not history.usable(winner.instance) and history.validity.change(winner) != "source":
                     invalid = f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
                     warnings.warn(f"table {database.name}, {title(key)}: {invalid}", stacklevel=2)
 
@@ -84,27 +91,29 @@ class Lookup:
             return not self.history.is_final
         return next(self.measured(), None) is None and not self._reused
 
-    def selections(self) -> Iterator[Selection]:
-        """Each once. None has given a wrong result or crashed on this problem."""
+    def selections(self, *, only_measured: bool = False) -> Iterator[Selection]:
+        """Yield the candidates that may run, in order. None has given a wrong result or crashed on this problem."""
         seen = set()
-        for selection in itertools.chain(self.measured(), self._unmeasured()):
+        for selection in itertools.chain(self.measured(), () if only_measured else self._unmeasured()):
             if selection.instance not in seen:
                 seen.add(selection.instance)
                 yield selection
 
     def measured(self) -> Iterator[Selection]:
-        for each in self.history.measured():
-            yield _measured(each, "tuned", "")
-        for each in self._shipped.measured() if self._shipped else ():
-            if each.instance.name not in self.history.faulty:
-                yield _measured(each, "shipped", f" on {each.key.device}")
+        """Yield the results of finals on this problem: the user's own, and then the shipped ones."""
+        for result in self.history.results():
+            yield _measured(self.history.instance(result), result, "tuned", "")
+        for result in self._shipped.results() if self._shipped else ():
+            if result.name not in self.history.faulty:
+                yield _measured(self.history.instance(result), result, "shipped", f" on {result.stored.key.device}")
 
     @cached_property
     def _reused(self) -> Selection | None:
-        for each in reusable(self._histories) if self.policy == "reuse" else ():
-            instance = self._target.unmeasured(self._problem, each.instance, self._device)
+        for result in reusable(self._histories) if self.policy == "reuse" else ():
+            instance = self._target.unmeasured(self._problem, self.history.instance(result), self._device)
             if instance.name not in self.history.failed and not self.ranking.is_suspect(instance):
-                reason = f"{self.miss}, and it won for {each.key.label}, whose lengths are within a factor of two"
+                label = result.stored.key.label
+                reason = f"{self.miss}, and it won for {label}, whose lengths are within a factor of two"
                 return Selection(instance=instance, source="reused", stale=False, reason=reason)
         return None
 
@@ -124,17 +133,19 @@ class Lookup:
     def _guesses(self) -> Iterator[Selection]:
         target, history, reason = self._target, self.history, self.miss
         if self.policy in ("predict", *TUNING):
-            for _, name in sorted((trial.time_us, trial.instance) for trial in history.searched if trial.time_us):
-                yield _predicted(target.resolve(name), f"{reason}, and it is the fastest of a search with no final")
+            for _, name in sorted((trial.time_us, trial.instance) for trial in history.last_searched if trial.time_us):
+                yield _predicted(
+                    cast(Instance, history.usable(name)), f"{reason}, and it is the fastest of a search with no final"
+                )
             if neighbours := self.ranking.neighbours:
                 origin, nearest = self.origin, neighbours[0]
-                evidence = f"the trials of {origin} problems, of which the nearest is {nearest.case.label}"
+                evidence = f"the trials of {origin} problems, of which the nearest is {nearest.tuned.label}"
                 for each in self.ranking:
                     yield _predicted(each.instance, f"{reason}, and it ranks first by {evidence}")
                 lack = "is too far" if nearest.distance > FAR else "suggests nothing that is valid here"
-                reason = f"{reason}, and the nearest {origin} problem, {nearest.case.label}, {lack}"
+                reason = f"{reason}, and the nearest {origin} problem, {nearest.tuned.label}, {lack}"
         yield _default(target.default(self._problem, self._device), reason)
-        listed = map(target.resolve, target.listed(self._problem) or ())
+        listed = target.listed(self._problem).values()
         for instance in itertools.chain(target.family_defaults(self._problem, self._device), listed):
             yield _default(instance, reason)
 
@@ -152,16 +163,16 @@ class Lookup:
         _, winner = history.stored_winners[0]
         if not history.usable(winner.instance):
             return f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
-        if history.is_of_other_source(winner):
+        if history.validity.change(winner) == "source":
             return "the stored winner is stale, since the source of its kernel has changed"
         return f"the stored winner has failed since: {one_line(winner.instance)}"
 
 
-def _measured(measured: Measured, source: str, where: str) -> Selection:
-    how = "it won with" if measured.winner else "it is the fastest finalist that is left, with"
-    checks = ", before its reference, tolerance or clock changed" if measured.stale == "checks" else ""
-    reason = f"{how} {measured.time_us:.1f} us{where} under {measured.key.toolchain}{checks}"
-    return Selection(instance=measured.instance, source=source, stale=bool(measured.stale), reason=reason)
+def _measured(instance: Instance, result: Result, source: str, where: str) -> Selection:
+    how = "it won with" if result.won else "it is the fastest finalist that is left, with"
+    checks = ", before its reference, tolerance or clock changed" if result.stale == "checks" else ""
+    reason = f"{how} {result.time_us:.1f} us{where} under {result.stored.key.toolchain}{checks}"
+    return Selection(instance=instance, source=source, stale=bool(result.stale), reason=reason)
 
 
 def _predicted(instance: Instance, reason: str) -> Selection:

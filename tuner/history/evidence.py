@@ -13,6 +13,7 @@ from tuner.core.target import Target
 from tuner.history.history import History
 from tuner.history.plans import grid_of, run_time_parameters
 from tuner.history.similarity import Features, describe_problem
+from tuner.history.winner import Result
 from tuner.storage.database import Database
 from tuner.storage.records import KILLED, Trial
 
@@ -68,10 +69,11 @@ def _within(least: float, *numbers: Any) -> bool:
     return all(type(each) in (int, float) and least <= each < _LARGEST for each in numbers)
 
 
-def store_evidence(history: History, winner: str) -> None:
+def store_evidence(history: History, winner: Result) -> None:
+    """Store what the trials on the winner's call tell of similar problems."""
     target, problem, device = history.target, history.problem, history.device
-    slowdowns = _slowdowns(history.trials)
-    ranked = sorted(slowdowns, key=lambda name: (name != winner, slowdowns[name], name))
+    slowdowns = _slowdowns(history.trials_on(winner.row.call_id))
+    ranked = sorted(slowdowns, key=lambda name: (name != winner.name, slowdowns[name], name))
     others = ranked[_BEST_TRIALS:]
     outcomes, run_time = [], {}
     for name in ranked[:_BEST_TRIALS] + others[:: len(others) // _OTHER_TRIALS + 1]:
@@ -95,8 +97,8 @@ def add_missing_evidence(database: Database, target: Target, device: Device) -> 
         assert problem is not None
         with suppress(Exception):  # it may make no sense to the code as it is now
             history = History(target, problem, device, database, key)
-            if history.trials and history.winners:
-                store_evidence(history, history.winners[0].instance.name)
+            if history.trials and (best := history.best) and best.won:
+                store_evidence(history, best)
 
 
 def _slowdowns(trials: Sequence[Trial]) -> dict[str, float]:

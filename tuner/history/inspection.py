@@ -1,4 +1,4 @@
-"""What this process can tell of a stored winner without a call. It knows only its own targets and GPUs."""
+"""What a command can tell of stored results without a call. It knows only the targets and GPUs of its process."""
 
 import functools
 from collections.abc import Mapping
@@ -8,21 +8,22 @@ import torch
 
 from tuner.core.device import Device
 from tuner.core.family import Config, Instance, Rule
-from tuner.core.fingerprint import Fingerprint
+from tuner.core.fingerprint import CURRENT, Fingerprint
 from tuner.core.problem import Problem
 from tuner.core.space import Space
 from tuner.core.target import Target
 from tuner.errors import ArgumentError
+from tuner.history.loading import translated_candidate
 from tuner.runtime.devices import toolchain
-from tuner.storage.records import CaseKey, Winner
+from tuner.storage.records import ProblemKey, Trial, Winner
 
 
 class _NeedsDevice(BaseException):
-    """No `except Exception` in a rule hides it."""
+    """A rule has asked about a GPU that is not here. No `except Exception` in the rule hides that."""
 
 
 class _AbsentDevice:
-    """A GPU of which only the name is known."""
+    """Stands for a GPU of which only the name is known."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -37,35 +38,42 @@ class Inspector:
     def __init__(self, targets: Mapping[str, Target], locations: Mapping[Device, torch.device]) -> None:
         self.targets, self.locations = targets, locations
         self.devices = {device.name: device for device in locations}
-        self._problem_of, self._change_of = functools.cache(self._problem), functools.cache(self._code_change)
-        self._toolchains = {device.name: toolchain(device) for device in locations}
+        self.toolchains = {device.name: toolchain(device) for device in locations}
+        self._problem_of = functools.cache(self._problem)
+        self._change_of, self._refusal_of = functools.cache(self._code_change), functools.cache(self._refusal)
 
-    def problem(self, key: CaseKey) -> Problem | None:
-        """If its key alone gives it back."""
-        return self._problem_of(key) if key.operation in self.targets else None
+    def problem(self, key: ProblemKey) -> Problem | None:
+        """Return the problem of a key, if the key alone gives it back."""
+        return self._problem_of(key.operation, key.problem) if key.operation in self.targets else None
 
-    def code_change(self, key: CaseKey, winner: Winner) -> str | None:
-        return self._change_of(key, winner) if key.operation in self.targets else None
+    def code_change(self, key: ProblemKey, name: str, fingerprint: str) -> str | None:
+        """Return what is known to have changed since a candidate was stored: "source", "checks" or None."""
+        return self._change_of(key, name, fingerprint) if key.operation in self.targets else None
 
-    def staleness(self, key: CaseKey, winner: Winner) -> str | None:
-        """What has changed since it was tuned: "source", "checks" or "toolchain"."""
-        is_other = self._toolchains.get(key.device, key.toolchain) != key.toolchain
-        return self.code_change(key, winner) or ("toolchain" if is_other else None)
+    def staleness(self, key: ProblemKey, winner: Winner) -> str | None:
+        """Return what has changed since a winner was tuned: "source", "checks", "toolchain" or None."""
+        is_other = self.toolchains.get(key.device, key.toolchain) != key.toolchain
+        return self.code_change(key, winner.instance, winner.fingerprint) or ("toolchain" if is_other else None)
 
-    def is_current(self, key: CaseKey, winner: Winner) -> bool | None:
-        """Whether it is of the present source and checks, or None if that cannot be told."""
+    def is_current(self, key: ProblemKey, winner: Winner) -> bool | None:
+        """Return whether a winner is of the present source and checks, or None if that cannot be told."""
+        return not self.code_change(key, winner.instance, winner.fingerprint) if self.knows_code(key) else None
+
+    def knows_code(self, key: ProblemKey) -> bool:
         target = self.targets.get(key.operation)
-        return not self.code_change(key, winner) if target and (target.version or self.problem(key)) else None
+        return bool(target and (target.version or self.problem(key)))
 
-    def invalidity(self, key: CaseKey, winner: Winner) -> str | None:
-        """Why the space or a rule refuses a winner of the present source. One of other source is never run as it is."""
-        target = self.targets.get(key.operation)
-        if target is None or not target.draws_inputs:  # only a call tells which of a kernel's configs are candidates
-            return None
-        return None if self.code_change(key, winner) == "source" else self._refusal(target, key, winner)
+    def refusal(self, key: ProblemKey, row: Trial | Winner) -> str | None:
+        """Return why an operation's space or rules refuse a stored instance. Only a call can refuse a listed config."""
+        return self._refusal_of(key, row.instance, row.fingerprint) if key.operation in self.targets else None
 
-    def spaces(self, key: CaseKey) -> list[Space]:
-        """Each Triton family's, or none if the problem cannot be made here. Rules that need an absent GPU pass."""
+    def invalidity(self, key: ProblemKey, winner: Winner) -> str | None:
+        """Return the refusal of a winner of the present source. One of other source is never run as it is."""
+        is_of_other_source = self.code_change(key, winner.instance, winner.fingerprint) == "source"
+        return None if is_of_other_source else self.refusal(key, winner)
+
+    def spaces(self, key: ProblemKey) -> list[Space]:
+        """Return each Triton family's space, if the problem can be made here. Rules that need an absent GPU pass."""
         target, problem, device = self.targets.get(key.operation), self.problem(key), self._device(key)
         if target is None or problem is None:
             return []
@@ -78,31 +86,35 @@ class Inspector:
         except Exception:  # a table's key may describe a problem that no call can give
             return []
 
-    def _problem(self, key: CaseKey) -> Problem | None:
-        return self.targets[key.operation].restore(key.problem)
+    def _problem(self, operation: str, key: str) -> Problem | None:
+        return self.targets[operation].restore(key)
 
-    def _code_change(self, key: CaseKey, winner: Winner) -> str | None:
+    def _code_change(self, key: ProblemKey, name: str, fingerprint: str) -> str | None:
         target, problem = self.targets[key.operation], self.problem(key)
-        if not (then := Fingerprint.parse(winner.fingerprint)):
-            return None if winner.fingerprint in target.released_fingerprints else "source"
+        name, fingerprint = translated_candidate(name, fingerprint, target)
+        if not (then := Fingerprint.parse(fingerprint)):
+            return None if fingerprint == CURRENT else "source"
         if version := target.version:
             return "source" if then.code != version[0] else "checks" if then.checks != version[1] else None
         if problem is None:
             return None
-        if self._refusal(target, key, winner):
-            return "source" if target.is_retired(winner.instance, winner.fingerprint, problem, key.device) else None
-        return target.change(winner.fingerprint, problem, target.resolve(winner.instance), key.device)
+        if self._refusal_of(key, name, fingerprint):
+            return "source" if target.is_retired(name, fingerprint, problem, key.device) else None
+        return target.change(fingerprint, problem, target.resolve(name), key.device)
 
-    def _refusal(self, target: Target, key: CaseKey, winner: Winner) -> str | None:
+    def _refusal(self, key: ProblemKey, name: str, fingerprint: str) -> str | None:
+        target = self.targets[key.operation]
+        if target.known_configs():
+            return None
         try:
-            instance = target.resolve(winner.instance)
+            instance = target.resolve(name)
         except ArgumentError as error:
             return str(error)
-        stored, problem = Fingerprint.parse(winner.fingerprint, key.device), self.problem(key)
+        stored, problem = Fingerprint.parse(fingerprint, key.device), self.problem(key)
         device = self.devices.get(key.device) or (stored.device if stored else self._device(key))
         return None if problem is None else _rules_refusal(target, problem, instance, device)
 
-    def _device(self, key: CaseKey) -> Device:
+    def _device(self, key: ProblemKey) -> Device:
         return self.devices.get(key.device) or cast(Device, _AbsentDevice(key.device))
 
 
@@ -117,7 +129,7 @@ def _lenient(target: Target, family: str) -> list[Rule]:
 
 
 def _rules_refusal(target: Target, problem: Problem, instance: Instance, device: Device) -> str | None:
-    """A rule that asks about an absent GPU is left to dispatch."""
+    """Return the first refusal. A rule that asks about an absent GPU is left to dispatch."""
     skipped = False
     for rule in target.rules(instance.family):
         try:

@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tuner.history.evidence import FORMAT, Evidence, parse_features
 from tuner.history.history import History
+from tuner.history.loading import translated_candidate, translated_name
 from tuner.history.similarity import Features, NeighbourIndex
 from tuner.storage.database import Database
-from tuner.storage.evidence import TunedCase
+from tuner.storage.evidence import TunedProblem
 
 Value = TypeVar("Value")
 
@@ -24,36 +25,45 @@ _kept: weakref.WeakKeyDictionary[Database, dict[Hashable, tuple[Hashable, Any]]]
 @dataclass(frozen=True)
 class Neighbour:
     distance: float
-    case: TunedCase
+    tuned: TunedProblem
     evidence: Evidence
     history: History  # of the given problem, in the database that has this neighbour
 
 
-class TunedCases:
+class TunedProblems:
     """An operation's problems that have evidence, each by its newest."""
 
     def __init__(self, database: Database, operation: str, device: str | None, most: int = _RECENT) -> None:
         newest = {
             (each.problem, each.device): each
-            for each in reversed(database.evidence.tuned_cases(operation, FORMAT, device, most))
+            for each in reversed(database.evidence.tuned_problems(operation, FORMAT, device, most))
         }
         described = [(each, own) for _, each in sorted(newest.items()) if (own := parse_features(each.features))]
-        self.cases = [each for each, _ in described]
+        self.problems = [each for each, _ in described]
         self.index = NeighbourIndex.of([features for _, features in described])
-        self._devices = np.array([each.device for each in self.cases], dtype=object)
+        self._devices = np.array([each.device for each in self.problems], dtype=object)
         self._evidence: dict[int, Evidence | None] = {}
 
     def nearest(self, history: History, features: Features, most: int) -> list[Neighbour]:
         distances = self.index.distances(features) + _OTHER_DEVICE * (self._devices != history.key.device)
-        found = [(float(distances[at]), self.cases[at]) for at in np.argsort(distances, kind="stable")[:most].tolist()]
+        found = [
+            (float(distances[at]), self.problems[at]) for at in np.argsort(distances, kind="stable")[:most].tolist()
+        ]
         if unread := [each for _, each in found if each.id not in self._evidence]:
             texts = history.database.evidence.trials(unread)
             self._evidence |= {each.id: Evidence.parse(text) for each, text in zip(unread, texts, strict=True)}
         return [
-            Neighbour(distance, each, evidence, history)
+            Neighbour(distance, each, _with_todays_names(evidence, history), history)
             for distance, each in found
             if (evidence := self._evidence[each.id]) and evidence.outcomes
         ]
+
+
+def _with_todays_names(evidence: Evidence, history: History) -> Evidence:
+    if not any("@" in outcome.instance for outcome in evidence.outcomes):
+        return evidence
+    renamed = [row._replace(instance=translated_name(row.instance, history.target)) for row in evidence.outcomes]
+    return replace(evidence, default=translated_name(evidence.default, history.target), outcomes=renamed)
 
 
 def neighbours(histories: Sequence[History], features: Features, most: int, *, any_device: bool) -> list[Neighbour]:
@@ -61,13 +71,14 @@ def neighbours(histories: Sequence[History], features: Features, most: int, *, a
     found = []
     for history in histories:
         arguments = history.database, history.key.operation, None if any_device else history.key.device
-        found += _cached(history.revisions[0], TunedCases, *arguments).nearest(history, features, most)
+        found += _cached(history.revisions[0], TunedProblems, *arguments).nearest(history, features, most)
     return sorted(found, key=lambda each: each.distance)[:most]
 
 
 def faults(history: History) -> list[tuple[str, str]]:
     """The instances that were faulty on any problem of this operation and device, with their fingerprints."""
-    return _cached(history.revisions[1], _read_faults, history.database, history.key.operation, history.key.device)
+    stored = _cached(history.revisions[1], _read_faults, history.database, history.key.operation, history.key.device)
+    return [translated_candidate(name, fingerprint, history.target) for name, fingerprint in stored]
 
 
 def _read_faults(database: Database, operation: str, device: str) -> list[tuple[str, str]]:

@@ -98,9 +98,11 @@ class Ranking:
 
     def _adapted(self, outcome: Outcome) -> Instance | None:
         """Its binary, with the run-time values that launch about as many programs here. None if that is not valid."""
-        target, theirs = self._target, self._target.existing(outcome.instance)
-        if theirs is None or target.listed(self._problem) is not None:
-            return theirs if theirs and self._suits(theirs) else None
+        target = self._target
+        if listed := target.listed(self._problem):
+            return listed.get(outcome.instance)
+        if (theirs := target.existing(outcome.instance)) is None:
+            return None
         family = target.families[theirs.family]
         powers = {name: power for name, power in self._run_time[family.name].items() if name in family.parameters}
         with suppress(Exception):  # a family that does not apply here may have no default

@@ -1,4 +1,4 @@
-"""The winners of tuned keys that differ from a problem's only in their lengths, and by at most a factor of two."""
+"""Finds the winners of tuned keys that differ from a problem's only in their lengths, by at most a factor of two."""
 
 import functools
 import math
@@ -6,27 +6,37 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tuner.core.target import Target
-from tuner.history.history import History, Measured
+from tuner.history.history import History
+from tuner.history.loading import translate
+from tuner.history.validity import CallValidity
+from tuner.history.winner import Result, ranked
 
 _FACTOR = 2
 
 
-def reusable(histories: Sequence[History]) -> Iterator[Measured]:
-    """Those that are valid for this problem, the nearest first. Those of the first history must not be stale."""
-    own = histories[0]
-    target, problem = own.target, own.problem
-    fixed, lengths = _split(target, own.key.problem)
-    found = []
-    for history in histories:
-        for key, winner in history.database.winners_of(target.name):
-            if key.device == history.key.device and (history is not own or key.toolchain == own.key.toolchain):
-                other, theirs = _split(target, key.problem)
-                if other == fixed and (distance := _distance(lengths, theirs)) < math.inf:
-                    found.append((distance, key, winner))
-    for _, key, winner in sorted(found, key=lambda each: (each[0], each[1].problem, each[2].time_us)):
-        instance = own.usable(winner.instance)
-        if instance and not target.change(winner.fingerprint, problem, instance, key.device, any_launches=True):
-            yield Measured(instance, winner.time_us, None, key, winner)
+def reusable(histories: Sequence[History]) -> Iterator[Result]:
+    """Yield the winners that are valid for this problem, the nearest first. The user's own must not be stale."""
+    users = histories[0]
+    target, found = users.target, {}
+    fixed, lengths = _split(target, users.key.problem)
+    for at, history in enumerate(histories):
+        for key, _ in history.database.winners_of(target.name):
+            other_fixed, other_lengths = _split(target, key.problem)
+            if key.device == history.key.device and other_fixed == fixed:
+                found[_distance(lengths, other_lengths), key.problem, at] = key
+    validity = CallValidity(target, users.problem, users.device, users.key.toolchain, any_launches=True)
+    for (distance, _, at), key in sorted(found.items(), key=lambda item: item[0]):
+        if distance == math.inf:
+            return
+        stored, database = histories[at].database.find(key), histories[at].database
+        for problem in stored:
+            translate(problem, target)
+        allowed = (None,) if histories[at] is users else (None, "toolchain")
+        yield from (
+            result
+            for result in ranked(stored, validity, database.config_list)
+            if result.won and result.stale in allowed
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,9 +47,9 @@ def _split(target: Target, key: str) -> tuple[Any, list[int]]:
         return None, []
 
 
-def _distance(ours: Sequence[int], theirs: Sequence[int]) -> float:
+def _distance(lengths: Sequence[int], others: Sequence[int]) -> float:
     distance = 0.0
-    for a, b in zip(ours, theirs, strict=True):
+    for a, b in zip(lengths, others, strict=True):
         if a != b:
             if not (type(b) is int and a * b > 0 and abs(a) <= _FACTOR * abs(b) and abs(b) <= _FACTOR * abs(a)):
                 return math.inf

@@ -6,7 +6,7 @@ from pathlib import Path
 from tuner.errors import DatabaseError
 from tuner.history.evidence import FORMAT, Evidence, parse_features
 from tuner.history.inspection import Inspector
-from tuner.history.neighbours import TunedCases
+from tuner.history.neighbours import TunedProblems
 from tuner.storage.database import Database
 from tuner.storage.table import read_table, write_table
 from tuner.storage.table_entry import StoredEvidence, TableEntry, title
@@ -17,18 +17,18 @@ _MOST_EVIDENCE, _LEAST_EVIDENCE, _ALL_EVIDENCE = 256, 4, 2048
 _CHOSEN_FROM = 8  # times as many of the newest
 
 
-def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
-    """What was written, and a sentence for each entry that was left out."""
-    entries, left_out = valid_entries(database, inspector)
+def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[int, list[str]]:
+    """Write every valid winner. Returns their number, and a sentence for each one that was left out."""
+    entries, left_out = _valid_entries(database, inspector)
     evidence = _spread_out_evidence(database, {(entry.key.operation, entry.key.device) for entry in entries})
     for at, entry in enumerate(entries):
-        if own := evidence.get(entry.identity[:-1]):
+        if own := evidence.get(entry.identity[:4]):
             entries[at] = replace(entry, evidence=own)
     write_table(entries, path)
-    return entries, left_out
+    return len(entries), left_out
 
 
-def valid_entries(database: Database, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
+def _valid_entries(database: Database, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
     """The newest first, and a sentence for each of the others."""
     entries, left_out = [], []
     for entry in database.entries():
@@ -45,8 +45,8 @@ def _spread_out_evidence(database: Database, groups: set[tuple[str, str]]) -> di
     most = min(max(_ALL_EVIDENCE // len(groups), _LEAST_EVIDENCE), _MOST_EVIDENCE)
     found: dict[tuple[str, ...], StoredEvidence] = {}
     for operation, device in groups:
-        tuned = TunedCases(database, operation, device, most=_CHOSEN_FROM * most)
-        cases = [tuned.cases[at] for at in tuned.index.spread(most)]
+        tuned = TunedProblems(database, operation, device, most=_CHOSEN_FROM * most)
+        cases = [tuned.problems[at] for at in tuned.index.spread(most)]
         for case, trials in zip(cases, database.evidence.trials(cases), strict=True):
             if Evidence.parse(trials):
                 found[operation, case.problem, device, case.toolchain] = StoredEvidence(FORMAT, case.features, trials)

@@ -11,6 +11,7 @@ import torch
 
 Call = Callable[[], object]
 
+LAUNCH_US = 100.0  # what the host may add to the time of a single launch
 _MOST_COPIES = 64
 _LONGEST_US = 1e15  # stands for an inf or a NaN from a user's clock. It loses to every real time
 

@@ -1,5 +1,6 @@
 """Whether an output agrees with its expected values, and if not, which tolerance would admit it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ _REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
 _SCALE_RANGE = 0.75, 4.0  # times the typical size
 _SENSITIVITY_FACTOR = 4.0
 _MARGIN = 1.25  # of a suggested tolerance, since atomics and other inputs give other errors
+_DRAWS = 3  # perturbations from which a sensitivity is taken
+_MOST_CHANGE = 0.25  # of a value, by a perturbation
 
 Sensitivity = Callable[[], torch.Tensor]
 
@@ -147,3 +150,17 @@ def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor,
     first = int(wrong[0])
     got, wanted = actual[first].item(), expected[first].item()
     return f"has {len(wrong)} of {len(actual)} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
+
+
+def largest_moves(move: Callable[[int], torch.Tensor]) -> torch.Tensor:
+    """Measure how far a rounding of the inputs moves each element. `move` gives the differences for one draw."""
+    return functools.reduce(torch.maximum, (move(draw).abs().nan_to_num(0, 0) for draw in range(_DRAWS)))
+
+
+def perturb(tensors: Iterable[torch.Tensor], change: float, seed: int) -> None:
+    """Change each floating-point value by up to this share of it, or by its dtype's epsilon. fp8 is too coarse."""
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.itemsize > 1:
+            most = min(max(change, torch.finfo(tensor.dtype).eps), _MOST_CHANGE)
+            random = torch.Generator(tensor.device).manual_seed(seed := seed * 31 + 1 & 2**31 - 1)
+            tensor.mul_(torch.empty(tensor.shape, device=tensor.device).uniform_(1 - most, 1 + most, generator=random))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tuner.measure.call_memory import AnyPlan
 from tuner.measure.compare import Difference
 from tuner.measure.guarded import bits, marker
 from tuner.measure.outcomes import Comparer, Outcome, Written, holds
@@ -42,7 +41,7 @@ class Drawn:
 class Expected:
     """The results to match: the reference's if there is one, and else the baseline's."""
 
-    def __init__(self, comparer: Comparer, sample: Sequence[AnyPlan], consensus: Consensus) -> None:
+    def __init__(self, comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> None:
         self.comparer, self.outputs = comparer, consensus.outputs
         self._referenced, baseline = comparer.checks.reference is not None, Outcome({}, False)
         if consensus.baseline is not None:
@@ -59,7 +58,7 @@ class Expected:
         return self.comparer.fault(outcome, self._expected, self._names, self._referenced)
 
 
-def find_consensus(comparer: Comparer, sample: Sequence[AnyPlan], probed: Sequence[str]) -> Consensus:
+def find_consensus(comparer: Comparer, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:
     """Each plan of the sample has run once and stayed within the tensors' storage."""
     outputs, inputs = find_roles(comparer, sample[:PROBED], probed)
     consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs, probed=tuple(probed))
@@ -75,7 +74,7 @@ def find_consensus(comparer: Comparer, sample: Sequence[AnyPlan], probed: Sequen
     return replace(consensus, baseline=most, mismatches=mismatches)
 
 
-def _by_majority(comparer: Comparer, sample: Sequence[AnyPlan], consensus: Consensus) -> Consensus:
+def _by_majority(comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> Consensus:
     names = list(comparer.memory.start)
     kinds: dict[str, list[Written]] = {}  # for each tensor, one result of each kind. Kind 0 is "as it was".
     kinds_of, counts, writes_outside, forms = [], [], [], []
@@ -135,13 +134,13 @@ def _counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
     return {name: int(each.mask.sum()) if each.complete else len(each.mask) for name, each in results.items()}
 
 
-def _unrepeatable(comparer: Comparer, plan: AnyPlan, scratch: Collection[str]) -> list[str]:
+def _unrepeatable(comparer: Comparer, plan: Any, scratch: Collection[str]) -> list[str]:
     first, second = comparer.outcome(plan), comparer.outcome(plan)
     return [name for name in first.tensors if name not in scratch and comparer.fault(first, second, [name], False)]
 
 
 def find_roles(
-    comparer: Comparer, plans: Sequence[AnyPlan], probed: Sequence[str]
+    comparer: Comparer, plans: Sequence[Any], probed: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The outputs and the inputs, found by running with one tensor at a time filled with something else.
 
@@ -169,7 +168,7 @@ def find_roles(
 
 def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> Outcome:
     """What it returns. It too runs again over markers, since it may pass on parts of a tensor as they were."""
-    (results, forms), known = comparer.memory.referenced({}), baseline.returned or {}
+    (results, forms), known = comparer.execution.referenced({}), baseline.returned or {}
     expected = {}
     for name, values in results.items():
         if name in comparer.memory.start:
@@ -178,7 +177,7 @@ def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) 
         else:
             expected[name] = Written(values, torch.ones_like(values, dtype=torch.bool))
     if marks := {name: marker(comparer.memory.start[name]) for name in outputs if name in expected}:
-        marked, _ = comparer.memory.referenced(marks)
+        marked, _ = comparer.execution.referenced(marks)
         for name, mark in marks.items():
             values, dtype = expected[name].values, comparer.memory.start[name].dtype
             # Zeros that no right config writes are the caller's to provide.

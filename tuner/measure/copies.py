@@ -1,24 +1,25 @@
 """Copies of a real call's tensors as the inputs. Each launch starts from the call's values, so it may work in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
-from tuner.core.case import Checks, Snapshot
+from tuner.core.case import Checks
 from tuner.core.device import Device
-from tuner.core.plan import FunctionPlan
-from tuner.measure.call_memory import AnyPlan, CallMemory
-from tuner.measure.clock import Call
+from tuner.core.snapshot import Snapshot
+from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, WallClock
 from tuner.measure.compare import Difference
 from tuner.measure.consensus import PROBED, Consensus, Expected, find_consensus
-from tuner.measure.functions import Known
+from tuner.measure.execution import Execution
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch
 from tuner.measure.outcomes import Comparer, Outcome
 from tuner.measure.uniform_inputs import add_drawn, with_drawn
-from tuner.runtime.triton_api.binary import Binary
 
 _RACE_SECONDS = 0.01
+_FLUSHES = 5  # times the size of L2
+_FLUSH_US = 150.0  # about what a launch's reset and flush add to it
 
 
 class InputCopies(Inputs):
@@ -26,26 +27,39 @@ class InputCopies(Inputs):
 
     mismatch = Mismatch
 
-    def __init__(self, snapshot: Snapshot, checks: Checks, device: Device, location: torch.device) -> None:
-        self._memory, self._checks, self._device = CallMemory(snapshot, checks, device, location), checks, device
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        checks: Checks,
+        device: Device,
+        location: torch.device,
+        execution: Callable[..., Execution] = Execution,
+    ) -> None:
+        self._execution, self._checks, self._device = execution(snapshot, checks, device, location), checks, device
         self._expected: list[Expected] = []  # for the call's values, and for drawn ones
         self._drawn_names: Sequence[str] = ()
-        self.reset = self._memory.reset
-        self._memory.changes()  # so that loading torch's kernels is no part of a candidate's timeout
+        self.has_large_tensors = bool(self._execution.memory.regions)
+        self._execution.changes()  # so that loading torch's kernels is no part of a candidate's timeout
+        cache = torch.cuda.get_device_properties(location).L2_cache_size if device.is_gpu else 0
+        self._flush = torch.zeros(_FLUSHES * cache // 4, dtype=torch.float32, device=location)
 
-    def find_consensus(self, sample: Sequence[AnyPlan], probed: Sequence[str]) -> Consensus:
-        comparer, self._expected = Comparer(self._memory, self._checks, sample), []
-        with self._memory.protected():
-            self._memory.find_written_pages(sample, sample[:PROBED], probed)
+    # The reference
+
+    def find_consensus(self, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:
+        """Find the right result from a sample of the plans, and hold every later plan to it."""
+        comparer, self._expected = Comparer(self._execution, sample), []
+        with self._execution.memory.protected():
+            self._execution.find_written_pages(sample, sample[:PROBED], probed)
             consensus = find_consensus(comparer, sample, probed)
             with suppress(AssertionError, ValueError, torch.linalg.LinAlgError):  # a reference may refuse drawn values
                 consensus = add_drawn(comparer, consensus, probed)
             self._expect(comparer, consensus)
         return consensus
 
-    def expect(self, sample: Sequence[AnyPlan], consensus: Consensus) -> None:
-        self._memory.find_written_pages(sample, sample[:PROBED], consensus.probed)
-        self._expect(Comparer(self._memory, self._checks, sample), consensus)
+    def expect(self, sample: Sequence[Any], consensus: Consensus) -> None:
+        """Take over the consensus that an earlier worker has found."""
+        self._execution.find_written_pages(sample, sample[:PROBED], consensus.probed)
+        self._expect(Comparer(self._execution, sample), consensus)
 
     def _expect(self, comparer: Comparer, consensus: Consensus) -> None:
         self._expected = [Expected(comparer, comparer.sample, consensus)]
@@ -54,36 +68,56 @@ class InputCopies(Inputs):
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
         self.sets = len(self._expected)
 
-    def missing_binary(self, plan: FunctionPlan, known: Known) -> Binary | None:
-        with self._memory.protected():
-            return self._memory.missing_binary(plan, known)
+    # Verifying
 
     def describe(self, fault: Difference, number: int) -> str:
         return f"with drawn values in {', '.join(self._drawn_names)}: " * (number % self.sets) + str(fault)
 
     @contextmanager
-    def checked_runs(self, plan: AnyPlan) -> Iterator[CheckedRun]:
-        launch = self._memory.bind(plan)
+    def checked_runs(self, plan: Any) -> Iterator[CheckedRun]:
+        executions = [expected.comparer.execution for expected in self._expected] or [self._execution]
+        launches = [execution.bind(plan) for execution in executions]
 
         def run(number: int, inspect: Inspect) -> None:
             if not self._expected:
-                Comparer(self._memory, self._checks).run(plan)
+                Comparer(self._execution).run(plan)
                 return
-            expected = self._expected[number % self.sets]
-            memory = expected.comparer.memory
+            expected, execution = self._expected[at := number % self.sets], executions[at]
             if number < self.sets:
                 inspect([], lambda: expected.fault(expected.comparer.outcome(plan, expected.outputs)))
             else:
-                memory.reset()
-                launch(lambda: inspect([memory.checksum()], lambda: expected.fault(Outcome.of(*memory.changes()))))
+                execution.memory.reset()
+                launches[at](
+                    lambda: inspect([execution.checksum()], lambda: expected.fault(Outcome.of(*execution.changes())))
+                )
 
         with ExitStack() as protected:
-            for memory in [each.comparer.memory for each in self._expected] or [self._memory]:
-                protected.enter_context(memory.protected())
+            for execution in executions:
+                protected.enter_context(execution.memory.protected())
             yield run
 
-    def repeat_seconds(self, plan: AnyPlan) -> float:
+    def repeat_seconds(self, plan: Any) -> float:
         return _RACE_SECONDS if self._expected and self._device.is_gpu else 0
 
-    def timed_calls(self, plan: AnyPlan) -> list[Call]:
-        return [self._memory.bind(plan)]
+    # The clock
+
+    def timed_calls(self, plan: Any) -> list[Call]:
+        return [self._execution.bind(plan)]
+
+    def time_once(self, call: Call) -> float:
+        if self._checks.do_bench or not self._device.is_gpu:
+            return 0.0
+        return ColdClock(call, self._execution.memory.reset, self._flush, 1).sample(1)[0]
+
+    def clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+        [call], reset = calls, self._execution.memory.reset
+
+        def from_the_start() -> None:
+            reset()
+            call()
+
+        if self._checks.do_bench:
+            return GivenClock(from_the_start, self._checks.do_bench)
+        if not self._device.is_gpu:
+            return WallClock(from_the_start)
+        return ColdClock(call, reset, self._flush, 1 + int(duration / 2 / (once + _FLUSH_US)))

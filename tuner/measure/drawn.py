@@ -14,11 +14,11 @@ from tuner.core.operation import as_tuple
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.problem import Fill, Problem, fill_inputs
 from tuner.core.tensors import TensorSpec
-from tuner.measure.clock import Call, copies_to_overflow_cache
-from tuner.measure.compare import ACCUMULATION, Difference, largest, mismatch
-from tuner.measure.guarded import Guarded
+from tuner.measure.ceiling import ceiling
+from tuner.measure.clock import LAUNCH_US, Call, Clock, GraphClock, WallClock, copies_to_overflow_cache, time_once
+from tuner.measure.compare import ACCUMULATION, Difference, largest, largest_moves, mismatch, perturb
+from tuner.measure.guarded import Guarded, checksum
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, WrongResult
-from tuner.measure.sensitivity import perturb, sensitivity
 from tuner.runtime.executable import Launches, Tensors, bind
 
 _TORCH_REPEAT_SECONDS = 0.5  # `torch.cdist` can take a hundred times as long as the winner
@@ -34,6 +34,7 @@ class _Values:
 class DrawnInputs(Inputs):
     def __init__(self, problem: Problem, checks: Checks, device: Device, location: torch.device) -> None:
         self._problem, self._checks, self._device, self._location = problem, checks, device, location
+        self.ceiling = ceiling(checks.arithmetic, problem, location) if device.is_gpu else None
         self._values = [self._draw(problem.fill_random, False), *(self._draw(f, True) for f in problem.exact_fills())]
         self._checksums = self._input_checksums()
         self._copies = self._make_copies()
@@ -62,11 +63,11 @@ class DrawnInputs(Inputs):
             return self._reference(moved)[output] - self._values[0].expected[output]
 
         if output not in self._sensitivities:
-            self._sensitivities[output] = sensitivity(move)
+            self._sensitivities[output] = largest_moves(move)
         return self._sensitivities[output]
 
     def _input_checksums(self) -> list[int]:
-        return torch.stack([each.checksum() for values in self._values for each in values.inputs]).tolist()
+        return torch.stack([checksum(each.memory) for values in self._values for each in values.inputs]).tolist()
 
     @contextmanager
     def checked_runs(self, plan: Plan | TorchPlan) -> Iterator[CheckedRun]:
@@ -128,6 +129,17 @@ class DrawnInputs(Inputs):
         return [
             functools.partial(executable.launch, [*inputs, *outputs, *workspace]) for inputs, outputs in self._copies
         ]
+
+    def time_once(self, call: Call) -> float:
+        return time_once(call) if self._device.is_gpu else 0.0
+
+    def clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+        if not self.ceiling:
+            return WallClock(calls[0])
+        estimate = max(1e6 * self._problem.min_bytes / self.ceiling + 3, once - LAUNCH_US)
+        # A kernel that is far from memory-bound gains little from L2, and need not visit every copy.
+        calls = calls[: math.ceil(10 * duration / estimate)]
+        return GraphClock(calls * math.ceil(duration / (estimate * len(calls))))
 
     def _make_copies(self) -> list[tuple[Tensors, Tensors]]:
         """Enough inputs and outputs that no timed launch finds its own in L2."""

@@ -1,16 +1,23 @@
-"""Running a decorated function in the timing worker, and taking apart what it returns."""
+"""Runs a decorated function in the timing worker: what it returns, what it launches, and its clock."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
-from tuner.core.case import Snapshot
+from tuner.core.case import Checks
 from tuner.core.device import Device
-from tuner.core.tensors import dtype_name
-from tuner.runtime.arguments import leaves, map_leaves
+from tuner.core.plan import FunctionPlan
+from tuner.core.snapshot import Snapshot
+from tuner.measure.clock import Call, FunctionGraphs
+from tuner.measure.copies import InputCopies
+from tuner.measure.execution import Execution, Form, Launcher, Returned
+from tuner.measure.large import ReadOnly, WriteToOriginal
+from tuner.runtime.arguments import leaves, map_leaves, with_tensors
 from tuner.runtime.launches import call_by_name, watched_launch
+from tuner.runtime.stores import written_tensors
 from tuner.runtime.torch_api import DispatchMode
 from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.launching import watching_launches
@@ -22,41 +29,129 @@ _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_e
 Known = Mapping[str, TooLarge | None]  # the binaries whose compiles have ended, by name
 
 
-class Form(NamedTuple):
-    """Of a part of a result. For what is neither a tensor nor a number, the text is the value."""
+class FunctionInputs(InputCopies):
+    """The copies of a function's call. The function is timed as a graph's replay, once `use_graphs` has succeeded."""
 
-    text: str
-    dtype: torch.dtype | None = None
+    _execution: "FunctionExecution"
 
-    def __str__(self) -> str:
-        return f"{self.text} {dtype_name(self.dtype)}" if self.dtype else self.text
+    def __init__(
+        self, function: Callable[..., Any], snapshot: Snapshot, checks: Checks, device: Device, location: torch.device
+    ) -> None:
+        super().__init__(snapshot, checks, device, location, partial(FunctionExecution, function))
+        self._graphs: FunctionGraphs | None = None
+
+    def missing_binary(self, plan: FunctionPlan, known: Known) -> Binary | None:
+        """Return the first binary that a config launches and that is not among the known ones."""
+        with self._execution.memory.protected():
+            return self._execution.missing_binary(plan, known)
+
+    def use_graphs(self, sample: Sequence[FunctionPlan]) -> bool:
+        """Time the function in CUDA graphs from now on, if all of these configs can be captured."""
+        self._graphs = FunctionGraphs()
+        if not all(self._replay_of(self.timed_calls(plan)[0]) for plan in sample):
+            self._graphs = None
+        return bool(self._graphs)
+
+    def comparable_calls(self, plans: Sequence[Any]) -> list[list[Call]]:
+        calls = super().comparable_calls(plans)
+        replays = [self._replay_of(call) for [call] in calls]
+        return [[replay] for replay in replays if replay] if all(replays) else calls
+
+    def _replay_of(self, call: Call) -> Call | None:
+        if not self._graphs:
+            return None
+        self._execution.memory.reset()
+        return self._graphs.replay_of(call)
 
 
-class Returned(NamedTuple):
-    forms: dict[str, Form]
-    tensors: dict[str, torch.Tensor]
+class FunctionExecution(Execution):
+    def __init__(
+        self, function: Callable[..., Any], snapshot: Snapshot, checks: Checks, device: Device, location: torch.device
+    ) -> None:
+        super().__init__(snapshot, checks, device, location)
+        self._function = function
+        self._has_host_tensors = any(map(_is_on_host, leaves(snapshot.arguments).values()))
+        self._known_writes: set[str] = set()  # the configs whose written large tensors have been copied
 
-    @classmethod
-    def of(cls, result: Any, location: torch.device) -> "Returned":
-        forms, tensors = {}, {}
-        for name, leaf in leaves({RETURN: result}).items():
-            if type(leaf) in (int, float, bool):
-                leaf = torch.tensor(leaf, dtype=torch.float32 if type(leaf) is float else torch.int64)
-            if isinstance(leaf, torch.Tensor):
-                forms[name], leaf = Form(f"of shape {tuple(leaf.shape)}", leaf.dtype), leaf.detach().to_dense()
-                tensors[name] = (torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf).to(location)
-            else:
-                forms[name] = Form(f"a {type(leaf).__name__}" if " at 0x" in repr(leaf) else repr(leaf)[:200])
-        return cls(forms, tensors)
+    def missing_binary(self, plan: FunctionPlan, known: Known) -> Binary | None:
+        def run() -> None:
+            call = self.bind(plan)
+            self.memory.reset()
+            call()
+
+        try:
+            return first_missing_binary(run, known, self._device)
+        finally:
+            self.memory.forget_writes()
+
+    def _launcher(self, plan: FunctionPlan) -> tuple[dict[str, Any], Launcher]:
+        named = with_tensors({**self._snapshot.arguments, **plan.values}, self.memory.tensors)
+        return named, partial(self._call, named)
+
+    def _call(self, named: Mapping[str, Any], is_inspected: bool) -> None:
+        """Call the function. An inspected run has the same random numbers for each config."""
+        if self._has_host_tensors:  # they are no part of a GPU's snapshot
+            named = map_leaves(named, lambda _, leaf: leaf.clone() if _is_on_host(leaf) else leaf)
+        with ExitStack() as stack:
+            if is_inspected:
+                torch.default_generator.manual_seed(0)
+                if self._device.is_gpu:
+                    torch.cuda.manual_seed(0)
+                stack.enter_context(FilledAllocations())
+            if not self._device.is_gpu:
+                stack.enter_context(watching_launches(lambda *_: None))  # which also corrects the interpreter
+            result = call_by_name(self._function, named)
+        if is_inspected:
+            self.returned = _taken_apart(result, self._location)
+
+    def _copy_written(self, plan: FunctionPlan) -> None:
+        """What a function writes shows only as it runs, so it is stopped before each first write to a large tensor."""
+        while plan.name not in self._known_writes:
+            try:
+                self._run_until_write(plan)
+                self._known_writes.add(plan.name)
+            except WriteToOriginal as write:
+                self.memory.copy_region(write.region)
+            finally:
+                self.memory.forget_writes()
+                self.memory.reset()
+
+    def _run_until_write(self, plan: FunctionPlan) -> None:
+        read_only = ReadOnly(self.memory.regions.values())
+
+        def watch(*call: Any) -> None:
+            launch, specs, tensors = watched_launch(*call)
+            read_only.check(tensors[name] for name in written_tensors(launch, specs, self._device))
+
+        self.memory.reset()
+        with read_only, watching_launches(watch):
+            self._bind(plan)()
+
+    def _split_reference(self, results: Any) -> tuple[Mapping[str, Any], Returned | None]:
+        is_by_name = isinstance(results, Mapping) and results
+        if not (is_by_name and (RETURN in results or results.keys() <= self.memory.tensors.keys())):
+            results = {RETURN: results}
+        returned = _taken_apart(results[RETURN], self._location) if RETURN in results else None
+        return {name: tensor for name, tensor in results.items() if name != RETURN}, returned
 
 
-def form_difference(actual: Mapping[str, Form], expected: Mapping[str, Form], whose: str) -> str | None:
-    """An expected dtype of None stands for any."""
-    for name in {**expected, **actual}:
-        own, right = actual.get(name), expected.get(name)
-        if not (own and right and own.text == right.text and right.dtype in (None, own.dtype)):
-            return f"{name} is {own or 'missing'}, where {whose} has {f'it {right}' if right else 'none'}"
-    return None
+def _taken_apart(result: Any, location: torch.device) -> Returned:
+    returned = Returned()
+    for name, leaf in leaves({RETURN: result}).items():
+        if type(leaf) in (int, float, bool):
+            leaf = torch.tensor(leaf, dtype=torch.float32 if type(leaf) is float else torch.int64)
+        if isinstance(leaf, torch.Tensor):
+            returned.forms[name], leaf = Form(f"of shape {tuple(leaf.shape)}", leaf.dtype), leaf.detach().to_dense()
+            returned.tensors[name] = (torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf).to(
+                location
+            )
+        else:
+            returned.forms[name] = Form(f"a {type(leaf).__name__}" if " at 0x" in repr(leaf) else repr(leaf)[:200])
+    return returned
+
+
+def _is_on_host(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_cpu
 
 
 class FilledAllocations(DispatchMode):
@@ -70,42 +165,12 @@ class FilledAllocations(DispatchMode):
         return result
 
 
-class FunctionCaller:
-    """`returned` is that of the last inspected run. It stays empty for a kernel's snapshot."""
-
-    def __init__(self, snapshot: Snapshot, device: Device, location: torch.device) -> None:
-        self._function, self._device, self._location = snapshot.function, device, location
-        self._has_host_tensors = any(map(_is_on_host, leaves(snapshot.arguments).values()))
-        self.returned = Returned({}, {})
-
-    def __call__(self, named: Mapping[str, Any], is_inspected: bool) -> None:
-        """An inspected run has the same random numbers for each config."""
-        assert self._function is not None
-        if self._has_host_tensors:  # they are no part of a GPU's snapshot
-            named = map_leaves(named, lambda _, leaf: leaf.clone() if _is_on_host(leaf) else leaf)
-        with ExitStack() as stack:
-            if is_inspected:
-                torch.default_generator.manual_seed(0)
-                if self._device.is_gpu:
-                    torch.cuda.manual_seed(0)
-                stack.enter_context(FilledAllocations())
-            if not self._device.is_gpu:
-                stack.enter_context(watching_launches(lambda *_: None))  # which also corrects the interpreter
-            result = call_by_name(self._function, named)
-        if is_inspected:
-            self.returned = Returned.of(result, self._location)
-
-
-def _is_on_host(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.is_cpu
-
-
 class _Missing(BaseException):
-    """Ends a function before a launch that has not been compiled. No `except Exception` in it stops that."""
+    """Ends a function before a launch that has not been compiled. No `except Exception` in the function stops that."""
 
 
 def first_missing_binary(run: Callable[[], Any], known: Known, device: Device) -> Binary | None:
-    """The function runs up to that launch, so no step of it ever sees the output of a kernel that was skipped."""
+    """Run a function up to its first launch with an unknown binary, so that no step sees a skipped kernel's output."""
 
     def watch(*call: Any) -> None:
         binary = Binary(*watched_launch(*call)[:2], device)

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from tuner.measure.guarded import GUARD_BYTES
+from tuner.measure.guarded import GUARD, GUARD_BYTES, checksum
 from tuner.measure.inputs import Mismatch
-from tuner.measure.regions import GUARD
-from tuner.measure.snapshot import checksum
 from tuner.runtime.torch_api import DispatchMode
 
 COMPARED_SHARE = 4  # at most `large_bytes` over this is compared

@@ -3,16 +3,22 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from tuner.core.case import Checks
-from tuner.measure.call_memory import AnyPlan, CallMemory, Changes
-from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length
-from tuner.measure.functions import Form, form_difference
+from tuner.measure.compare import (
+    ACCUMULATION,
+    ELEMENT_FACTOR,
+    Difference,
+    largest,
+    largest_moves,
+    mismatch,
+    perturb,
+    row_length,
+)
+from tuner.measure.execution import Changes, Execution, Form
 from tuner.measure.guarded import bits, marker
-from tuner.measure.sensitivity import perturb, sensitivity
 
 _CHUNK = 2**25  # elements compared at a time, which bounds the memory of their float64 forms
 _TF32_EPSILON, _BF16_EPSILON = 2**-10, 2**-7
@@ -48,20 +54,21 @@ def holds(tensor: torch.Tensor, value: float) -> torch.Tensor:
 class Comparer:
     """The first plans of `sample` show how sensitive the results are to rounding."""
 
-    def __init__(self, memory: CallMemory, checks: Checks, sample: Sequence[AnyPlan] = ()) -> None:
-        self.memory, self.checks, self.sample = memory, checks, sample
+    def __init__(self, execution: Execution, sample: Sequence[Any] = ()) -> None:
+        memory, checks = execution.memory, execution.checks
+        self.execution, self.memory, self.checks, self.sample = execution, memory, checks, sample
         self._sensitivities: dict[tuple[str, int], torch.Tensor] = {}
         self._tolerance = None if callable(checks.tolerance) else checks.tolerance
         floats = [torch.finfo(each.dtype).eps for each in memory.tensors.values() if each.is_floating_point()]
         self._operands = min(max([_TF32_EPSILON, *floats]), _BF16_EPSILON) if checks.multiplies else 0
 
-    def run(self, plan: AnyPlan, fills: Mapping[str, float] | None = None) -> tuple[Changes, dict[str, torch.Tensor]]:
+    def run(self, plan: Any, fills: Mapping[str, float] | None = None) -> tuple[Changes, dict[str, torch.Tensor]]:
         seen = []
         self.memory.reset(fills)
-        self.memory.bind(plan)(lambda: seen.append(self.memory.changes(keep=fills or ())))
+        self.execution.bind(plan)(lambda: seen.append(self.execution.changes(keep=fills or ())))
         return seen[0]
 
-    def outcome(self, plan: AnyPlan, outputs: Collection[str] = ()) -> Outcome:
+    def outcome(self, plan: Any, outputs: Collection[str] = ()) -> Outcome:
         """A second run, over markers, shows which elements of `outputs` are written, even with what they held."""
         outcome = Outcome.of(*self.run(plan))
         tensors = outcome.tensors
@@ -93,7 +100,7 @@ class Comparer:
             return None
         (tolerance, factor), among = self._bound(got.dtype, referenced), actual.mask | expected.mask
         compare = partial(mismatch, tolerance=tolerance, element_factor=factor)
-        row, found = min(row_length(self.memory.shape(name)), _CHUNK), []
+        row, found = min(row_length(self.execution.shape(name)), _CHUNK), []
         for start in range(0, len(got), size := _CHUNK // row * row):
             part = slice(start, start + size)
             a, b = got[part], wanted[part]
@@ -147,11 +154,20 @@ class Comparer:
             seen = []
             memory.reset()
             perturb(memory.small.values() if perturbed else (), change, draw)
-            memory.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(memory.read(name)))
+            self.execution.bind(self.sample[draw % len(self.sample)])(lambda: seen.append(self.execution.read(name)))
             if len(seen[0]) != length:  # that config returns something else
                 return seen[0].new_zeros(length, dtype=torch.float32)
             return seen[0].to(torch.float64 if seen[0].itemsize == 8 else torch.float32)
 
         if (name, length) not in self._sensitivities:
-            self._sensitivities[name, length] = sensitivity(lambda draw: result(draw, True) - result(draw, False))
+            self._sensitivities[name, length] = largest_moves(lambda draw: result(draw, True) - result(draw, False))
         return self._sensitivities[name, length][part]
+
+
+def form_difference(actual: Mapping[str, Form], expected: Mapping[str, Form], whose: str) -> str | None:
+    """Describe the first part of a result that has another form. An expected dtype of None stands for any."""
+    for name in {**expected, **actual}:
+        got, right = actual.get(name), expected.get(name)
+        if not (got and right and got.text == right.text and right.dtype in (None, got.dtype)):
+            return f"{name} is {got or 'missing'}, where {whose} has {f'it {right}' if right else 'none'}"
+    return None

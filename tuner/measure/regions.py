@@ -4,12 +4,11 @@ import zlib
 
 import torch
 
-from tuner.core.case import FilePart, GpuMemory, Snapshot, View
+from tuner.core.snapshot import FilePart, GpuMemory, Snapshot, View
 from tuner.core.tensors import stored_shape
 from tuner.measure.guarded import INTEGERS
 from tuner.runtime.ipc import open_shared
 
-GUARD = 0xFF  # of the bytes around a region: a NaN in nearly every floating-point format
 _CHUNK = 2**26  # elements that are drawn at a time
 _DEVIATIONS = 7  # between the least and the most of some thousand normal values
 

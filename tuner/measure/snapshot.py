@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
-from tuner.core.case import ALIGNMENT, Checks, FilePart, Region, Snapshot, View
+from tuner.core.case import Checks
 from tuner.core.device import Device
+from tuner.core.snapshot import ALIGNMENT, FilePart, Region, Snapshot, View
 from tuner.core.tensors import TensorSpec
 from tuner.errors import TuningError
+from tuner.measure.guarded import checksum
 from tuner.runtime.ipc import open_shared, share, share_for_copy
 
 _CLOSE_ON_EXEC = 1
@@ -33,12 +35,6 @@ def large_regions(snapshot: Snapshot, checks: Checks, device: Device) -> set[int
     large = {each.region for each in views.values() if each.spec.span * each.spec.dtype.itemsize > least}
     zeroed = {views[name].region for name in checks.reset_to_zero if name in views}
     return {each for each in large - zeroed if each is not None}
-
-
-def checksum(memory: torch.Tensor) -> torch.Tensor:
-    """Of the whole words among some bytes."""
-    lead = -int(memory.storage_offset()) % 8
-    return memory[lead : lead + (len(memory) - lead) // 8 * 8].view(torch.int64).sum()
 
 
 class CallTensors:

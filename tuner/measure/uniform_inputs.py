@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from tuner.measure.call_memory import AnyPlan
 from tuner.measure.consensus import PROBED, Consensus, Drawn, find_consensus, find_roles
 from tuner.measure.guarded import bits
 from tuner.measure.outcomes import Comparer
 
 
 def with_drawn(comparer: Comparer, names: Collection[str], signed: bool) -> Comparer:
-    return Comparer(comparer.memory.with_drawn(names, signed), comparer.checks, comparer.sample)
+    return Comparer(comparer.execution.with_drawn(names, signed), comparer.sample)
 
 
 def add_drawn(comparer: Comparer, consensus: Consensus, probed: Sequence[str]) -> Consensus:
@@ -41,9 +41,7 @@ def add_drawn(comparer: Comparer, consensus: Consensus, probed: Sequence[str]) -
     return replace(consensus, drawn=Drawn(names, signed, found))
 
 
-def _read(
-    comparer: Comparer, plans: Sequence[AnyPlan], names: Sequence[str], outputs: Collection[str]
-) -> tuple[str, ...]:
+def _read(comparer: Comparer, plans: Sequence[Any], names: Sequence[str], outputs: Collection[str]) -> tuple[str, ...]:
     """Those that are neither outputs nor sums. Configs may differ in whether they rely on the zeros in those."""
     left = [name for name in names if name not in outputs]
     probes = plans[:PROBED] if left and comparer.checks.atomics else ()

@@ -40,11 +40,9 @@ def comparison(stored: Stored, other: Stored, allowed: float) -> Section:
 
 
 def _latest(stored: Stored) -> list[Row]:
-    """Of a problem's winners under several toolchains, the newest that is not stale, or else the newest."""
-    won = stored.won.assign(outdated=stored.won.stale.notna())
-    return records(
-        won.sort_values(["outdated", "age"]).drop_duplicates(["operation", "key", "device"]).sort_values("id")
-    )
+    """Return one winner for each problem and device: the first that runs, or else the first that is stored."""
+    won = stored.won.sort_values(["runs", "id"], ascending=[False, True])
+    return records(won.drop_duplicates(["operation", "key", "device"]).sort_values("id"))
 
 
 def _compared(own: Row, counterpart: Row, allowed: float) -> Row:

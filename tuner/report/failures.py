@@ -43,8 +43,8 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
     columns = ["id", "status", "reason", "instance"]
     failed = list(stored.trials.dropna(subset="reason")[columns].itertuples(index=False, name=None))
     for each in stored.won[stored.won.listed].itertuples():  # a table's winners have not been through an import
-        if invalidity := inspector.invalidity(each.case_key, each.winner):
-            failed.append((each.id, "invalid", invalidity, each.instance))
+        if invalidity := inspector.invalidity(each.problem_key, each.stored_winner):
+            failed.append((each.id, "invalid", invalidity, each.stored_winner.instance))
     table = pd.DataFrame(failed, columns=columns).astype({"id": int})
     kinds = table.assign(kind=[_NUMBER.sub("0", reason) for reason in table.reason]).groupby(["id", "status", "kind"])
     table = stored.about(
@@ -59,7 +59,7 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
 def _refused(problems: pd.DataFrame, inspector: Inspector) -> pd.DataFrame:
     rows = []
     for each in problems.itertuples():
-        for space in inspector.spaces(each.case_key):
+        for space in inspector.spaces(each.problem_key):
             left = space.combinations
             for refused in space.refused:
                 if refused.count:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,32 @@ import pandas as pd
 
 from tuner.core.device import INTERPRETER
 from tuner.core.fingerprint import version_of
+from tuner.core.names import family_of
 from tuner.history.inspection import Inspector
+from tuner.history.listing import WinnerRow, list_winners
 from tuner.storage.database import Database
-from tuner.storage.records import FAULTS, CaseKey, Trial, Winner
+from tuner.storage.reading import ConfigValues
+from tuner.storage.records import FAULTS, Trial, Values
 from tuner.tuning.result import summarise
 
 ABOUT = ["id", "operation", "problem", "device"]  # how each table names a problem
 
 _NUMBERS = [
     *("time_us", "spread_us", "speedup_over_default", "speedup_over_torch", "share_of_ceiling", "gb_per_s"),
-    *("gflop_per_s", "flops", "min_bytes", "ceiling_bytes_per_s"),
+    *("gflop_per_s", "flops", "min_bytes", "ceiling_bytes_per_s", "configs"),
 ]
-_OTHERS = ["toolchain", "interpreted", "instance", "default", "stale", "key", "case_key", "winner", "age"]
+_OTHERS = [
+    "toolchain",
+    "interpreted",
+    "instance",
+    "default",
+    "stale",
+    "key",
+    "problem_key",
+    "winner",
+    "stored_winner",
+    "runs",
+]
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Stored:
     problems: pd.DataFrame
     trials: pd.DataFrame  # in the order of trying
     failures: pd.DataFrame  # of all problems: how many `trials` have failed with each `status`
+    configs: ConfigValues
 
     @property
     def won(self) -> pd.DataFrame:
@@ -45,44 +60,62 @@ class Stored:
     def searched(self) -> pd.DataFrame:
         return self.trials[self.trials.current & (self.trials.stage == "search")]
 
+    def values(self, number: int, names: Iterable[str]) -> list[Values]:
+        """Return the values of some configs of the problem with this `id`."""
+        operation = self.problems.operation.iloc[number - 1]
+        return [self.configs[operation, name] for name in names]
+
     def about(self, frame: pd.DataFrame) -> pd.DataFrame:
         """A frame that has an `id`, with the other columns that name its problem."""
         return self.problems[ABOUT].merge(frame, on="id")
 
 
 def load(database: Database, inspector: Inspector, only: str | None = None, most_listed: int | None = None) -> Stored:
+    """Read the problems whose name, label or device has the text `only`. A key has a row for each winner that runs."""
     overview, text = database.overview, (only or "").lower()
-    chosen = [
-        pair for pair in overview.problems() if text in f"{pair[1].operation} {pair[1].label} {pair[1].device}".lower()
-    ]
-    chosen.sort(key=lambda pair: (pair[1].operation, pair[1].device, pair[1].min_bytes, pair[1].label, pair[0]))
-    numbers = {stored_id: number for number, (stored_id, _) in enumerate(chosen, 1)}
-    winners, defaults = defaultdict(list), overview.defaults()
-    for age, (stored_id, winner) in enumerate(overview.winners()):
-        winners[stored_id].append((age, winner))
-    rows = [{"id": numbers[each]} | _problem(key, winners[each], defaults, inspector) for each, key in chosen]
+    every_row = (row for listed in list_winners(database, inspector) for row in listed)
+    chosen = [row for row in every_row if text in f"{row.key.operation} {row.key.label} {row.key.device}".lower()]
+    chosen.sort(key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes, row.key.label, row.stored.id))
+    rows = [{"id": number} | _problem(row, inspector) for number, row in enumerate(chosen, 1)]
+    numbers = _Numbers(chosen)
     problems = pd.DataFrame(rows, columns=[*ABOUT, *_NUMBERS, *_OTHERS])
-    problems = problems.astype({"id": int, "interpreted": bool, **dict.fromkeys(_NUMBERS, float)})
-    failures = _numbered(overview.failures(), ["id", "status", "trials"], numbers).astype({"trials": int})
+    problems = problems.astype({"id": int, "interpreted": bool, "runs": bool, **dict.fromkeys(_NUMBERS, float)})
+    failures = numbers.frame(overview.failures(), ["id", "call_id", "status", "trials"]).astype({"trials": int})
     problems["listed"] = problems.id.isin(_listed(problems, failures, most_listed))
-    ids = None if problems.listed.all() else [chosen[number - 1][0] for number in problems.id[problems.listed]]
-    trials = _numbered(overview.trials(ids), ["id", "current", *(each.name for each in fields(Trial))], numbers)
-    lists = trials[trials.current.astype(bool) & (trials.stage == "configs")].drop_duplicates("id", keep="last")
-    problems["configs"] = problems.id.map(lists.set_index("id").instance.map(len) // 8)  # 8 digits for each
-    trials = trials[trials.stage.isin(["search", "final"])].astype(
-        {"current": bool, "time_us": float, "elapsed_s": float}
+    ids = (
+        None
+        if problems.listed.all()
+        else [chosen[number - 1].stored.id or 0 for number in problems.id[problems.listed]]
     )
+    trials = numbers.frame(overview.trial_rows(ids), ["id", "current", *(field.name for field in fields(Trial))])
+    trials = trials.astype({"current": bool, "time_us": float, "elapsed_s": float})
     trials["time_us"] = trials.time_us.where(trials.time_us.between(0, math.inf, inclusive="neither"))
-    trials["family"] = [name.partition(":")[0] for name in trials.instance]
+    trials["family"] = list(map(family_of, trials.instance))
     name = database.name if "://" in database.name else Path(database.name).name
-    return Stored(name, problems, _of_one_source(trials, rows), failures)
+    return Stored(name, problems, _of_one_source(trials, rows), failures, overview.configs())
 
 
-def _numbered(rows: Sequence[Sequence[Any]], columns: list[str], numbers: Mapping[int, int]) -> pd.DataFrame:
-    """Those of the chosen problems, under the report's own ids."""
-    frame = pd.DataFrame(list(map(tuple, rows)), columns=columns)
-    frame["id"] = frame.id.map(numbers)
-    return frame[frame.id.notna()].astype({"id": int})
+class _Numbers:
+    """Maps a stored problem's id and a call's id to the number of the report's row."""
+
+    def __init__(self, rows: Sequence[WinnerRow]) -> None:
+        self._by_call: dict[tuple[Any, str], int] = {}
+        self._by_problem: dict[Any, tuple[int, bool]] = {}  # its first row, and whether that has a winner
+        for number, row in enumerate(rows, 1):
+            self._by_problem.setdefault(row.stored.id, (number, row.winner is not None))
+            if row.winner:
+                self._by_call.setdefault((row.stored.id, row.winner.call_id), number)
+
+    def frame(self, rows: Sequence[Sequence[Any]], columns: list[str]) -> pd.DataFrame:
+        """Put rows under the report's numbers. Of a call that has no row, only the failures are kept."""
+        frame = pd.DataFrame(list(map(tuple, rows)), columns=columns)
+        timed = frame.time_us.notna() if "time_us" in columns else [False] * len(frame)
+        frame["id"] = list(map(self._number, frame.id, frame.call_id, timed))
+        return frame[frame.id.notna()].astype({"id": int})
+
+    def _number(self, problem_id: int, call_id: str, has_time: bool) -> int | None:
+        first, has_winner = self._by_problem.get(problem_id, (None, False))
+        return self._by_call.get((problem_id, call_id), None if has_time and has_winner else first)
 
 
 def _listed(problems: pd.DataFrame, failures: pd.DataFrame, most: int | None) -> pd.Series:
@@ -100,23 +133,17 @@ def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
     return frame.loc[shuffled.groupby(by).cumcount().sort_values(kind="stable").index[:most].sort_values()]
 
 
-def _problem(
-    case_key: CaseKey, winners: list[tuple[int, Winner]], defaults: Mapping[Any, str], inspector: Inspector
-) -> dict[str, Any]:
-    """With the winner that dispatch would turn to: the newest of the present source, else the newest."""
-    about: dict[str, Any] = {"operation": case_key.operation, "problem": case_key.label, "device": case_key.device}
-    about |= {"toolchain": case_key.toolchain, "key": case_key.problem, "case_key": case_key, "winner": None}
-    about |= {
-        "interpreted": case_key.device == INTERPRETER.name,
-        "flops": case_key.flops,
-        "min_bytes": case_key.min_bytes,
-    }
-    if not winners:
+def _problem(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
+    key, winner = row.key, row.winner
+    about: dict[str, Any] = {"operation": key.operation, "problem": key.label, "device": key.device}
+    about |= {"toolchain": key.toolchain, "key": key.problem, "problem_key": key, "winner": winner, "runs": row.runs}
+    about |= {"interpreted": key.device == INTERPRETER.name, "flops": key.flops, "min_bytes": key.min_bytes}
+    lists = (searched for searched in row.stored.lists if winner is None or searched.call_id == winner.call_id)
+    about |= {"configs": next((searched.size for searched in lists), None), "stored_winner": row.displaced or winner}
+    if winner is None:
         return about
-    age, winner = min(winners, key=lambda pair: bool(inspector.code_change(case_key, pair[1])))
-    won: dict[str, Any] = {"winner": winner, "age": age, "stale": inspector.staleness(case_key, winner)}
-    won["default"] = defaults.get((case_key.operation, case_key.problem, winner.default_us))
-    return about | summarise(case_key, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
+    won = {"stale": inspector.staleness(key, winner), "default": winner.default_instance}
+    return about | summarise(key, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
 
 
 def _of_one_source(trials: pd.DataFrame, problems: list[dict[str, Any]]) -> pd.DataFrame:

@@ -2,7 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -14,6 +15,7 @@ from tuner.core.names import short_name
 from tuner.report.columns import HIDDEN, Column, column
 from tuner.report.gains import by_name
 from tuner.report.section import Report, records
+from tuner.storage.reading import ConfigValues
 
 MOST_LISTED = 1000  # problems with rows and charts of their own. The other formats have them all
 MOST_ROWS = 2000  # of a table
@@ -40,7 +42,7 @@ def as_html(report: Report) -> str:
     tables = {"names": by_name(report.stored), **report.tables}
     return environment.from_string(own["page.html"]).render(
         report=report,
-        tables={name: _table(name, frame, listed) for name, frame in tables.items()},
+        tables={name: _table(name, frame, listed, report.stored.configs) for name, frame in tables.items()},
         total=len(problems),
         data={"problems": _problems(listed), **charts},
         style=own["page.css"],
@@ -63,7 +65,7 @@ def _problems(listed: Mapping[int, Row]) -> dict[int, Row]:
     }
 
 
-def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row]) -> dict[str, Any]:
+def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: ConfigValues) -> dict[str, Any]:
     """It must fit the window, so an empty column is left out, and a device or toolchain that all share is said once."""
     rows = records(frame[:MOST_ROWS])
     numbers = {(row["operation"], row["problem"], row["device"]): number for number, row in listed.items()}
@@ -80,12 +82,13 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row]) -> dict[st
     def shown(row: Row) -> Row:
         number: Any = row.get("id") or numbers.get((row["operation"], row.get("problem"), row.get("device")))
         default = listed[number]["default"] if number in listed else None
+        shorten = partial(short_name, default=default, values_of=lambda config: configs[row["operation"], config])
         return {
             "id": number if number in listed else None,
             "number": f"#{number}" if number else "",
             "name": _cut(row["operation"]),
             "problem": _cut(row.get("problem") or ""),
-            "cells": [_cell(each, own, row[each], default) for each, own in columns.items()],
+            "cells": [_cell(each, own, row[each], shorten) for each, own in columns.items()],
         }
 
     return {
@@ -98,9 +101,9 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row]) -> dict[st
     }
 
 
-def _cell(name: str, kind: Column, value: Any, default: str | None) -> tuple[str, str | None]:
+def _cell(name: str, kind: Column, value: Any, shorten: Callable[[str], str]) -> tuple[str, str | None]:
     """Its text, and for a number that is rounded there, what it is sorted by."""
-    text = short_name(value, default) if name in _CONFIGS and value else kind.text(value)
+    text = shorten(value) if name in _CONFIGS and value else kind.text(value)
     return _cut(text), f"{value:.6g}" if value is not None and kind.is_number else None
 
 

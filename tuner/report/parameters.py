@@ -15,7 +15,7 @@ from optuna.importance import MeanDecreaseImpurityImportanceEvaluator, get_param
 
 from tuner.report.frames import Stored, in_turns
 from tuner.report.section import Section, counted, rounded
-from tuner.report.studies import choices, configs, quiet_optuna, values_of
+from tuner.report.studies import choices, columns, quiet_optuna
 
 MOST_STUDIES = 48
 LEAST_TRIALS = 4
@@ -32,7 +32,7 @@ def parameters(stored: Stored) -> Section:
     chosen, rows = in_turns(studies, _KERNEL, MOST_STUDIES), []
     with quiet_optuna():
         for each in chosen.itertuples():
-            found = _importances(groups.get_group((each.id, each.family)))
+            found = _importances(stored, groups.get_group((each.id, each.family)))
             rows += [(each.id, each.operation, each.device, each.family, *pair) for pair in found.items()]
     own = pd.DataFrame(rows, columns=["id", *_KERNEL, "parameter", "importance"]).astype({"importance": float})
     table = own.groupby([*_KERNEL, "parameter"], as_index=False).importance.sum()
@@ -47,7 +47,7 @@ def parameters(stored: Stored) -> Section:
             names = ranked.parameter.tolist()
             charts[each.id] = {"family": each.family, "own": each.id in by_problem, "names": names}
             charts[each.id] |= {"importances": rounded(ranked.importance)}
-            charts[each.id] |= _heat_map(groups.get_group((each.id, each.family)), names)
+            charts[each.id] |= _heat_map(stored, groups.get_group((each.id, each.family)), names)
     answer = _answer(table, own.id.nunique(), len(studies) if len(chosen) < len(studies) else 0)
     return Section("parameters", "Which parameters matter?", answer, {"importances": table}, charts)
 
@@ -59,10 +59,10 @@ def _studies(stored: Stored, timed: pd.DataFrame) -> pd.DataFrame:
     return stored.about(enough.sort_values("min").drop_duplicates("id")[["id", "family"]])
 
 
-def _importances(trials: pd.DataFrame) -> dict[str, float]:
+def _importances(stored: Stored, trials: pd.DataFrame) -> dict[str, float]:
     """For the speed and not the time, so that a few very slow instances do not decide. The greatest comes first."""
     trials = trials.iloc[:: len(trials) // (_MOST_TRIALS + 1) + 1]
-    ranks = {name: _ranks(each) for name, each in configs(trials.instance.tolist()).items() if len(set(each)) > 1}
+    ranks = {name: _ranks(each) for name, each in _columns(stored, trials).items() if len(set(each)) > 1}
     if not ranks or trials.time_us.nunique() < 2:
         return {}
     spaces: dict[str, BaseDistribution] = {name: IntDistribution(0, max(each)) for name, each in ranks.items()}
@@ -73,17 +73,21 @@ def _importances(trials: pd.DataFrame) -> dict[str, float]:
     return get_param_importances(study, evaluator=MeanDecreaseImpurityImportanceEvaluator(n_trees=_TREES, seed=0))
 
 
+def _columns(stored: Stored, trials: pd.DataFrame) -> dict[str, list[Any]]:
+    return columns(stored.values(trials.id.iloc[0], trials.instance))
+
+
 def _ranks(values: Sequence[Any]) -> list[int]:
     rank = {value: at for at, value in enumerate(choices(values))}
     return [rank[value] for value in values]
 
 
-def _heat_map(trials: pd.DataFrame, ranked: Sequence[str]) -> dict[str, Any]:
+def _heat_map(stored: Stored, trials: pd.DataFrame, ranked: Sequence[str]) -> dict[str, Any]:
     """For each pair of values of the two that matter most: [column, row, its share of the best speed]."""
-    instances = trials.instance.tolist()
-    axes = {name: values_of(name, instances) for name in ranked[:2]}
+    values = _columns(stored, trials)
+    axes = {name: values.get(name, [None] * len(trials)) for name in ranked[:2]}
     if len(axes) < 2:  # a kernel with one parameter
-        axes[""] = [""] * len(instances)
+        axes[""] = [""] * len(trials)
     best: dict[tuple[int, ...], float] = {}
     for *cell, time in zip(*map(_ranks, axes.values()), trials.time_us.tolist(), strict=True):
         best[tuple(cell)] = min(time, best.get(tuple(cell), math.inf))

@@ -38,7 +38,7 @@ def _bounds(own: pd.DataFrame, inspector: Inspector) -> pd.Series:
     if certain.any():
         bounds[ceiling.notna()] = "memory"
     for at, each in own[~certain & (own.flops > 0) & ceiling.notna()].iterrows():
-        problem = inspector.problem(each.case_key)
+        problem = inspector.problem(each.problem_key)
         copied = copied_share(problem) if problem else 1
         if each.ceiling_gb_per_s < _NOISE * ceiling.max() / (1 + copied * (1 / _LEAST_COPY_RATE - 1)):
             bounds[at] = "arithmetic"

@@ -4,12 +4,11 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-if TYPE_CHECKING:
-    from tuner.report.frames import Stored
+from tuner.report.frames import Stored
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Section:
 @dataclass(frozen=True)
 class Report:
     sections: list[Section]
-    stored: "Stored"
+    stored: Stored
     headline: list[str]  # paragraphs
     next_steps: list[str]
     notice: str | None = None  # why there is little or nothing to see

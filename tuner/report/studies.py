@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,23 +21,18 @@ from tuner.errors import ArgumentError
 from tuner.report.frames import Stored
 from tuner.storage.backends import url_name, with_driver
 from tuner.storage.connection import new_engine
+from tuner.storage.records import Values
 from tuner.storage.schema import schema_version
 
-_NAME = re.compile(r"[:,](\w+)=")
-_WHOLE_NUMBER = re.compile(r"-?[1-9]\d{0,14}|0")
+
+def columns(configs: Sequence[Values]) -> dict[str, list[Any]]:
+    """Return each parameter's value in each config: a number, a text, or None where a config lacks it."""
+    names = dict.fromkeys(name for config in configs for name in config)
+    return {name: [_as_choice(config[name]) if name in config else None for config in configs] for name in names}
 
 
-def configs(instances: Sequence[str]) -> dict[str, list[Any]]:
-    """The values of each parameter that these instances of a family name."""
-    return {name: values_of(name, instances) for name in dict.fromkeys(_NAME.findall(",".join(instances)))}
-
-
-def values_of(parameter: str, instances: Sequence[str]) -> list[Any]:
-    """Its value in each instance, or None where a name lacks it. A decorated kernel's may have commas of its own."""
-    setting = re.compile(rf"[:,]{parameter}=(.*?)(?:,\w+=|$)")
-    texts = [found and found[1] for found in map(setting.search, instances)]
-    values = {text: int(text) if text and _WHOLE_NUMBER.fullmatch(text) else text for text in set(texts)}
-    return [values[text] for text in texts]
+def _as_choice(value: Any) -> Any:
+    return value if type(value) in (int, float) and abs(value) < 2**53 else str(value)
 
 
 def choices(values: Sequence[Any]) -> list[Any]:
@@ -63,7 +57,7 @@ def write_studies(stored: Stored, target: str) -> tuple[str, int, int]:
         with quiet_optuna():
             storage, name = _open(target)
             for (number, family), own in stored.searched.groupby(["id", "family"]):
-                if trials := _trials(own):
+                if trials := _trials(own, stored.values(number, own.instance)):
                     added += _write(storage, problems.loc[number], family, own, trials)
                     studies += 1
     except (SQLAlchemyError, OptunaError, ImportError, OSError, RuntimeError, ValueError) as error:
@@ -83,8 +77,8 @@ def _open(target: str) -> tuple[BaseStorage, str]:
     return RDBStorage(url.render_as_string(hide_password=False)), url_name(url)
 
 
-def _trials(own: pd.DataFrame) -> list[FrozenTrial]:
-    values = configs(own.instance.tolist())
+def _trials(own: pd.DataFrame, configs: Sequence[Values]) -> list[FrozenTrial]:
+    values = columns(configs)
     spaces: dict[str, BaseDistribution] = {
         name: CategoricalDistribution(choices(each)) for name, each in values.items()
     }

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tuner.core.case import ALIGNMENT, GpuMemory
+from tuner.core.snapshot import ALIGNMENT, GpuMemory
 
 _LAZY_PEER_ACCESS = 1
 _LEAST_COPIED = 2**20  # bytes. Fewer go faster through a file

@@ -42,7 +42,7 @@ class Pool:
     def find(self, config: Mapping[str, Any], *, any_run_time: bool = False) -> int | None:
         """The row of this config, or the first that shares its binary."""
         codes, skipped = (self._binary_codes, self.run_time) if any_run_time else (self._codes, ())
-        point = [each.get(str(config[name]), -1) for name, each in zip(self.values, self._positions, strict=True)]
+        point = [each.get(str(config.get(name)), -1) for name, each in zip(self.values, self._positions, strict=True)]
         rows = np.flatnonzero(codes == self._encode(np.array([point], dtype=np.int32), skipped)[0])
         return int(rows[0]) if len(rows) else None
 
@@ -55,8 +55,8 @@ class Pool:
         """The rows that share the binary which is most like this config's."""
         distances = np.zeros(len(self))
         for column, (name, values) in enumerate(self.values.items()):
-            if name in config and name not in self.run_time:
-                gaps = [_gap(value, config[name]) for value in values]
+            if name not in self.run_time:
+                gaps = [_gap(value, config.get(name)) for value in values]
                 distances += np.array(gaps)[self.points[:, column]]
         return np.flatnonzero(self.binaries == self.binaries[distances.argmin()])
 

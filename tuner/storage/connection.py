@@ -10,11 +10,11 @@ from typing import Any, cast
 
 from sqlalchemy import URL, Connection, Engine, Executable, Row, create_engine, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.schema import CreateColumn
 
 from tuner.errors import DatabaseError
 from tuner.forks import delaying_forks
-from tuner.storage.schema import VERSION, is_in, metadata, schema_version, tables_of
+from tuner.storage.migration import migrate, table_names
+from tuner.storage.schema import VERSION, metadata, schema_version
 
 BUSY_SECONDS = 120
 
@@ -90,16 +90,12 @@ class Connector(ABC):
                 if verdict != "ok":
                     raise DatabaseError(f"database {self.name} is damaged: {' '.join(str(verdict).split())}")
                 self._is_checked = True
-            # Not by looking for each table, which would find another program's, further on PostgreSQL's search path.
-            present = tables_of(version) if version else ()
-            new = [table for name, table in metadata.tables.items() if name not in present]
-            metadata.create_all(connection, new, checkfirst=False)
-            for table in (metadata.tables[name] for name in present):
-                for column in (each for each in table.columns if not is_in(version, each)):
-                    definition = CreateColumn(column).compile(connection)
-                    connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
             if not version:
+                # Not with `checkfirst`, which would find another program's table further on PostgreSQL's search path.
+                metadata.create_all(connection, checkfirst=False)
                 connection.execute(insert(schema_version).values(version=VERSION))
+            elif version < VERSION:
+                migrate(connection, version)
             # Even at this version already: a read-only database shows itself only to a write.
             connection.execute(update(schema_version).values(version=VERSION))
 
@@ -119,7 +115,7 @@ class Connector(ABC):
                 f"database {self.name} has schema version {version}, newer than this release's {VERSION}: "
                 "upgrade instance-tuner"
             )
-        if not isinstance(version, int) or version < 1 or not tables.issuperset(tables_of(version)):
+        if not isinstance(version, int) or version < 1 or not tables.issuperset(table_names(version)):
             raise DatabaseError(f"database {self.name} is damaged: its tables are not those of schema {version}")
         return version
 

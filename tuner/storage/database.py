@@ -1,27 +1,38 @@
-"""The questions and updates that tuning and dispatch put to the database. Each is one transaction."""
+"""The queries and updates that tuning, dispatch and the commands make. Each is one transaction."""
 
-import functools
 import hashlib
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+import json
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
 
 from tuner.storage import exchange
 from tuner.storage.backends import FileOrMemory, connector_for
 from tuner.storage.evidence import EvidenceStore
 from tuner.storage.overview import Overview
-from tuner.storage.records import FAULTS, KEY, CaseKey, Trial, Winner
+from tuner.storage.reading import in_parts, read_problems, still_counts, tables_of
+from tuner.storage.records import (
+    FAULTS,
+    KEY,
+    ProblemKey,
+    SearchedList,
+    StoredProblem,
+    Trial,
+    Values,
+    Winner,
+)
 from tuner.storage.schema import (
-    NEWEST_FIRST,
     VERSION,
+    config_lists,
+    config_values,
     evidence,
     problems,
     record,
     saved_calls,
     schema_version,
-    trial_columns,
+    searched_lists,
     trials,
     winners,
 )
@@ -30,198 +41,214 @@ from tuner.text import one_line
 
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
-_IS_CURRENT = trials.c.search == problems.c.search
-_STILL_COUNTS = _IS_CURRENT | (trials.c.status == "wrong")  # a forced search forgets all else
-_WINNERS = (
-    select(problems, *(winners.c[each.name] for each in fields(Winner)))
-    .join_from(problems, winners)
-    .order_by(*NEWEST_FIRST)
-)
-_OWN_PROBLEMS = select(problems).where(*_SAME_PROBLEM).order_by(problems.c.id.desc())
-_OWN_WINNERS = _WINNERS.where(*_SAME_PROBLEM)
 _IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
-_REVISIONS = select(*(select(func.max(each)).scalar_subquery() for each in (evidence.c.revision, trials.c.id)))
-
-
-@functools.cache
-def _own_trials(version: int) -> Executable:
-    query = select(trials.c.problem_id, _IS_CURRENT, *trial_columns(version)).join_from(problems, trials)
-    return query.where(*_SAME_PROBLEM, _STILL_COUNTS).order_by(trials.c.id)
-
-
-@dataclass
-class StoredCase:
-    """All that is stored under one key, for any version of the code."""
-
-    key: CaseKey
-    settled: bool = False  # whether a final has been held since the last trial
-    trials: list[Trial] = field(default_factory=list)  # of the current search, in order
-    wrong_before: list[Trial] = field(default_factory=list)  # the wrong results of earlier searches
-    winners: list[Winner] = field(default_factory=list)  # newest first
+_REVISIONS = select(*(select(func.max(column)).scalar_subquery() for column in (evidence.c.revision, trials.c.id)))
 
 
 class Database:
-    """`source` is a SQLite file, a URL, or an exported table, which alone is `read_only`."""
+    """`source` is a SQLite file, a URL, or an exported table. Only a table is `read_only`."""
 
     def __init__(self, source: str, *, or_memory: bool = False) -> None:
-        """With `or_memory`, a file that cannot be written gives way to a database in memory."""
+        """With `or_memory`, a database in memory takes the place of a file that cannot be written."""
         self._connector = FileOrMemory(source) if or_memory else connector_for(source)
         self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)
         self.overview = Overview(self._connector)
 
-    def winners(self, like: CaseKey | None = None, *, any_device: bool = False) -> list[tuple[CaseKey, Winner]]:
-        """All winners, or those of one problem under any toolchain and code. Newest first."""
-        query = _WINNERS if like is None else _WINNERS.where(*_matching(like, KEY[: 2 if any_device else 3]))
-        self._load(like)
-        with self._connector.reading() as connection:
-            return _winners(connection.execute(query)) if connection else []
+    # Reading
 
-    def winners_of(self, operation: str) -> list[tuple[CaseKey, Winner]]:
-        """Newest first."""
+    def winners(self, like: ProblemKey | None = None, *, any_device: bool = False) -> list[tuple[ProblemKey, Winner]]:
+        """Return all stored winners, or those of one problem under any toolchain and code. The newest comes first."""
+        self._load(like)
+        return self._winners(_matching(like, KEY[: 2 if any_device else 3]) if like else [])
+
+    def winners_of(self, operation: str) -> list[tuple[ProblemKey, Winner]]:
+        """Return the stored winners of one target. The newest comes first."""
         self._connector.load(operation)
+        return self._winners([problems.c.operation == operation])
+
+    def _winners(self, conditions: Sequence[ColumnElement[bool]]) -> list[tuple[ProblemKey, Winner]]:
         with self._connector.reading() as connection:
-            return _winners(connection.execute(_WINNERS.where(problems.c.operation == operation))) if connection else []
+            if connection is None:
+                return []
+            source = tables_of(connection)
+            query = select(problems, source.winners).where(source.winners.c.problem_id == problems.c.id, *conditions)
+            rows = connection.execute(query.order_by(*source.newest_winner_first))
+            return [(record(ProblemKey, row), record(Winner, row)) for row in rows]
 
     def operations(self) -> list[str]:
-        """The names that anything is stored under."""
+        """Return the names under which anything is stored."""
         self._connector.load()
         with self._connector.reading() as connection:
             return sorted(connection.scalars(select(problems.c.operation).distinct())) if connection else []
 
-    def keys_of(self, operation: str) -> list[CaseKey]:
-        """With or without a winner, the oldest first."""
+    def keys_of(self, operation: str) -> list[ProblemKey]:
+        """Return a target's keys, with or without a winner. The oldest comes first."""
         query = select(problems).where(problems.c.operation == operation).order_by(problems.c.id)
         self._connector.load(operation)
         with self._connector.reading() as connection:
-            return [record(CaseKey, row) for row in connection.execute(query)] if connection else []
+            return [record(ProblemKey, row) for row in connection.execute(query)] if connection else []
 
-    def find(self, like: CaseKey) -> list[StoredCase]:
-        """One problem on one device, under each toolchain. The one with the newest winner comes first."""
-        key = {column: getattr(like, column) for column in KEY[:3]}
+    def find(self, like: ProblemKey) -> list[StoredProblem]:
+        """Return one problem on one device under each toolchain. The one with the newest winner comes first."""
+        chosen = {column: getattr(like, column) for column in KEY[:3]}
         self._load(like)
-        row = self._connector.first_row(_IS_KNOWN, key)
+        row = self._connector.first_row(_IS_KNOWN, chosen)
         if row and row.version in range(1, VERSION + 1) and not row.known:
             return []
         with self._connector.reading() as connection:
+            return read_problems(connection, chosen, "all") if connection else []
+
+    def config_list(self, digest: str) -> dict[str, Values] | None:
+        """Return the configs of a searched list by name, or None if only its digest is known, as after an import."""
+        with self._connector.reading(since=4) as connection:
+            text = connection and connection.scalar(select(config_lists.c.configs).filter_by(digest=digest))
+        return json.loads(text) if text else None
+
+    def saved_call(self, key: ProblemKey, call_id: str) -> str | None:
+        """Return the call that a key was tuned on, as JSON."""
+        self._load(key)
+        with self._connector.reading() as connection:
             if connection is None:
-                return []
-            found = {
-                row.id: StoredCase(record(CaseKey, row), row.settled) for row in connection.execute(_OWN_PROBLEMS, key)
-            }
-            for problem_id, is_current, *values in connection.execute(_own_trials(connection.info["schema"]), key):
-                trial = Trial(**dict(zip(Trial.__dataclass_fields__, values, strict=True)))
-                (found[problem_id].trials if is_current else found[problem_id].wrong_before).append(trial)
-            won = connection.execute(_OWN_WINNERS, key).all()
-        for row in won:
-            found[row.id].winners.append(record(Winner, row))
-        return [found[each] for each in dict.fromkeys([*(row.id for row in won), *found])]
+                return None
+            calls = tables_of(connection).saved_calls.c
+            same = calls.problem_id == problems.c.id, calls.call_id == call_id
+            return connection.scalar(select(calls.call).where(*same, *_matching(key)))
 
     def faults(self, operation: str, device: str) -> list[tuple[str, str]]:
-        """The instances that were wrong or broke their process on any problem, with their fingerprints."""
+        """Return the candidates that were wrong or broke their process on any problem, with their fingerprints."""
         query = select(trials.c.instance, trials.c.fingerprint).distinct().join_from(problems, trials)
         query = query.where(problems.c.operation == operation, problems.c.device == device)
-        query = query.where(trials.c.status.in_(FAULTS), _STILL_COUNTS)
+        query = query.where(trials.c.status.in_(FAULTS), still_counts(trials))
         self._connector.load(operation)
         with self._connector.reading() as connection:
             return sorted(map(tuple, connection.execute(query))) if connection else []
 
     def revisions(self) -> tuple[Hashable, Hashable]:
-        """Values that change when the evidence does, and when the trials do."""
+        """Return a value that changes when the evidence does, and one that changes when the trials do."""
         row: Sequence[Any] = self._connector.first_row(_REVISIONS, {}) or (None, object())  # no evidence yet
         return (self._connector.loads, row[0]), (self._connector.loads, row[1])
 
-    def begin(self, keys: Sequence[CaseKey], *, force: bool = False) -> None:
+    def entries(self, like: ProblemKey | None = None) -> list[TableEntry]:
+        """Return all winners, or those of one key, as the entries of a table. They have no evidence."""
+        self._load(like)
+        with self._connector.reading() as connection:
+            return exchange.extract(connection, _matching(like) if like else []) if connection else []
+
+    def _load(self, like: ProblemKey | None) -> None:
+        self._connector.load(*((like.operation, like.problem) if like else ()))
+
+    # Writing
+
+    def begin(self, keys: Sequence[ProblemKey], *, force: bool = False) -> None:
         """Make the database ready for these keys' trials.
 
-        With `force` each gets a new search, unless this same forced run was interrupted: then it goes on.
+        With `force` each key gets a new search, unless this same forced run was interrupted, in which case it goes on.
         """
         self._connector.make_writable()
         if not keys:
             return
         with self._connector.writing() as connection:
-            ids = [each.id for each in exchange.problem_rows(connection, keys)]
+            ids = [row.id for row in exchange.problem_rows(connection, keys)]
             run = hashlib.sha256(repr(sorted(ids)).encode()).hexdigest()[:16]
             if force and not connection.execute(select(problems.c.id).where(problems.c.forced_by == run)).first():
                 restart = update(problems).values(search=problems.c.search + 1, settled=False, forced_by=run)
-                for part in exchange.in_parts(list(set(ids))):
+                for part in in_parts(set(ids)):
                     connection.execute(restart.where(problems.c.id.in_(part)))
 
-    def add_trial(self, key: CaseKey, trial: Trial) -> None:
+    def add_trial(self, key: ProblemKey, trial: Trial, config: Values) -> None:
+        """Store a trial, and the values of its config."""
         with self._connector.writing() as connection:
             problem = _problem(connection, key)
-            values = asdict(trial) | {"reason": trial.reason and one_line(trial.reason)}
-            connection.execute(insert(trials), {"problem_id": problem.id, "search": problem.search, **values})
+            _insert_trials(connection, problem, [trial])
+            exchange.add_configs(connection, {(key.operation, trial.instance): config})
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=False))
-            if trial.status == "wrong":  # at once: this run may never reach its final
+            if trial.status == "wrong":  # at once, since this run may never reach its final
                 same = winners.c.instance == trial.instance, winners.c.fingerprint == trial.fingerprint
                 connection.execute(delete(winners).where(winners.c.problem_id == problem.id, *same))
 
-    def save_call(self, key: CaseKey, call: str) -> None:
+    def add_search(
+        self, key: ProblemKey, searched: SearchedList, configs: Mapping[str, Values], saved_call: str | None
+    ) -> None:
+        """Store the configs that a search could choose from, and the call that it ran on if that is given."""
         with self._connector.writing() as connection:
-            problem_id = _problem(connection, key).id
-            connection.execute(delete(saved_calls).filter_by(problem_id=problem_id))
-            connection.execute(insert(saved_calls), {"problem_id": problem_id, "call": call})
+            problem = _problem(connection, key)
+            if not connection.scalar(select(config_lists.c.digest).filter_by(digest=searched.digest)):
+                connection.execute(insert(config_lists), {"digest": searched.digest, "configs": json.dumps(configs)})
+            exchange.add_lists(connection, [(problem, searched)])
+            if saved_call:
+                call = {"problem_id": problem.id, "call_id": searched.call_id}
+                connection.execute(delete(saved_calls).filter_by(**call))
+                connection.execute(insert(saved_calls), {**call, "call": saved_call})
 
-    def forget(self, keys: Sequence[CaseKey]) -> None:
-        """Delete all that is stored under these keys."""
-        self._connector.make_writable()
+    def store_winner(
+        self,
+        key: ProblemKey,
+        winner: Winner | None,
+        *,
+        finals: Mapping[Trial, Values] | None = None,
+        seen: Collection[Winner] = (),
+        beaten: Collection[Winner] = (),
+    ) -> bool:
+        """End a final: store its trials with their configs' values, and its winner in the place of the `beaten` ones.
+
+        `seen` are the winners that the final knew of. If another run has stored one since, this changes nothing and
+        returns False.
+        """
         with self._connector.writing() as connection:
-            for part in exchange.in_parts([each.id for each in exchange.problem_rows(connection, keys)]):
-                for table in (trials, winners, evidence, saved_calls):
-                    connection.execute(delete(table).where(table.c.problem_id.in_(part)))
-                connection.execute(delete(problems).where(problems.c.id.in_(part)))
+            problem = _problem(connection, key)
+            stored = connection.execute(select(*winners.c["fingerprint", "call_id"]).filter_by(problem_id=problem.id))
+            if not set(map(tuple, stored)) <= {(known.fingerprint, known.call_id) for known in seen}:
+                return False
+            if finals:
+                _insert_trials(connection, problem, finals)
+                configs = {(key.operation, trial.instance): values for trial, values in finals.items()}
+                exchange.add_configs(connection, configs)
+            replaced = [{"problem_id": problem.id, **vars(row)} for row in (*beaten, winner) if row]
+            exchange.delete_rows(connection, winners, replaced)
+            if winner is not None:
+                connection.execute(insert(winners), replaced[-1])
+            connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=True, forced_by=None))
+            return True
 
-    def finish(self, keys: Sequence[CaseKey]) -> None:
-        """A run has come to its end, so the next forced one starts again, also where this one found no winner."""
+    def finish(self, keys: Sequence[ProblemKey]) -> None:
+        """Note that a forced run has ended, so that the next one starts again even where this one found no winner."""
         ended = {tuple(getattr(key, name) for name in KEY) for key in keys}
         with self._connector.writing() as connection:
             forced = connection.execute(select(*problems.c[*KEY, "id"]).where(problems.c.forced_by.is_not(None)))
-            for part in exchange.in_parts([row.id for row in forced if row[:-1] in ended]):
+            for part in in_parts([row.id for row in forced if row[:-1] in ended]):
                 connection.execute(update(problems).where(problems.c.id.in_(part)).values(forced_by=None))
 
-    def store_winner(
-        self, key: CaseKey, winner: Winner | None, *, seen: Collection[str] = (), beaten: Collection[str] = ()
-    ) -> bool:
-        """End a final. `seen` are the fingerprints of the winners that it knew of, and those in `beaten` are removed.
-
-        Returns False, and changes nothing, if another run has stored a winner in the meantime.
-        """
+    def forget(self, keys: Sequence[ProblemKey]) -> None:
+        """Delete all that is stored under these keys."""
+        self._connector.make_writable()
         with self._connector.writing() as connection:
-            problem_id = _problem(connection, key).id
-            own = winners.c.problem_id == problem_id
-            if not set(connection.scalars(select(winners.c.fingerprint).where(own))) <= set(seen):
-                return False
-            replaced = [*beaten, *([winner.fingerprint] if winner else [])]
-            connection.execute(delete(winners).where(own, winners.c.fingerprint.in_(replaced)))
-            if winner is not None:
-                connection.execute(insert(winners), {"problem_id": problem_id, **asdict(winner)})
-            connection.execute(update(problems).where(problems.c.id == problem_id).values(settled=True, forced_by=None))
-            return True
-
-    def entries(self, like: CaseKey | None = None) -> list[TableEntry]:
-        """All of them, or those of one key. They have no evidence."""
-        self._load(like)
-        with self._connector.reading() as connection:
-            return exchange.extract(connection, _matching(like) if like else []) if connection else []
+            for part in in_parts([row.id for row in exchange.problem_rows(connection, keys)]):
+                for table in (trials, winners, evidence, saved_calls, searched_lists):
+                    connection.execute(delete(table).where(table.c.problem_id.in_(part)))
+                connection.execute(delete(problems).where(problems.c.id.in_(part)))
+            connection.execute(
+                delete(config_lists).where(config_lists.c.digest.not_in(select(searched_lists.c.digest)))
+            )
+            connection.execute(
+                delete(config_values).where(config_values.c.operation.not_in(select(problems.c.operation)))
+            )
 
     def merge(self, entries: Sequence[TableEntry], is_current: exchange.IsCurrent = exchange.unknown) -> int:
-        """All or nothing, and how many entries were taken."""
+        """Merge a table's entries in one transaction, and return how many were taken."""
         self._connector.make_writable()
         with self._connector.writing() as connection:
             return exchange.merge(connection, entries, is_current)
 
-    def _load(self, like: CaseKey | None) -> None:
-        self._connector.load(*((like.operation, like.problem) if like else ()))
 
-
-def _matching(key: CaseKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
+def _matching(key: ProblemKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
     return [problems.c[column] == getattr(key, column) for column in columns]
 
 
-def _problem(connection: Connection, key: CaseKey) -> Row[Any]:
+def _problem(connection: Connection, key: ProblemKey) -> Row[Any]:
     return exchange.problem_rows(connection, [key])[0]
 
 
-def _winners(rows: Iterable[Row[Any]]) -> list[tuple[CaseKey, Winner]]:
-    return [(record(CaseKey, row), record(Winner, row)) for row in rows]
+def _insert_trials(connection: Connection, problem: Row[Any], new: Collection[Trial]) -> None:
+    rows = [asdict(trial) | {"reason": trial.reason and one_line(trial.reason)} for trial in new]
+    connection.execute(insert(trials), [{"problem_id": problem.id, "search": problem.search, **row} for row in rows])

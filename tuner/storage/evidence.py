@@ -7,12 +7,12 @@ from sqlalchemy import delete, func, insert, select
 
 from tuner.storage.connection import Connector
 from tuner.storage.exchange import problem_rows
-from tuner.storage.records import CaseKey
+from tuner.storage.records import ProblemKey
 from tuner.storage.schema import evidence, problems, winners
 
 
 @dataclass(frozen=True)
-class TunedCase:
+class TunedProblem:
     """A problem that has left evidence."""
 
     id: int
@@ -28,7 +28,7 @@ class EvidenceStore:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
 
-    def add(self, key: CaseKey, format: int, features: str, trials: str) -> None:
+    def add(self, key: ProblemKey, format: int, features: str, trials: str) -> None:
         """Replace a key's evidence, unless it is the same."""
         values = {"format": format, "features": features, "trials": trials}
         with self._connector.writing() as connection:
@@ -39,9 +39,9 @@ class EvidenceStore:
             connection.execute(delete(evidence).filter_by(problem_id=problem_id))
             connection.execute(insert(evidence), {"problem_id": problem_id, "revision": revision, **values})
 
-    def tuned_cases(
+    def tuned_problems(
         self, operation: str, format: int, device: str | None = None, most: int | None = None
-    ) -> list[TunedCase]:
+    ) -> list[TunedProblem]:
         """Those of one device or of all, newest first."""
         columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.toolchain, problems.c.label)
         query = select(*columns, evidence.c.revision, evidence.c.features).join_from(problems, evidence)
@@ -51,18 +51,18 @@ class EvidenceStore:
         self._connector.load(operation)
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(evidence.c.revision.desc()).limit(most)) if connection else ()
-            return [TunedCase(*row) for row in rows]
+            return [TunedProblem(*row) for row in rows]
 
-    def trials(self, tuned_cases: Collection[TunedCase]) -> list[str]:
+    def trials(self, tuned_problems: Collection[TunedProblem]) -> list[str]:
         query = select(evidence.c.problem_id, evidence.c.trials)
         with self._connector.reading(since=2) as connection:
-            chosen = query.where(evidence.c.problem_id.in_([each.id for each in tuned_cases]))
+            chosen = query.where(evidence.c.problem_id.in_([each.id for each in tuned_problems]))
             found = {row.problem_id: row.trials for row in connection.execute(chosen)} if connection else {}
-        return [found.get(each.id, "") for each in tuned_cases]
+        return [found.get(each.id, "") for each in tuned_problems]
 
-    def lacking(self, operation: str, device: str, format: int) -> list[CaseKey]:
+    def lacking(self, operation: str, device: str, format: int) -> list[ProblemKey]:
         """The keys that have a winner but no such evidence, since another release tuned them."""
-        query = select(*(problems.c[field.name] for field in fields(CaseKey))).filter_by(
+        query = select(*(problems.c[field.name] for field in fields(ProblemKey))).filter_by(
             operation=operation, device=device
         )
         query = query.where(problems.c.id.in_(select(winners.c.problem_id)))
@@ -73,4 +73,4 @@ class EvidenceStore:
         )
         with self._connector.reading(since=2) as connection:
             rows = connection.execute(query.order_by(problems.c.id.desc())) if connection else ()
-            return [CaseKey(**row._asdict()) for row in rows]
+            return [ProblemKey(**row._asdict()) for row in rows]

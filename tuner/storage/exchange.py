@@ -1,90 +1,129 @@
-"""From a database's rows to a table, and back. No statement is made for a single entry."""
+"""Turns a database's rows into the entries of a table, and back. No statement is made for a single entry."""
 
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
-from itertools import islice
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete, func, insert, select
-from sqlalchemy import Table as SqlTable
+from sqlalchemy import ColumnElement, Connection, Row, Table, bindparam, delete, func, insert, select
 
 from tuner.core.fingerprint import version_of
-from tuner.storage.records import FAULTS, KEY, CaseKey, Trial, Winner
-from tuner.storage.schema import NEWEST_FIRST, evidence, problems, record, saved_calls, trials, winners
+from tuner.core.names import family_of
+from tuner.storage.reading import KEY_FIELDS, PART, WINNER_FIELDS, Query, in_parts, read_configs, tables_of
+from tuner.storage.records import FAULTS, KEY, ProblemKey, SearchedList, Trial, Values, Winner
+from tuner.storage.schema import config_values, evidence, problems, record, saved_calls, searched_lists, trials, winners
 from tuner.storage.table_entry import TableEntry
 
-Item = TypeVar("Item")
-
-_PART = 2000  # rows that one statement names or inserts
-_KEY_FIELDS, _WINNER_FIELDS = ([each.name for each in fields(kind)] for kind in (CaseKey, Winner))
-# Those that an exported table fills, in the schema's order.
-_TRIAL_FIELDS = ("stage", "instance", "fingerprint", "status", "time_us", "reason", "elapsed_s")
+# The fields of a trial that a table's entry fills, in the schema's order.
+_TRIAL_FIELDS = ("stage", "instance", "fingerprint", "status", "time_us", "reason", "elapsed_s", "call_id")
 _TRIAL_COLUMNS, _TRIAL_VALUES = ("problem_id", "search", *_TRIAL_FIELDS), attrgetter(*_TRIAL_FIELDS)
-_PROBLEM_ROWS = select(*(problems.c[name] for name in KEY), problems.c.id, problems.c.search)
+_PROBLEM_ROWS = select(*problems.c[*KEY, "id", "search"])
 _NAMED_PROBLEM_ROWS = _PROBLEM_ROWS.where(*(problems.c[name].in_(bindparam(name, expanding=True)) for name in KEY[:2]))
+_NAMED_CONFIGS = select(*config_values.c["operation", "instance"]).where(
+    config_values.c.operation == bindparam("operation"),
+    config_values.c.instance.in_(bindparam("names", expanding=True)),
+)
 
-# Whether a winner is of the code as it is now, or None if that code is not known here.
-IsCurrent = Callable[[CaseKey, Winner], bool | None]
+_ByCandidate = dict[tuple[str, str], Trial]  # by name and fingerprint
+
+# Returns whether a winner is of the code as it is now, or None if that code is not known here.
+IsCurrent = Callable[[ProblemKey, Winner], bool | None]
 
 
-def unknown(key: CaseKey, winner: Winner) -> None:
+def unknown(key: ProblemKey, winner: Winner) -> None:
     return None
 
 
 def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> list[TableEntry]:
-    """Every winner, the newest first, with the latest result of each finalist of its problem's current search."""
-    is_current, is_fault = trials.c.search == problems.c.search, trials.c.status.in_(FAULTS)
-    counts = (is_current & ((trials.c.stage == "final") | is_fault)) | (trials.c.status == "wrong")
-    tried = select(*trials.c["problem_id", "stage", "instance", "fingerprint", "status", "time_us", "reason"])
-    last: dict[int, dict[tuple[str, str], Trial]] = defaultdict(dict)
-    for problem_id, *texts, time, reason in connection.execute(
-        tried.join(problems).where(counts, *chosen).order_by(trials.c.id)
-    ):
-        stage, name, fingerprint, status = map(sys.intern, texts)
-        trial = Trial(stage=stage, instance=name, fingerprint=fingerprint, status=status, time_us=time, reason=reason)
-        last[problem_id][name, fingerprint] = trial
-    saved = select(saved_calls).join(problems).where(*chosen)
-    calls = {row.problem_id: row.call for row in connection.execute(saved)} if connection.info["schema"] >= 3 else {}
-    won = select(problems.c.id, winners.c.created, *problems.c[*_KEY_FIELDS], *winners.c[*_WINNER_FIELDS])
+    """Make an entry of each winner of the chosen problems. The newest comes first."""
+    source = tables_of(connection)
+
+    def rows(table: Any, *columns: Any) -> Query:
+        return select(problems.c.id, *columns).where(table.c.problem_id == problems.c.id, *chosen)
+
+    finalists, faults = _latest_trials(connection, source.trials, rows)
+    saved = connection.execute(rows(source.saved_calls, *source.saved_calls.c["call_id", "call"]))
+    calls = {(number, call_id): call for number, call_id, call in saved}
+    lists: dict[tuple[int, str, str], dict[str, int]] = defaultdict(dict)
+    searched = rows(source.searched_lists, *source.searched_lists.c["call_id", "fingerprint", "digest", "size"])
+    for number, call_id, fingerprint, digest, size in connection.execute(searched.order_by(source.searched_lists.c.id)):
+        lists[number, call_id, version_of(fingerprint)][digest if digest.isalnum() else ""] = size  # no CRCs
+    configs = read_configs(connection, *chosen)
+    won = rows(source.winners, source.winners.c.created, *problems.c[*KEY_FIELDS], *source.winners.c[*WINNER_FIELDS])
     entries = []
-    for problem_id, created, *values in connection.execute(won.join(winners).where(*chosen).order_by(*NEWEST_FIRST)):
-        key = CaseKey(**dict(zip(_KEY_FIELDS, values, strict=False)))
-        winner = Winner(**dict(zip(_WINNER_FIELDS, values[len(_KEY_FIELDS) :], strict=True)))
-        kept = [each for each in last[problem_id].values() if each.time_us or each.status in FAULTS]
-        entries.append(TableEntry(key, winner, created, kept, None, calls.get(problem_id)))
+    for number, created, *values in connection.execute(won.order_by(*source.newest_winner_first)):
+        key = ProblemKey(**dict(zip(KEY_FIELDS, values, strict=False)))
+        winner = Winner(**dict(zip(WINNER_FIELDS, values[len(KEY_FIELDS) :], strict=True)))
+        kept = list((finalists[number, winner.call_id] | faults[number]).values())
+        names = sorted({winner.instance, *(trial.instance for trial in kept)})
+        entries.append(
+            TableEntry(
+                key=key,
+                winner=winner,
+                created=created,
+                trials=kept,
+                configs={name: configs[key.operation, name] for name in names},
+                lists=lists.get((number, winner.call_id, version_of(winner.fingerprint)), {}),
+                call=calls.get((number, winner.call_id)),
+            )
+        )
     return entries
 
 
+def _latest_trials(
+    connection: Connection, table: Any, rows: Callable[..., Query]
+) -> tuple[Mapping[tuple[int, str], _ByCandidate], Mapping[int, _ByCandidate]]:
+    """Read the last result of each finalist of the current search, by problem and call, and the faults by problem."""
+    columns = table.c
+    is_kept = (columns.search == problems.c.search) & ((columns.stage == "final") | columns.status.in_(FAULTS))
+    query = rows(table, *columns["stage", "instance", "fingerprint", "status", "call_id", "time_us", "reason"])
+    finalists: dict[tuple[int, str], _ByCandidate] = defaultdict(dict)
+    faults: dict[int, _ByCandidate] = defaultdict(dict)
+    for number, *texts, time, reason in connection.execute(
+        query.where(is_kept | (columns.status == "wrong")).order_by(columns.id)
+    ):
+        stage, name, fingerprint, status, call_id = map(sys.intern, texts)
+        results = {"status": status, "time_us": time, "reason": reason}
+        trial = Trial(stage=stage, instance=name, fingerprint=fingerprint, call_id=call_id, **results)
+        finalists[number, call_id].pop((name, fingerprint), None)
+        if status in FAULTS:
+            faults[number][name, fingerprint] = trial
+        elif time:
+            finalists[number, call_id][name, fingerprint] = trial
+            faults[number].pop((name, fingerprint), None)
+    return finalists, faults
+
+
 def merge(connection: Connection, entries: Sequence[TableEntry], is_current: IsCurrent = unknown) -> int:
-    """Take each entry that is both faster and newer than the stored winners that it competes with."""
+    """Take each entry that is both faster and newer than the stored winners of its call that it competes with."""
     rows = problem_rows(connection, [entry.key for entry in entries])
-    ids, stored = {each.id for each in rows}, defaultdict(list)
+    ids, stored = {row.id for row in rows}, defaultdict(list)
     for row in _of_problems(connection, select(winners), winners, ids):
-        stored[row.problem_id].append(row)
+        stored[row.problem_id, row.call_id].append(row)
     faults = select(trials.c.problem_id, trials.c.instance, trials.c.fingerprint).where(trials.c.status == "wrong")
     wrong = set(map(tuple, _of_problems(connection, faults, trials, ids)))
     taken: list[tuple[Row[Any], TableEntry]] = []
     beaten = []
     for problem, entry in sorted(zip(rows, entries, strict=True), key=lambda pair: pair[1].created):
         winner = entry.winner
-        pairs = [(row, _compete(entry.key, winner, record(Winner, row), is_current)) for row in stored[problem.id]]
+        rivals = stored.get((problem.id, winner.call_id), ())
+        pairs = [(row, _compete(entry.key, winner, record(Winner, row), is_current)) for row in rivals]
         competing = [row for row, competes in pairs if competes is not False]
         wins = all(winner.time_us < row.time_us and entry.created > row.created for row in competing)
         if wins and (problem.id, winner.instance, winner.fingerprint) not in wrong:
             taken.append((problem, entry))
             beaten += [row._asdict() for row, competes in pairs if competes]
-    _delete(connection, winners, beaten)
+    delete_rows(connection, winners, beaten)
     _store(connection, taken)
     return len(taken)
 
 
-def _compete(key: CaseKey, one: Winner, other: Winner, is_current: IsCurrent) -> bool | None:
-    """Whether dispatch has to choose between them. It never does between two versions of one family.
+def _compete(key: ProblemKey, one: Winner, other: Winner, is_current: IsCurrent) -> bool | None:
+    """Return whether dispatch has to choose between two winners. It never does between two versions of one family.
 
-    None if it may have to: where the code is not known, either family's winner may be the only one that is current.
+    None means that it may have to: where the code is not known, either family's winner may be the only current one.
     """
     if one.fingerprint == other.fingerprint:
         return True
@@ -92,16 +131,16 @@ def _compete(key: CaseKey, one: Winner, other: Winner, is_current: IsCurrent) ->
         return current and bool(is_current(key, other))
     if version_of(one.fingerprint) == version_of(other.fingerprint):
         return True
-    return None if one.instance.partition(":")[0] != other.instance.partition(":")[0] else False
+    return None if family_of(one.instance) != family_of(other.instance) else False
 
 
-def problem_rows(connection: Connection, keys: Sequence[CaseKey]) -> list[Row[Any]]:
-    """Each key's `id` and `search`. Those that are missing are added."""
-    identities = [(each.operation, each.problem, each.device, each.toolchain) for each in keys]
+def problem_rows(connection: Connection, keys: Sequence[ProblemKey]) -> list[Row[Any]]:
+    """Return a row with the `id` and `search` of each key. Keys that are not stored yet are added."""
+    identities = [(key.operation, key.problem, key.device, key.toolchain) for key in keys]
 
     def read() -> dict[tuple[str, ...], Row[Any]]:
-        named = {name: list({getattr(each, name) for each in keys}) for name in KEY[:2]}
-        is_few = len(named["operation"]) * len(named["problem"]) <= _PART
+        named = {name: list({getattr(key, name) for key in keys}) for name in KEY[:2]}
+        is_few = len(named["operation"]) * len(named["problem"]) <= PART
         rows = connection.execute(_NAMED_PROBLEM_ROWS, named) if is_few else connection.execute(_PROBLEM_ROWS)
         return {row[: len(KEY)]: row for row in rows.all()}
 
@@ -111,58 +150,105 @@ def problem_rows(connection: Connection, keys: Sequence[CaseKey]) -> list[Row[An
     }:
         _insert(connection, problems, missing.values())
         known = read()
-    return [known[each] for each in identities]
+    return [known[identity] for identity in identities]
 
 
-def in_parts(items: Iterable[Item]) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while part := list(islice(rest, _PART)):
-        yield part
+def add_configs(connection: Connection, configs: Mapping[tuple[str, str], Values]) -> None:
+    """Store the values of configs, given by operation and name, unless they are stored already."""
+    names, missing = defaultdict(list), dict(configs)
+    for operation, name in configs:
+        names[operation].append(name)
+    for operation, wanted in names.items():
+        for part in in_parts(wanted):
+            for row in connection.execute(_NAMED_CONFIGS, {"operation": operation, "names": part}):
+                del missing[row.operation, row.instance]
+    rows = ({"operation": key[0], "instance": key[1], "config": json.dumps(values)} for key, values in missing.items())
+    _insert(connection, config_values, rows)
 
 
-def _of_problems(
-    connection: Connection, query: Select[Any], table: SqlTable, ids: Collection[int]
-) -> Iterator[Row[Any]]:
+def add_lists(connection: Connection, lists: Sequence[tuple[Row[Any], SearchedList]]) -> None:
+    """Store that problems were searched with these lists. One that was stored before becomes the newest."""
+    rows = {
+        (problem.id, searched.call_id, searched.fingerprint, searched.digest): {
+            "problem_id": problem.id,
+            "search": problem.search,
+            **{name: getattr(searched, name) for name in ("call_id", "fingerprint", "digest", "size")},
+        }
+        for problem, searched in lists
+    }
+    stored = set(
+        _of_problems(connection, select(searched_lists.c.problem_id), searched_lists, {key[0] for key in rows})
+    )
+    repeated = [row for key, row in rows.items() if key[:1] in stored]
+    delete_rows(connection, searched_lists, repeated, ("problem_id", "call_id", "fingerprint", "digest"))
+    _insert(connection, searched_lists, rows.values())
+
+
+def delete_rows(
+    connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], by: Sequence[str] = ()
+) -> None:
+    """Delete the rows that agree with these in the columns `by`, or else in the primary key."""
+    columns = by or table.primary_key.columns.keys()
+    if rows:
+        connection.execute(delete(table).where(*(table.c[name] == bindparam(name) for name in columns)), rows)
+
+
+def _of_problems(connection: Connection, query: Query, table: Table, ids: Collection[int]) -> Iterator[Row[Any]]:
     query = query.where(table.c.problem_id.in_(bindparam("ids", expanding=True)))
     for part in in_parts(ids):
         yield from connection.execute(query, {"ids": part}).all()
 
 
 def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]]) -> None:
-    won = ({"problem_id": problem.id, "created": each.created, **vars(each.winner)} for problem, each in taken)
+    won = ({"problem_id": problem.id, "created": entry.created, **vars(entry.winner)} for problem, entry in taken)
     _insert(connection, winners, won)
-    tried: dict[tuple[int, int], dict[tuple[str, str], Trial]] = defaultdict(dict)
-    for problem, each in taken:  # a problem's winners have its trials in common
-        tried[problem.id, problem.search] |= {(trial.instance, trial.fingerprint): trial for trial in each.trials}
-    rows = ((*problem, *_TRIAL_VALUES(trial)) for problem, own in tried.items() for trial in own.values())
+    tried: dict[tuple[int, int], dict[tuple[str, ...], Trial]] = defaultdict(dict)
+    for (
+        problem,
+        entry,
+    ) in taken:  # the winners of a problem have its faults in common, and those of a call its finalists
+        tried[problem.id, problem.search] |= {
+            (trial.instance, trial.fingerprint, trial.call_id if trial.time_us else ""): trial for trial in entry.trials
+        }
+    rows = ((*problem, *_TRIAL_VALUES(trial)) for problem, distinct in tried.items() for trial in distinct.values())
     _insert_trials(connection, rows)
-    calls = {problem.id: {"problem_id": problem.id, "call": each.call} for problem, each in taken if each.call}
-    _delete(connection, saved_calls, list(calls.values()))
-    _insert(connection, saved_calls, calls.values())
+    add_configs(
+        connection,
+        {(entry.key.operation, name): values for _, entry in taken for name, values in entry.configs.items()},
+    )
+    add_lists(connection, [(problem, searched) for problem, entry in taken for searched in entry.searched_lists])
+    calls = {
+        (problem.id, entry.winner.call_id): {
+            "problem_id": problem.id,
+            "call_id": entry.winner.call_id,
+            "call": entry.call,
+        }
+        for problem, entry in taken
+        if entry.call
+    }
+    _replace(connection, saved_calls, list(calls.values()))
     newest = connection.scalar(select(func.max(evidence.c.revision))) or 0
     evidence_by_id = {
-        problem.id: {"problem_id": problem.id, "revision": revision, **each.evidence._asdict()}
-        for revision, (problem, each) in enumerate(taken, newest + 1)
-        if each.evidence
+        problem.id: {"problem_id": problem.id, "revision": revision, **entry.evidence._asdict()}
+        for revision, (problem, entry) in enumerate(taken, newest + 1)
+        if entry.evidence
     }
-    _delete(connection, evidence, list(evidence_by_id.values()))
-    _insert(connection, evidence, list(evidence_by_id.values()))
+    _replace(connection, evidence, list(evidence_by_id.values()))
 
 
-def _insert(connection: Connection, table: SqlTable, rows: Iterable[Mapping[str, Any]]) -> None:
+def _replace(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    delete_rows(connection, table, rows)
+    _insert(connection, table, rows)
+
+
+def _insert(connection: Connection, table: Table, rows: Iterable[Mapping[str, Any]]) -> None:
     for part in in_parts(rows):
         connection.execute(insert(table), part)
 
 
 def _insert_trials(connection: Connection, rows: Iterable[tuple[Any, ...]]) -> None:
-    """Straight to the driver: these are most of a table's rows, and SQLAlchemy's work on each would double the time."""
+    """Insert through the driver. Trials are most of a table's rows, and SQLAlchemy would double their time."""
     statement = insert(trials).inline().compile(connection, column_keys=_TRIAL_COLUMNS)
     for part in in_parts(rows):
         values = part if statement.positional else [dict(zip(_TRIAL_COLUMNS, row, strict=True)) for row in part]
         connection.exec_driver_sql(statement.string, values)
-
-
-def _delete(connection: Connection, table: SqlTable, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Those with the same primary keys."""
-    if rows:
-        connection.execute(delete(table).where(*(each == bindparam(each.name) for each in table.primary_key)), rows)

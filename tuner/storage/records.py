@@ -1,15 +1,21 @@
-"""What goes in and out of the database. Importing it needs no SQLAlchemy."""
+"""The records that go in and out of the database. Importing this module needs no SQLAlchemy."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuner.core.code import digest
 
 KEY = ("operation", "problem", "device", "toolchain")
 FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that are the candidate's own fault, and bar it
 KILLED = "killed"  # the status of a trial whose worker was ended from outside, which says nothing of the candidate
 
+Values = Mapping[str, Any]  # a config's values, as JSON holds them
+
 
 @dataclass(frozen=True, kw_only=True)
-class CaseKey:
-    """A problem on a device with a toolchain: its key, and what is shown of it."""
+class ProblemKey:
+    """Identifies a problem on a device with a toolchain, and has what the commands show of it."""
 
     operation: str
     problem: str
@@ -22,9 +28,9 @@ class CaseKey:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One instance tried: its time, or why it failed."""
+    """One candidate's time on one call, or why it failed."""
 
-    stage: str  # "search", "final", or "configs" for a list of the candidates that a search could choose from
+    stage: str  # "search" or "final"
     instance: str
     fingerprint: str
     status: str  # "ok" and "slow" have a time; the others have a reason
@@ -35,11 +41,12 @@ class Trial:
     registers: int | None = None  # for each thread
     spills: int | None = None  # words of local memory for each thread
     shared_bytes: int | None = None
+    call_id: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Winner:
-    """The winner of a final, with the times that were measured beside it."""
+    """The winner of a final on one call, with the times that were measured beside it."""
 
     fingerprint: str
     instance: str
@@ -48,3 +55,34 @@ class Winner:
     default_us: float | None
     torch_us: float | None
     ceiling_bytes_per_s: float | None
+    default_instance: str | None = None
+    call_id: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchedList:
+    """Says that a search on one call could choose from a list of configs. Problems share the list by its digest."""
+
+    call_id: str
+    fingerprint: str  # of the default, which gives the version of the code and the checks
+    digest: str  # empty if it is not known
+    size: int
+    names: frozenset[str] | None = None  # where the loader has them already
+
+
+def list_digest(names: Iterable[str]) -> str:
+    return digest("\n".join(sorted(names)))
+
+
+@dataclass(eq=False)
+class StoredProblem:
+    """All that is stored under one key, for any version of the code."""
+
+    key: ProblemKey
+    id: int | None = None  # None if nothing is stored yet
+    settled: bool = False  # whether a final has been held since the last trial
+    trials: list[Trial] = field(default_factory=list)  # of the current search, in order
+    wrong_before: list[Trial] = field(default_factory=list)  # the wrong results of earlier searches
+    winners: list[Winner] = field(default_factory=list)  # newest first
+    lists: list[SearchedList] = field(default_factory=list)  # newest first
+    untranslated: dict[Winner, Winner] = field(default_factory=dict)  # the stored row of a winner that was translated

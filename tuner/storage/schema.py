@@ -1,34 +1,43 @@
-"""The tables."""
+"""The tables of the database, as the current schema has them."""
 
-import functools
-from dataclasses import fields
 from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
-    ColumnElement,
     DateTime,
     Double,
     ForeignKey,
     Index,
     Integer,
-    LargeBinary,
     MetaData,
     Row,
     Table,
     Text,
     UniqueConstraint,
     func,
-    null,
 )
 
-from tuner.storage.records import KEY, CaseKey, Trial, Winner
+from tuner.storage.records import KEY, ProblemKey, Trial, Winner
 
-VERSION = 3
+VERSION = 4
 
 metadata = MetaData()
+
+
+def _call_id(**options: Any) -> Column[str]:
+    """Make the column that tells the calls of one key apart. It is empty for an operation, whose key is its call."""
+    return Column("call_id", Text, nullable=False, server_default="", info={"since": 4}, **options)
+
+
+def _unique(table: str, *columns: str, indexed: str) -> tuple[UniqueConstraint, Index]:
+    """PostgreSQL's B-trees hold no row over 2.7 kB, so it gets a hash index. Its writers take turns instead."""
+    return (
+        UniqueConstraint(*columns).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
+        Index(f"ix_{table}_{indexed}", indexed, postgresql_using="hash").ddl_if(dialect="postgresql"),
+    )
+
 
 schema_version = Table("tuner_schema", metadata, Column("version", Integer, nullable=False))
 
@@ -49,9 +58,7 @@ problems = Table(
     Column("settled", Boolean, nullable=False, default=False),
     # Names the forced run that started the current search, until that search has had its final or the run has ended.
     Column("forced_by", Text),
-    # PostgreSQL's B-trees hold no row over 2.7 kB. Writers take turns, which keeps the key unique there too.
-    UniqueConstraint(*KEY).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
-    Index("ix_problems_problem", "problem", postgresql_using="hash").ddl_if(dialect="postgresql"),
+    *_unique("problems", *KEY, indexed="problem"),
 )
 
 trials = Table(
@@ -69,6 +76,7 @@ trials = Table(
     Column("elapsed_s", Double, nullable=False),
     Column("created", DateTime, nullable=False, default=func.now()),
     *(Column(name, Integer, info={"since": 3}) for name in ("registers", "spills", "shared_bytes")),
+    _call_id(),
 )
 
 winners = Table(
@@ -83,9 +91,43 @@ winners = Table(
     Column("torch_us", Double),
     Column("ceiling_bytes_per_s", Double),
     Column("created", DateTime, nullable=False, default=func.now()),
+    Column("default_instance", Text, info={"since": 4}),
+    _call_id(primary_key=True),
 )
 
-NEWEST_FIRST = winners.c.created.desc(), winners.c.problem_id.desc(), winners.c.fingerprint
+# The values of each config that a trial or a winner names, as a JSON object.
+config_values = Table(
+    "config_values",
+    metadata,
+    Column("operation", Text, nullable=False),
+    Column("instance", Text, nullable=False),
+    Column("config", Text, nullable=False),
+    *_unique("config_values", "operation", "instance", indexed="instance"),
+    info={"since": 4},
+)
+
+# A list of configs, as a JSON object with the values of each by its name.
+config_lists = Table(
+    "config_lists",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("configs", Text, nullable=False),
+    info={"since": 4},
+)
+
+# The lists that the searches of a problem could choose from.
+searched_lists = Table(
+    "searched_lists",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("problem_id", ForeignKey("problems.id"), nullable=False, index=True),
+    Column("search", Integer, nullable=False),
+    _call_id(),
+    Column("fingerprint", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("size", Integer, nullable=False),
+    info={"since": 4},
+)
 
 # What a tuned problem tells of others. It is derived from the trials, and `format` says how.
 evidence = Table(
@@ -106,42 +148,14 @@ saved_calls = Table(
     metadata,
     Column("problem_id", ForeignKey("problems.id"), primary_key=True),
     Column("call", Text, nullable=False),
+    _call_id(primary_key=True),
     info={"since": 3},
 )
 
-# Part of schema 2. Release 0.1 kept its models here, and later releases ignore them.
-Table(
-    "predictors",
-    metadata,
-    Column("operation", Text, primary_key=True),
-    Column("device", Text, primary_key=True),
-    Column("format", Integer, nullable=False),
-    Column("revision", Integer, nullable=False),
-    Column("digest", Text, nullable=False),
-    Column("arrays", LargeBinary, nullable=False),
-    info={"since": 2},
-)
-
-
-def is_in(version: int, part: Table | Column[Any]) -> bool:
-    """A version only adds tables and optional columns, so adding those that are missing is the whole migration."""
-    return part.info.get("since", 1) <= version
-
-
-def tables_of(version: int) -> set[str]:
-    return {name for name, table in metadata.tables.items() if is_in(version, table)}
-
-
-Record = TypeVar("Record", CaseKey, Trial, Winner)
+Record = TypeVar("Record", ProblemKey, Trial, Winner)
 
 
 def record(kind: type[Record], row: Row[Any]) -> Record:
+    """Make a record from a row that has a column for each of its fields."""
     values = row._mapping
     return kind(**{name: values[name] for name in kind.__dataclass_fields__})
-
-
-@functools.cache
-def trial_columns(version: int) -> list[ColumnElement[Any]]:
-    """For the fields of `Trial`, in a database of this schema."""
-    columns = (trials.c[each.name] for each in fields(Trial))
-    return [each if is_in(version, each) else null().label(each.name) for each in columns]

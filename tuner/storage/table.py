@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ FORMAT = "instance-tuner table"
 VERSION = 1
 MOST_BYTES = 512 * 2**20
 
-# Release 0.1 requires "predictors", and what it put there is ignored.
-_HEAD = f'{{"format": "{FORMAT}", "version": {VERSION}, "predictors": [], "entries": ['.encode()
+_HEAD = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": ['.encode()
+_IGNORED = b'"predictors": [], '  # release 0.2 wrote this into the first line
 _ENTRY_START, _TAIL = b'{"operation": ', b"]}"
 
 
@@ -45,8 +46,11 @@ def write_table(entries: Sequence[TableEntry], path: Path) -> None:
 def _parts(entries: Sequence[TableEntry]) -> Iterator[bytes]:
     yield _HEAD
     size = len(_HEAD) + len(_TAIL) + 2
+    written: dict[str, set[str]] = defaultdict(set)  # a target's entries have mostly the same configs
     for at, entry in enumerate(entries):
-        part = f"{',' * bool(at)}\n{entry_text(entry)}".encode()
+        new = {name: values for name, values in entry.configs.items() if name not in written[entry.key.operation]}
+        written[entry.key.operation].update(new)
+        part = f"{',' * bool(at)}\n{entry_text(replace(entry, configs=new))}".encode()
         _refuse_size(size := size + len(part))
         yield part
     yield b"\n" + _TAIL + b"\n"
@@ -85,7 +89,7 @@ class TableReader:
         """False for another layout."""
         with open(self._file, "rb", 2**20, closefd=False) as file:
             line = file.readline(2 * len(_HEAD))
-            if line.rstrip() != _HEAD:
+            if line.rstrip().replace(_IGNORED, b"") != _HEAD:
                 return False
             start, end = 0, len(line)
             for line in file:

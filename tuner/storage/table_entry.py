@@ -5,11 +5,11 @@ import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from tuner.storage.records import FAULTS, KEY, CaseKey, Trial, Winner
+from tuner.storage.records import FAULTS, KEY, ProblemKey, SearchedList, Trial, Values, Winner
 from tuner.text import one_line
 
 _MOST_CHARACTERS = 2**16  # of a text
@@ -21,22 +21,34 @@ class StoredEvidence(NamedTuple):
     trials: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableEntry:
-    key: CaseKey
+    """One winner, with all that another machine needs to run it, to check it and to predict from it."""
+
+    key: ProblemKey
     winner: Winner
     created: datetime  # in UTC
-    trials: Sequence[Trial]  # its finalists, and the instances that were faulty on its problem
-    evidence: StoredEvidence | None
+    trials: Sequence[Trial]  # the finalists of its call, and the candidates that were faulty on its problem
+    configs: Mapping[str, Values] = field(default_factory=dict)  # the values of those candidates, by name
+    lists: Mapping[str, int] = field(default_factory=dict)  # the size of each list that was searched, by its digest
     call: str | None = None  # as JSON, if the key alone does not give the problem back
+    evidence: StoredEvidence | None = None
 
     @property
     def identity(self) -> tuple[str, ...]:
         key = self.key
-        return key.operation, key.problem, key.device, key.toolchain, self.winner.fingerprint
+        return key.operation, key.problem, key.device, key.toolchain, self.winner.fingerprint, self.winner.call_id
+
+    @property
+    def searched_lists(self) -> list[SearchedList]:
+        call_id, fingerprint = self.winner.call_id, self.winner.fingerprint
+        return [
+            SearchedList(call_id=call_id, fingerprint=fingerprint, digest=digest, size=size)
+            for digest, size in self.lists.items()
+        ]
 
 
-def title(key: CaseKey) -> str:
+def title(key: ProblemKey) -> str:
     return one_line(f"{key.operation} of {key.label} on {key.device}")
 
 
@@ -76,27 +88,42 @@ _POSITIVE = Kind("a number above 0", lambda value: type(value) in (int, float) a
 _BYTES = Kind("a whole number from 0 up", lambda value: type(value) is int and 0 <= value < 2**63)
 _OBJECT = Kind("an object", lambda value: type(value) is dict)
 
+_CONFIGS = Kind(
+    "an object with each config's values by its name",
+    lambda value: type(value) is dict and all(_known_text(name) and type(own) is dict for name, own in value.items()),
+)
+_LISTS = Kind(
+    "an object with each list's size by its digest",
+    lambda value: (
+        type(value) is dict
+        and all(_known_text(name) is not None and NUMBERING.holds(size) for name, size in value.items())
+    ),
+)
+
 _KEY = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
 _FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
 _WINNER = _FINALIST | {"spread_us": _AMOUNT}
 _WINNER |= dict.fromkeys(("default_us", "torch_us", "ceiling_bytes_per_s"), _optional(_POSITIVE))
+_WINNER |= dict.fromkeys(("default_instance", "call_id"), _optional(_TEXT))
 _FAULT = {"instance": _TEXT, "fingerprint": _TEXT, "status": Kind(" or ".join(FAULTS), FAULTS.__contains__)}
 _FAULT |= {"reason": _TEXT}
 _REST = {"created": Kind("a time such as 2026-01-31T12:00:00Z", _is_time), "finalists": LIST, "faults": LIST}
+_REST |= {"configs": _optional(_CONFIGS), "lists": _optional(_LISTS)}
 _REST |= {"call": _optional(_OBJECT), "evidence": _optional(_OBJECT)}
 _EVIDENCE = {"format": NUMBERING, "features": _OBJECT, "trials": Kind("a value", lambda value: value is not None)}
 
 
 def entry_text(entry: TableEntry) -> str:
-    """A line for the winner, and one each for its finalists, call and evidence. Raises unless it can be read again."""
+    """Write an entry as JSON, with a line for each part. Raises `ValueError` unless it can be read again."""
     first = take({**vars(entry.key), "flops": float(entry.key.flops)}, _KEY) | take(vars(entry.winner), _WINNER)
     first["created"] = f"{entry.created.isoformat(timespec='seconds')}Z"
-    trials = sorted(entry.trials, key=lambda each: (each.instance, each.fingerprint))
+    trials = sorted(entry.trials, key=lambda trial: (trial.instance, trial.fingerprint))
     tried = {
-        "finalists": [take(vars(each), _FINALIST) for each in trials if each.status not in FAULTS],
-        "faults": [take(vars(each), _FAULT) for each in trials if each.status in FAULTS],
+        "finalists": [take(vars(trial), _FINALIST) for trial in trials if trial.status not in FAULTS],
+        "faults": [take(vars(trial), _FAULT) for trial in trials if trial.status in FAULTS],
     }
-    lines = [json.dumps(first)[:-1], json.dumps(tried)[1:-1]]
+    configs = {"configs": entry.configs, "lists": entry.lists}
+    lines = [json.dumps(first)[:-1], json.dumps(tried)[1:-1], json.dumps(configs)[1:-1]]
     if entry.call:
         take({"call": json.loads(entry.call)}, {"call": _OBJECT})
         lines.append(f'"call": {" ".join(entry.call.splitlines())}')
@@ -109,24 +136,36 @@ def entry_text(entry: TableEntry) -> str:
 
 
 def parse_entry(fields: Any, number: int) -> TableEntry:
-    """`number` is for the message of the `ValueError`."""
+    """Check and read an entry. A `ValueError` names it by its `number`."""
     key, part = None, ""
     try:
-        key = CaseKey(**take(fields, _KEY))
-        winner = Winner(**take(fields, _WINNER))
-        created, finalists, faults, call, evidence = take(fields, _REST).values()
+        key = ProblemKey(**take(fields, _KEY))
+        won = take(fields, _WINNER)
+        created, finalists, faults, configs, lists, call, evidence = take(fields, _REST).values()
+        call_id = won["call_id"] = won["call_id"] or ""
         part = "finalists: "
-        trials = [Trial(stage="final", status="ok", **take(each, _FINALIST)) for each in finalists]
+        trials = [Trial(stage="final", status="ok", call_id=call_id, **take(row, _FINALIST)) for row in finalists]
+        if "default_instance" not in fields:  # earlier releases wrote only the default's time
+            same_time = (trial.instance for trial in trials if trial.time_us == won["default_us"])
+            won["default_instance"] = next(same_time, None)
         part = "faults: "
-        trials += [Trial(stage="final", **take(each, _FAULT)) for each in faults]
+        trials += [Trial(stage="final", call_id=call_id, **take(row, _FAULT)) for row in faults]
         part = "evidence: "
         if evidence is not None:
             format, *parts = take(evidence, _EVIDENCE).values()
             evidence = StoredEvidence(format, *map(json.dumps, parts))
     except ValueError as error:
         raise ValueError(f"entry {number}{f', {title(key)}' if key else ''}: {part}{error}") from None
-    created = datetime.fromisoformat(created[:-1])
-    return TableEntry(key, winner, created, trials, evidence, json.dumps(call) if call else None)
+    return TableEntry(
+        key=key,
+        winner=Winner(**won),
+        created=datetime.fromisoformat(created[:-1]),
+        trials=trials,
+        configs=configs or {},
+        lists=lists or {},
+        call=json.dumps(call) if call else None,
+        evidence=evidence,
+    )
 
 
 def take(fields: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tuner.core.family import Family, Instance
-from tuner.core.plan import Plan
 from tuner.core.space import Space
-from tuner.history.plans import binary_of, grid_of, main_launch, run_time_parameters
+from tuner.history.plans import binary_of, grid_of, run_time_parameters
 from tuner.search.pool import Pick, Pool
 from tuner.tuning.options import Options
 from tuner.tuning.task import Task
@@ -53,17 +52,8 @@ class Candidates:
         run_time = {family: pool.run_time for family, pool in self.pools.items()}
         for instance in {binary_of(each.name, run_time): each for each in known}.values():
             pick = self.find(instance, any_run_time=True)
-            if pick and task.target.is_function:  # its launches are not known, and are mostly the same
-                yield pick
-                continue
             plan = pick and task.target.try_plan(task.problem, self.instance(pick), task.device)
-            launch = main_launch(task.problem, plan) if plan else None
-            if (
-                pick
-                and launch
-                and isinstance(plan, Plan)
-                and task.pool.has_binary(task.problem, plan, launch, task.device)
-            ):
+            if pick and plan and task.case.is_compiled(task, plan):
                 yield pick
 
     def _pool(self, family: Family, options: Options, included: Sequence[Instance]) -> Pool | None:
@@ -81,7 +71,8 @@ class Candidates:
         own = [each for each in included if each.family == family.name]
         for instance in own:
             point = [
-                list(map(str, values)).index(str(instance.config[name])) for name, values in family.parameters.items()
+                list(map(str, values)).index(str(instance.config.get(name)))
+                for name, values in family.parameters.items()
             ]
             if not (points == point).all(1).any():
                 points = np.vstack([points, point])

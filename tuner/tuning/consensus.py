@@ -40,7 +40,7 @@ class Sample:
 
 def compare_sample(task: Task, trials: int | None) -> Sample:
     """From now on the task's timing worker holds each candidate to the result, and has one clock for a function."""
-    names = list(task.target.listed(task.problem) or ())
+    names = list(task.target.listed(task.problem))
     broken = {trial.instance for trial in task.history.trials if trial.reason and trial.status != "wrong"}
     size = min(max(trials, _LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
     waiting = names if len(names) <= size else [names[0], *shuffled(names[1:])][:GPU_TRIALS]
@@ -52,12 +52,12 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
         waiting = waiting[size:]
         if sample and (len(sample) >= _LEAST_SAMPLE or not waiting):
             found = Sample(
-                [each.instance for each in sample], _consensus(task, sample) if task.target.checks.verify else None
+                [each.instance for each in sample], _consensus(task, sample) if task.case.checks.verify else None
             )
             if all(each.share >= _CLEAR_SHARE for each in found.parts):
                 break
-    if sample and task.target.is_function and task.device.is_gpu and not task.target.checks.do_bench:
-        task.timer.choose_clock([each.plan for each in sample], task.timeout * len(sample)).result()
+    if sample and task.device.is_gpu:
+        task.case.choose_clock(task, [compiled.plan for compiled in sample])
     return found
 
 
@@ -69,7 +69,9 @@ def shuffled(names: Iterable[str]) -> list[str]:
 def _working(task: Task, names: Sequence[str]) -> list[Compiled]:
     """Those that compile and run once. Only they can be run in one job."""
     set_up, passed = task.set_up(), []
-    compiling = {instance: task.compile(instance) for instance in map(task.target.resolve, names)}
+    compiling = {
+        instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
+    }
     load_optuna()
     set_up.result()
     for instance, each in compiling.items():
@@ -95,6 +97,4 @@ def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:
             return task.timer.find_consensus(plans, probed, timeout).result()
         except Failure as failure:
             reason = failure.reason
-            if failure.status == "error" and not task.target.is_function:
-                break
     raise TuningError(f"{task.problem.label}: the configs could not be compared: {reason}")

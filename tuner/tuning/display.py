@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tuner.core.names import short_name
+from tuner.core.names import family_of, short_name
 from tuner.storage.records import Trial
 from tuner.text import printable
 
@@ -100,11 +100,13 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
         print_wrapped(out, title)
         out.print(table, soft_wrap=False)
         for number, each in group:
-            name, default = each["instance"], each.get("default_instance")
-            is_variant = default not in (None, name) and name.partition(":")[0] == default.partition(":")[0]
-            print_wrapped(out, f"winner {number}: {'the default with ' * is_variant}{short_name(name, default)}")
+            name, default = each["instance"], each["default_instance"]
+            is_variant = default not in (None, name) and family_of(name) == family_of(default)
+            values = {default: each["default_config"] or {}, name: each["config"]}
+            changes = short_name(name, default, values.__getitem__)
+            print_wrapped(out, f"winner {number}: {'the default with ' * is_variant}{changes}")
             if each.get("invalid"):
-                print_wrapped(out, f"  is invalid, and calls ignore it: {each['invalid']}")
+                print_wrapped(out, f"  the stored winner is invalid, and calls ignore it: {each['invalid']}")
             failures = each.get("failures", ())
             for status, count in Counter(failure["status"] for failure in failures).items():
                 reason = next(failure["reason"] for failure in failures if failure["status"] == status)

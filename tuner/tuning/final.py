@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tuner.core.family import Instance
 from tuner.core.target import TORCH
-from tuner.errors import TuningError
-from tuner.history.history import Measured
+from tuner.errors import FailedAlike, TuningError
+from tuner.history.winner import Result
 from tuner.measure.clock import spread
-from tuner.measure.verifier import RACE_RUNS
+from tuner.measure.inputs import RACE_RUNS
 from tuner.storage.records import Winner
 from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
@@ -19,30 +19,26 @@ _MOST_RACE_SECONDS = 600  # a user's clock may give any time
 _LEAST_NOISE = 0.005  # of the time: samples taken back to back spread less than runs do
 
 
-class FailedAlike(TuningError):
-    """Every candidate has raised the same error."""
-
-    status: str
-    reason: str
-
-
 def hold_final(task: Task) -> None:
     """Choose the winner and store it. A winner that another run stores meanwhile has to be beaten too."""
     while True:
-        best, rechecked = task.history.best, task.request.recheck
-        previous = best.instance if best else task.history.usable(rechecked[0]) if rechecked else None
+        history, rechecked = task.history, task.request.recheck
+        best = history.best
+        previous = history.instance(best) if best else history.usable(rechecked[0]) if rechecked else None
         task.set_up(draw_again=True).result()
         samples = _time(task, _finalists(task, previous))
-        winner = _winner(task, samples, previous) if samples else None
-        is_stored = task.history.store_winner(winner, [each.name for each in samples])
+        times = {instance: statistics.median(own) for instance, own in samples.items()}
+        finals = {task.trial("final", instance, time): instance.values for instance, time in times.items()}
+        is_stored = history.store_winner(_winner(task, samples, times, previous) if samples else None, finals)
         task.read_history()
         if is_stored:
+            task.recorded += finals
             return
 
 
-def stored_winner(task: Task) -> Measured:
+def stored_winner(task: Task) -> Result:
     """Raises `TuningError` if there is none under the present toolchain and checks."""
-    if winner := next((each for each in task.history.winners if not each.stale), None):
+    if winner := next((result for result in task.history.results() if result.won and not result.stale), None):
         return winner
     failures = [*task.history.failed.values(), *(trial for trial in task.recorded if trial.reason)]
     reasons = Counter(
@@ -67,10 +63,9 @@ def choose(samples: Mapping[Instance, Sequence[float]], previous: Instance | Non
     return fastest if times[previous] - times[fastest] > noise else previous
 
 
-def _winner(task: Task, samples: Mapping[Instance, Sequence[float]], previous: Instance | None) -> Winner:
-    times = {instance: statistics.median(each) for instance, each in samples.items()}
-    for instance, time in times.items():
-        task.record("final", instance, time)
+def _winner(
+    task: Task, samples: Mapping[Instance, Sequence[float]], times: Mapping[Instance, float], previous: Instance | None
+) -> Winner:
     chosen = choose(samples, previous)
     return Winner(
         fingerprint=task.fingerprint(chosen),
@@ -80,6 +75,8 @@ def _winner(task: Task, samples: Mapping[Instance, Sequence[float]], previous: I
         default_us=times.get(task.default),
         torch_us=times.get(TORCH),
         ceiling_bytes_per_s=task.timer.ceiling,
+        default_instance=task.default.name if task.default in times else None,
+        call_id=task.history.call_id,
     )
 
 
@@ -87,7 +84,7 @@ def _finalists(task: Task, previous: Instance | None) -> list[Compiled]:
     """Those that pass many more runs on fresh inputs. The next fastest takes the place of one that fails."""
     history = task.history
     times = {trial.instance: trial.time_us for trial in history.searched if trial.time_us}
-    winners = [each.instance for each in history.winners if not each.stale]
+    winners = list(map(history.instance, history.winners))
     # A winner has another chance after an earlier run's failure that was not its own fault.
     excluded = history.failed.keys() - {each.name for each in (previous, *winners) if each}
     excluded |= {*history.faulty, *(trial.instance for trial in task.recorded if trial.reason)}

@@ -1,20 +1,22 @@
-"""Which stored winners are stale, and what a new final makes of them."""
+"""Finds which stored winners are stale, and what a new final makes of them."""
 
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tuner.core.case import Case
 from tuner.core.device import Device
+from tuner.core.target import Target
 from tuner.errors import TuningError
 from tuner.history.history import History
 from tuner.history.inspection import Inspector
+from tuner.history.listing import WinnerRow, list_winners
+from tuner.history.loading import stored_keys, translate
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
-from tuner.storage.records import FAULTS, Trial
-from tuner.storage.table_entry import TableEntry
-from tuner.tuning.memory import check_size
+from tuner.storage.records import FAULTS, ProblemKey, Trial, Winner
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.run import tune
@@ -28,7 +30,8 @@ FAILING = ("invalid", "wrong", "failed", "slower")
 
 @dataclass(frozen=True)
 class Finding:
-    entry: TableEntry
+    key: ProblemKey
+    winner: Winner
     stale: str | None  # "source", "checks" or "toolchain"
     verdict: str  # "current", "unchecked", "ok", or one of `FAILING`
     reason: str
@@ -50,20 +53,21 @@ def recheck(
     """A finding for each problem and device. Those that take no time come first. `workload` has saved inputs."""
     if update and database.read_only:
         database.begin([])  # raises
-    cases = {
-        (each.target.name, key): each.case
-        for each in workload
-        for key in (each.target.key(each.case.problem), each.target.released_key(each.case.problem))
-    }
+    recorded: dict[tuple[str, str], Case] = {}
+    for request in workload:
+        target, problem = request.target, request.case.problem
+        recorded |= {
+            (target.name, key): request.case for key in stored_keys(database, target, problem, target.key(problem))
+        }
     waiting: dict[Device, list[tuple[Finding, Request]]] = defaultdict(list)
-    for entry in _in_use(database, inspector):
-        finding, request = _examine(
-            entry, cases.get((entry.key.operation, entry.key.problem)), database, inspector, executor
+    for row in _checked_rows(database, inspector):
+        finding, needed = _examine(
+            row, recorded.get((row.key.operation, row.key.problem)), database, inspector, executor
         )
-        if request is None:
+        if needed is None:
             yield finding
         else:
-            waiting[inspector.devices[entry.key.device]].append((finding, request))
+            waiting[inspector.devices[row.key.device]].append((finding, needed))
     for device, pairs in waiting.items():
         with tempfile.TemporaryDirectory() as folder:
             results = database if update else Database(f"{folder}/recheck.db")
@@ -74,82 +78,89 @@ def recheck(
                 yield _with_verdict(finding, history, request, outcome, most_slowdown)
 
 
-def _in_use(database: Database, inspector: Inspector) -> list[TableEntry]:
-    """Of each problem and device's entries, the one that dispatch turns to first."""
+def _checked_rows(database: Database, inspector: Inspector) -> list[WinnerRow]:
+    """Return the winners that calls run. For a key that has none, return the stored one that has changed least."""
     order = [None, "toolchain", "checks", "source"]
-    first: dict[tuple[str, ...], TableEntry] = {}
 
-    def rank(entry: TableEntry) -> tuple[int, bool]:
-        return order.index(inspector.staleness(entry.key, entry.winner)), _is_unlisted(entry, inspector)
+    def distance(row: WinnerRow) -> int:
+        assert row.winner is not None
+        return order.index(inspector.staleness(row.key, row.winner))
 
-    for entry in sorted(database.entries(), key=rank):
-        key, problem = entry.key, inspector.problem(entry.key)
-        text = inspector.targets[key.operation].key(problem) if problem else key.problem  # as it is stored today
-        first.setdefault((key.operation, text, key.device), entry)
-    return sorted(first.values(), key=lambda each: (each.key.operation, each.key.device, each.key.min_bytes))
-
-
-def _is_unlisted(entry: TableEntry, inspector: Inspector) -> bool:
-    """Whether a kernel's winner is not among its configs as they are now, before any pruning."""
-    target = inspector.targets.get(entry.key.operation)
-    return target is not None and not target.draws_inputs and not target.existing(entry.winner.instance)
+    checked = []
+    for rows in list_winners(database, inspector):
+        checked += [row for row in rows if row.runs] or sorted((row for row in rows if row.winner), key=distance)[:1]
+    return sorted(checked, key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes))
 
 
 def _examine(
-    entry: TableEntry, case: Case | None, database: Database, inspector: Inspector, executor: Executor
+    row: WinnerRow, recorded: Case | None, database: Database, inspector: Inspector, executor: Executor
 ) -> tuple[Finding, Request | None]:
-    """What is known before anything runs, and the request that would tell more."""
-    key, stale = entry.key, inspector.staleness(entry.key, entry.winner)
+    """Return what is known of a winner before anything runs, and the request that would tell more."""
+    key, winner = row.key, row.displaced or row.winner
+    assert row.winner is not None and winner is not None
+    stale, invalidity = inspector.staleness(key, winner), inspector.invalidity(key, winner)
     target, device = inspector.targets.get(key.operation), inspector.devices.get(key.device)
-    invalidity = inspector.invalidity(key, entry.winner)
 
     def unchecked(why: str) -> tuple[Finding, None]:
-        return Finding(entry, stale, "invalid" if invalidity else "unchecked", invalidity or why), None
+        return Finding(key, winner, stale, "invalid" if invalidity else "unchecked", invalidity or why), None
 
     if target is None:
         return unchecked("its operation or kernel is not known here, so --import the module that defines it")
     if device is None:
         return unchecked("its GPU model is not here")
-    if target.draws_inputs:
-        if (problem := inspector.problem(key)) is None:
-            return unchecked("its problem cannot be made from its key alone, so --import the functions that it names")
-        case = Case(problem)
-    current = Finding(entry, None, "current", "its source and toolchain are those of this process"), None
-    if not stale and not invalidity and not _is_unlisted(entry, inspector):
-        return current
+    if not inspector.knows_code(key):
+        return unchecked("its problem cannot be made from its key alone, so --import the functions that it names")
+    if row.runs and not row.displaced and not stale:
+        return Finding(key, winner, None, "current", "its source and toolchain are those of this process"), None
     try:
-        if (case is None or case.skip_reason) and entry.call:
-            case = target.saved_case(entry.call, None)
+        case = _case_of(target, key, winner, recorded, database)
         if case is None or case.skip_reason:
-            skip_reason = case.skip_reason if case else "no call of it was saved"
+            change = _CHANGES.get(stale or "", "it may be out of date")
             return unchecked(
-                f"{_CHANGES.get(stale or '', 'it may be out of date')}, and {skip_reason}: give --workload"
+                f"{change}, and {case.skip_reason if case else 'no call of it was saved'}: give --workload"
             )
-        problem = case.problem
-        target.default(problem, device)
-        check_size(target, case, executor, inspector.locations[device])
+        target.default(case.problem, device)
+        case.check_memory(device, partial(executor.memory, inspector.locations[device]))
     except Exception as error:  # the problem's class, or the kernel, may have changed in any way since
         return unchecked(f"its problem cannot be run here: {error}")
-    if not stale and not invalidity:
-        if target.usable(entry.winner.instance, problem, device):  # its pruning has made that config
-            return current
-        invalidity = f"{entry.winner.instance} is no longer among its configs"
+    history = History(target, case.problem, device, database)
+    if not stale and not invalidity and not history.usable(winner.instance):
+        invalidity = f"{winner.instance} is no longer among its configs"
     changes = [_CHANGES[stale]] if stale in _CHANGES else []
     if key.toolchain != toolchain(device):
         changes.append(f"it was tuned under {key.toolchain}, and this is {toolchain(device)}")
-    finding = Finding(entry, stale, "invalid" if invalidity else "ok", invalidity or ", and ".join(changes))
-    wrong, name = History(target, problem, device, database).wrong, entry.winner.instance
-    if name in wrong and not invalidity:
-        return _failed(finding, "wrong", f"{name} has given a wrong result here before"), None
-    finalists = sorted((trial.time_us, trial.instance) for trial in entry.trials if trial.time_us)
-    names = dict.fromkeys([name, *(each for _, each in finalists if each not in wrong)])
+    reason = invalidity or ", and ".join(changes) or "it has failed since it won"
+    finding = Finding(
+        key,
+        winner,
+        stale,
+        "invalid" if invalidity else "ok",
+        reason + f"; calls run {row.winner.instance}" * bool(row.displaced),
+    )
+    if winner.instance in history.wrong and not invalidity:
+        return _failed(finding, "wrong", f"{winner.instance} has given a wrong result here before"), None
+    database.overview.add_trials([row.stored], "finals")
+    translate(row.stored, target)
+    finals = (trial for trial in row.stored.trials if trial.call_id == winner.call_id)
+    finalists = sorted((trial.time_us, trial.instance) for trial in finals if trial.time_us)
+    names = dict.fromkeys([winner.instance, *(name for _, name in finalists if name not in history.wrong)])
     return finding, Request(target, case, recheck=list(names))
+
+
+def _case_of(target: Target, key: ProblemKey, winner: Winner, recorded: Case | None, database: Database) -> Case | None:
+    """Return the winner's own call if it can be made again, since its time is compared, and else the recorded one."""
+    if recorded and not recorded.skip_reason and winner.call_id in ("", target.call_id(recorded.problem)):
+        return recorded
+    stored = target.stored_case(key.problem, database.saved_call(key, winner.call_id))
+    return (
+        recorded if recorded and not recorded.skip_reason and (not stored or stored.skip_reason) else stored or recorded
+    )
 
 
 def _with_verdict(
     finding: Finding, history: History, request: Request, outcome: Tuned | TuningError, most_slowdown: float
 ) -> Finding:
-    old = finding.entry.winner
+    old = finding.winner
     name = instance.name if (instance := history.target.existing(old.instance)) else old.instance
     trials: Sequence[Trial] = history.trials if isinstance(outcome, TuningError) else outcome._recorded
     # A kernel's config that disagrees with the others is refused before the final.

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tuner.core.device import INTERPRETER
 from tuner.core.family import Instance
 from tuner.errors import TuningError
-from tuner.storage.records import CaseKey, Trial, Winner
-
-if TYPE_CHECKING:
-    from tuner.tuning.consensus import Sample
+from tuner.storage.records import ProblemKey, Trial, Values, Winner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,26 +18,35 @@ class Tuned:
     trials: Sequence[Trial]  # those of the search and its finals, including what earlier runs stored
     new_trials: int  # how many instances this run's search tried
     seconds: float
-    _key: CaseKey
+    _key: ProblemKey
     _winner: Winner
     _recorded: Sequence[Trial]  # by this run
-    _sample: "Sample | None"
+    _default: Instance | None  # if it was timed beside the winner
+    _sample: Any  # the `Sample` whose results were compared, or None
 
     @property
     def time_us(self) -> float:
         return self._winner.time_us
 
+    @property
+    def config(self) -> Any:
+        """The winner's config. For decorated code it is the user's own `triton.Config`."""
+        return self.instance.user_config
+
     def summary(self) -> dict[str, Any]:
-        """The same as an item of `tuner tune --json`."""
+        """Return the same as an item of `tuner tune --json`."""
         failed = [trial for trial in self.trials if trial.reason]
-        finals = {trial.time_us: trial.instance for trial in self.trials if trial.stage == "final" and trial.time_us}
-        return summarise(self._key, self._winner) | {
-            "default_instance": self._winner.default_us and finals.get(self._winner.default_us),
-            "trials": sum(trial.stage == "search" for trial in self.trials),
-            "new_trials": self.new_trials,
-            "seconds": self.seconds,
-            "failures": [{"instance": t.instance, "status": t.status, "reason": t.reason} for t in failed],
-        }
+        configs = describe_configs(self._winner, self.instance.values, self._default.values if self._default else None)
+        return (
+            summarise(self._key, self._winner)
+            | configs
+            | {
+                "trials": sum(trial.stage == "search" for trial in self.trials),
+                "new_trials": self.new_trials,
+                "seconds": self.seconds,
+                "failures": [{"instance": t.instance, "status": t.status, "reason": t.reason} for t in failed],
+            }
+        )
 
     def __repr__(self) -> str:
         return f"<Tuned {self.instance.name}, {self.time_us:.2f} us>"
@@ -53,7 +59,7 @@ def summary_of(outcome: Tuned | TuningError) -> Summary:
     return outcome if isinstance(outcome, TuningError) else outcome.summary()
 
 
-def summarise(key: CaseKey, winner: Winner) -> dict[str, Any]:
+def summarise(key: ProblemKey, winner: Winner) -> dict[str, Any]:
     rate = key.min_bytes / winner.time_us * 1e6
     return {
         "operation": key.operation,
@@ -70,3 +76,8 @@ def summarise(key: CaseKey, winner: Winner) -> dict[str, Any]:
         "speedup_over_default": winner.default_us and winner.default_us / winner.time_us,
         "speedup_over_torch": winner.torch_us and winner.torch_us / winner.time_us,
     }
+
+
+def describe_configs(winner: Winner, config: Values, default: Values | None) -> dict[str, Any]:
+    """Return the fields of a summary that give the winner's values and the default's."""
+    return {"config": config, "default_instance": winner.default_instance, "default_config": default}

@@ -1,6 +1,5 @@
-"""The steps of tuning one case, for any target: the right result, the search, the final, the stored winner."""
+"""The steps of tuning one case, for any target: find the right result, search, hold the final, store the winner."""
 
-import math
 from dataclasses import replace
 
 from tuner.history.evidence import store_evidence
@@ -8,79 +7,67 @@ from tuner.tuning.consensus import Sample, compare_sample, shuffled
 from tuner.tuning.final import hold_final, stored_winner
 from tuner.tuning.options import SHORT_LIST, Options
 from tuner.tuning.result import Tuned
-from tuner.tuning.search import TaskSearch
+from tuner.tuning.search import TaskSearch, resume_search
 from tuner.tuning.task import Task
 from tuner.tuning.trials import run_trials
 
 
-class Steps:
-    """Making it runs the trials that come before the search."""
+def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearch | None]:
+    """Run the trials that come before the search, and return their sample and the search, if there is one to run."""
+    # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
+    if task.history.all_failed and not task.request.recheck:
+        task.start_new_search()
+    sample = _compare_sample(task, options) if task.case.needs_sample and not _is_done(task, options) else None
+    listed, tried = task.target.listed(task.problem), {trial.instance for trial in task.history.trials}
+    added = shuffled(name for name in task.history.added if name not in tried)[: options.trials or SHORT_LIST]
+    run_trials(task, [listed[name] for name in added])
+    if task.request.recheck or (sample and not sample.instances):
+        return sample, None
+    return sample, resume_search(task, _search_options(task, options), sample.instances if sample else ())
 
-    def __init__(self, task: Task, options: Options) -> None:
-        self._task, self._options = task, options
-        self._sample: Sample | None = None
-        # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
-        if task.history.all_failed and not task.request.recheck:
-            task.start_new_search()
-        target = task.target
-        if not target.draws_inputs and (target.checks.verify or target.is_function) and not self._is_done():
-            self._sample = self._compare_sample()
-        added = shuffled(task.history.added)[: options.trials or SHORT_LIST]
-        run_trials(task, list(map(task.target.resolve, added)))
-        has_work = not task.request.recheck and (self._sample is None or self._sample.instances)
-        compiled = self._sample.instances if self._sample else ()
-        self._search = TaskSearch(task, self._search_options(), compiled) if has_work else None
 
-    @property
-    def remaining(self) -> int:
-        return self._search.remaining if self._search else 0
+def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
+    """Hold the final unless the stored one still stands, and return the winner."""
+    case, is_recheck = task.case, bool(task.request.recheck)
+    task.history.store_search(case.saved_call if task.recorded or is_recheck or case.is_live else None)
+    if is_recheck or not task.history.is_final:
+        hold_final(task)
+    best = stored_winner(task)
+    if not is_recheck:  # the earlier search knows far more candidates than this final
+        store_evidence(task.history, best)
+    instance, default = task.history.instance(best), task.history.usable(best.winner.default_instance or "")
+    return Tuned(
+        instance=instance,
+        trials=task.history.trials,
+        new_trials=new_trials,
+        seconds=task.elapsed,
+        _key=task.history.key,
+        _winner=best.winner,
+        _default=default,
+        _recorded=task.recorded,
+        _sample=sample,
+    )
 
-    def search(self, until: float = math.inf, deadline: float = math.inf) -> bool:
-        """True if the search has come to its own end."""
-        return self._search.run(until, deadline) if self._search else True
 
-    def finish(self, new_trials: int) -> Tuned:
-        task = self._task
-        task.history.store_list()
-        if (call := task.request.case.call) and (task.recorded or task.request.recheck or task.request.case.is_live):
-            task.database.save_call(task.history.key, call)
-        if task.request.recheck or not task.history.is_final:
-            hold_final(task)
-        best = stored_winner(task)
-        assert best.winner is not None
-        if not task.request.recheck:  # the earlier search knows far more candidates than this final
-            store_evidence(task.history, best.instance.name)
-        return Tuned(
-            instance=best.instance,
-            trials=task.history.trials,
-            new_trials=new_trials,
-            seconds=task.elapsed,
-            _key=task.history.key,
-            _winner=best.winner,
-            _recorded=task.recorded,
-            _sample=self._sample,
-        )
+def _is_done(task: Task, options: Options) -> bool:
+    """Return whether a workload that is tuned again can pass over this case. A live call may have other values."""
+    if task.request.recheck or task.case.is_live or not task.history.is_final:
+        return False
+    return not resume_search(task, _search_options(task, options)).remaining
 
-    def _is_done(self) -> bool:
-        """A workload that is tuned again passes quickly over its finished cases. A live call may have other values."""
-        task = self._task
-        if task.request.recheck or task.request.case.is_live or not task.history.is_final:
-            return False
-        return not TaskSearch(task, self._search_options()).remaining
 
-    def _compare_sample(self) -> Sample:
-        task = self._task
-        sample, best = compare_sample(task, self._options.trials), task.history.best
-        if best and not best.stale and best.instance in sample.mismatches:  # more candidates have changed the majority
-            task.start_new_search()
-        run_trials(task, [each for each in sample.mismatches if each.name not in task.history.wrong])
-        return sample
+def _compare_sample(task: Task, options: Options) -> Sample:
+    sample, best = compare_sample(task, options.trials), task.history.best
+    if best and not best.stale and task.history.instance(best) in sample.mismatches:
+        task.start_new_search()  # more candidates have changed the majority
+    run_trials(task, [instance for instance in sample.mismatches if instance.name not in task.history.wrong])
+    return sample
 
-    def _search_options(self) -> Options:
-        """A short list is tried in full. Of a list, `trials` counts the candidates that get a time."""
-        task, options = self._task, self._options
-        if (listed := task.target.listed(task.problem)) is None:
-            return options
-        if options.trials:
-            return replace(options, trials=options.trials + sum(not trial.time_us for trial in task.history.searched))
-        return replace(options, sampler="exhaustive") if len(listed) <= SHORT_LIST else options
+
+def _search_options(task: Task, options: Options) -> Options:
+    """Adapt the options to a list of configs. A short one is tried in full, and a failure does not count as a trial."""
+    listed = task.target.listed(task.problem)
+    if options.trials:
+        failures = sum(not trial.time_us for trial in task.history.searched if trial.instance in listed)
+        return replace(options, trials=options.trials + failures)
+    return replace(options, sampler="exhaustive") if 0 < len(listed) <= SHORT_LIST else options

@@ -1,19 +1,21 @@
-"""One case being tuned: what the consensus, the search and the final all need."""
+"""One case while it is tuned: what the consensus, the search and the final all need."""
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.plan import FunctionPlan, Plan, TorchPlan
+from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
 from tuner.errors import TuningError
 from tuner.history.history import History
+from tuner.history.plans import main_launch
 from tuner.runtime.executable import Resources
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.storage.database import Database
@@ -21,10 +23,12 @@ from tuner.storage.records import Trial
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
 
+Place = tuple[Device, torch.device]
+
 
 @dataclass(frozen=True)
 class Request:
-    """With `recheck`, there is no search: those candidates go to the final, and the first is the one to beat."""
+    """A case to tune. With `recheck` there is only a final of those candidates, and the first is the one to beat."""
 
     target: Target
     case: Case
@@ -42,20 +46,15 @@ class Compiled:
 
 
 class Task:
-    """`spent` is the seconds that this run has already given to the case."""
+    """A request on one GPU. Leaving it as a context manager ends its turn on the timing worker."""
 
     def __init__(
-        self,
-        request: Request,
-        database: Database,
-        pool: WorkerPool,
-        place: tuple[Device, torch.device],
-        timeout: float,
-        spent: float = 0,
+        self, request: Request, database: Database, pool: WorkerPool, place: Place, timeout: float, spent: float = 0
     ) -> None:
-        self.request, self.target, self.problem = request, request.target, request.case.problem
+        """`spent` is the seconds that this run has already given to the case."""
+        self.request, self.target, self.case, self.problem = request, request.target, request.case, request.case.problem
         self.database, self.pool, self.timeout = database, pool, timeout
-        self.device, self.timer = place[0], pool.timer(*place)
+        self.device, self.timer = place[0], pool.timer(self.case, *place)
         self._started = time.monotonic() - spent
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
@@ -64,6 +63,16 @@ class Task:
         self.first_failure: Failure | None = None
         self.on_trial: Callable[[], None] = lambda: None
         self._set_up: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.on_trial = lambda: None  # it refers back to the task
+        if kind is None or issubclass(kind, TuningError):
+            self.timer.close()
+        else:
+            self.timer.abort()
 
     @property
     def elapsed(self) -> float:
@@ -74,7 +83,7 @@ class Task:
         return min((trial.time_us for trial in self.history.trials if trial.time_us), default=None)
 
     def floor_us(self) -> float:
-        """The least possible time, or 0 with no ceiling. A stored winner's ceiling spares starting a worker for it."""
+        """Return the least possible time, or 0 with no ceiling. A stored winner's ceiling spares starting a worker."""
         stored = (winner.ceiling_bytes_per_s for _, winner in self.history.stored_winners)
         ceiling = None if self._set_up else next(stored, None)
         if ceiling is None and self.device.is_gpu:
@@ -82,40 +91,34 @@ class Task:
             ceiling = self.timer.ceiling
         return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
 
-    def read_history(self) -> History:
-        """Again, with what other runs have stored meanwhile."""
+    def read_history(self) -> None:
+        """Read the history again, with what other runs have stored meanwhile."""
         self.history = History(self.target, self.problem, self.device, self.database, self.history.key)
-        return self.history
 
     def start_new_search(self) -> None:
         self.database.begin([self.history.key], force=True)
         self.read_history()
 
     def set_up(self, *, draw_again: bool = False) -> Future[None]:
-        if self._set_up is None or (draw_again and self.target.draws_inputs):
-            self._set_up = self.timer.set_up(self.request.case, self.target.checks)
+        """Have the timing worker make the inputs, unless it has them."""
+        if self._set_up is None or (draw_again and self.case.has_fresh_inputs):
+            self._set_up = self.timer.set_up()
         return self._set_up
 
     def compile(self, instance: Instance) -> Compiled | Failure:
-        """Start compiling an instance. The failure is that of its plan."""
+        """Start compiling a candidate. Returns a failure if its plan raises."""
         try:
             plan = self.target.plan(self.problem, instance, self.device)
-            if isinstance(plan, FunctionPlan) and self.device.is_gpu:
-                self.set_up()
-                binaries = self.pool.compile_function(self.timer, self.request.case, plan, self.timeout)
-                return Compiled(instance, plan, [binaries])
-            return Compiled(instance, plan, self.pool.compile(self.problem, plan, self.device))
+            return Compiled(instance, plan, self.case.compile(self, plan) if self.device.is_gpu else [])
         except Exception as error:
             return Failure("error", f"its plan raised {error_summary(error)}")
 
     def fingerprint(self, instance: Instance) -> str:
         return str(self.target.fingerprint(self.problem, instance, self.device))
 
-    def record(self, stage: str, instance: Instance, outcome: float | Failure, *, slow: bool = False) -> Trial:
-        """Store a trial, before anything else is done with it."""
-        if self.pool.closed:  # then a failure is that of a worker which was stopped
-            raise TuningError("the run has ended")
-        trial = Trial(
+    def trial(self, stage: str, instance: Instance, outcome: float | Failure, *, slow: bool = False) -> Trial:
+        """Describe a candidate's time or failure as a trial, without storing it."""
+        return Trial(
             stage=stage,
             instance=instance.name,
             fingerprint=self.fingerprint(instance),
@@ -123,19 +126,41 @@ class Task:
             time_us=None if isinstance(outcome, Failure) else outcome,
             reason=outcome.reason if isinstance(outcome, Failure) else None,
             elapsed_s=self.elapsed,
+            call_id=self.history.call_id,
             **self.resources.get(instance, Resources())._asdict(),
         )
+
+    def record(self, stage: str, instance: Instance, outcome: float | Failure, *, slow: bool = False) -> Trial:
+        """Store a trial, before anything else is done with it."""
+        if self.timer.is_aborted:  # then a failure is that of a worker which was stopped
+            raise TuningError("the run has ended")
         if isinstance(outcome, Failure):
             outcome.__traceback__ = None  # its frames lead to the caller's, and would keep its tensors alive
             self.first_failure = self.first_failure or outcome
-        self.history.add(trial)
+        self.history.add(trial := self.trial(stage, instance, outcome, slow=slow), instance.values)
         self.recorded.append(trial)
         self.on_trial()
         return trial
 
+    # What the case may ask of the workers. `CaseWorkers` describes these.
+
+    def compile_launches(self, plan: Any) -> list[Compiling]:
+        return self.pool.compile(self.problem, plan, self.device)
+
+    def compile_by_running(self, plan: Any) -> list[Compiling]:
+        self.set_up()
+        return [self.pool.compile_function(self.timer, self.device, plan, self.timeout)]
+
+    def has_binary(self, plan: Any) -> bool:
+        launch = main_launch(self.problem, plan)
+        return launch is not None and self.pool.has_binary(self.problem, plan, launch, self.device)
+
+    def use_graphs(self, plans: Sequence[Any]) -> None:
+        self.timer.use_graphs(plans, self.timeout * len(plans)).result()
+
 
 def ready(compiled: Compiled | Failure) -> Compiled:
-    """Wait for the binaries, or raise the failure of the plan or of a compile."""
+    """Wait for a candidate's binaries, or raise the failure of its plan or of a compile."""
     if isinstance(compiled, Failure):
         raise compiled
     for binary in compiled.binaries:

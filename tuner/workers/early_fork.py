@@ -29,6 +29,18 @@ _KEPT = ("tuner", "torch", "triton", "numpy")
 _has_tried = False
 
 
+def start_early() -> None:
+    """Begin what a first tuning would wait for, so that it overlaps with the program's own loading.
+
+    It imports neither torch nor Triton, since a script may set their environment variables first.
+    """
+    fork_helper()  # before any thread
+    if may_have_gpu() and {"torch", "triton"} <= sys.modules.keys():
+        from tuner.runtime.preparing import prepare_compiles
+
+        prepare_compiles()
+
+
 def fork_helper() -> None:
     """Once, as soon as torch has been imported."""
     global _has_tried

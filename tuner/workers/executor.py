@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
@@ -32,17 +32,20 @@ class Executor(Protocol):
     def start(self, location: torch.device) -> None:
         """Begin what the workers will need, and do not wait for it."""
 
-    def pool(
-        self, locations: Sequence[torch.device], targets: Collection[Target]
-    ) -> AbstractContextManager[WorkerPool]:
-        """The workers for one run."""
+    def pool(self, targets: Collection[Target]) -> AbstractContextManager[WorkerPool]:
+        """Provide the workers for a run on these targets. Other runs may submit to them meanwhile."""
 
 
 class LocalExecutor:
     """Worker processes on this host. They outlast a run, since a model's first step tunes one kernel after another."""
 
     def __init__(self) -> None:
-        self._idle: dict[tuple[torch.device, ...], _KeptPool] = {}
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Also called in a forked child, which must leave its parent's workers alone."""
+        self._lock = threading.Lock()  # held only while runs are counted
+        self._shared: _SharedPool | None = None
 
     def gpus(self) -> list[torch.device]:
         return [torch.device("cuda", at) for at in range(torch.cuda.device_count())]
@@ -57,16 +60,50 @@ class LocalExecutor:
         start_helpers(interpret=not self.device(location).is_gpu)
         prepare_launches(location)
 
-    def pool(
-        self, locations: Sequence[torch.device], targets: Collection[Target]
-    ) -> AbstractContextManager[WorkerPool]:
-        return self._idle.setdefault(tuple(locations), _KeptPool()).use(targets)
+    @contextmanager
+    def pool(self, targets: Collection[Target]) -> Iterator[WorkerPool]:
+        """Runs share one pool. It is replaced after an error, and when a target's code or the environment changes."""
+        definitions = {target.name: target.definition for target in targets}
+        with self._lock:
+            if self._shared and not self._shared.serves(definitions):
+                self._retire(self._shared)
+            shared = self._shared = self._shared or _SharedPool()
+            shared.definitions |= definitions
+            shared.runs += 1
+            if shared.idle_timer:
+                shared.idle_timer.cancel()
+        has_failed = True
+        try:
+            yield shared.pool
+            has_failed = False
+        finally:
+            shared.pool.forget_failures()
+            with self._lock:
+                shared.runs -= 1
+                shared.environment = _environment()  # again, since a run's own imports add to it
+                if has_failed or shared is not self._shared:
+                    self._retire(shared)
+                elif not shared.runs:
+                    shared.idle_timer = threading.Timer(IDLE_SECONDS, self._retire_if_idle, [shared])
+                    shared.idle_timer.daemon = True
+                    shared.idle_timer.start()
 
     def close(self) -> None:
-        """End the idle workers now."""
-        for each in list(self._idle.values()):
-            with each.lock:
-                each.close()
+        """End the workers now, or when the runs that use them have ended."""
+        with self._lock:
+            if self._shared:
+                self._retire(self._shared)
+
+    def _retire(self, shared: "_SharedPool") -> None:
+        if shared is self._shared:
+            self._shared = None
+        if not shared.runs:
+            shared.pool.close()
+
+    def _retire_if_idle(self, shared: "_SharedPool") -> None:
+        with self._lock:
+            if shared.idle_timer is threading.current_thread() and not shared.runs:
+                self._retire(shared)
 
 
 class InProcessExecutor(LocalExecutor):
@@ -75,53 +112,24 @@ class InProcessExecutor(LocalExecutor):
     def start(self, location: torch.device) -> None:
         pass
 
-    def pool(
-        self, locations: Sequence[torch.device], targets: Collection[Target]
-    ) -> AbstractContextManager[WorkerPool]:
-        return closing(WorkerPool(settings.workers(), isolated=False))
+    @contextmanager
+    def pool(self, targets: Collection[Target]) -> Iterator[WorkerPool]:
+        with closing(WorkerPool(settings.workers(), isolated=False)) as pool:
+            yield pool
 
 
-class _KeptPool:
-    """A pool that one run at a time uses. It is replaced when a target's code or the environment has changed."""
+class _SharedPool:
+    """A pool, with the number of runs that use it and with the code and environment that its workers have."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._pool: WorkerPool | None = None
-        self._environment: object = None
-        self._definitions: dict[str, Hashable] = {}
-        self._timer: threading.Timer | None = None
+        self.pool, self.runs = WorkerPool(settings.workers(), isolated=True), 0
+        self.environment = _environment()
+        self.definitions: dict[str, Hashable] = {}
+        self.idle_timer: threading.Timer | None = None
 
-    @contextmanager
-    def use(self, targets: Collection[Target]) -> Iterator[WorkerPool]:
-        definitions = {target.name: target.definition for target in targets}
-        with self.lock:
-            if self._timer:
-                self._timer.cancel()
-            changed = any(self._definitions.get(name, each) != each for name, each in definitions.items())
-            if changed or _environment() != self._environment:
-                self.close()
-            self._definitions |= definitions
-            pool = self._pool = self._pool or WorkerPool(settings.workers(), isolated=True)
-            try:
-                yield pool
-                pool.release()
-            except BaseException:
-                self.close()
-                raise
-            self._environment = _environment()  # only now, since a run's own imports add to it
-            self._timer = threading.Timer(IDLE_SECONDS, self._close_if_idle)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def close(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-        self._pool, self._definitions = None, {}
-
-    def _close_if_idle(self) -> None:
-        with self.lock:
-            if self._timer is threading.current_thread():
-                self.close()
+    def serves(self, definitions: Mapping[str, Hashable]) -> bool:
+        is_same_code = all(self.definitions.get(name, new) == new for name, new in definitions.items())
+        return is_same_code and self.environment == _environment()
 
 
 def _environment() -> object:
@@ -129,7 +137,7 @@ def _environment() -> object:
 
 
 local_executor = LocalExecutor()
-os.register_at_fork(after_in_child=local_executor._idle.clear)
+os.register_at_fork(after_in_child=local_executor._start_afresh)
 
 _executors: list[Executor] = [local_executor]
 

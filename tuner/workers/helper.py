@@ -21,7 +21,7 @@ from tuner.forks import ProcessLock
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from tuner.workers.server import serve; serve(*sys.argv[1:4])"
 
-TIMING_JOBS, _COMPILE_JOBS = "tuner.workers.jobs", "tuner.workers.compile_jobs"
+TIMING_JOBS, _COMPILE_JOBS = "tuner.workers.timing_jobs", "tuner.workers.jobs"
 
 
 def import_path() -> list[str]:

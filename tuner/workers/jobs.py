@@ -1,101 +1,59 @@
-"""The jobs of a timing worker, and the names of the ways in which they fail."""
+"""What every worker has, and the jobs of a compile worker. It imports no torch, so compile workers start sooner.
 
-import gc
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+What a compile makes is left in Triton's cache on disk, where other processes find it.
+"""
 
-import torch
+import pickle
+import threading
+import traceback
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from tuner.core.case import Case, Checks
-from tuner.core.device import Device
-from tuner.core.plan import FunctionPlan
-from tuner.measure.functions import Known
-from tuner.measure.host_lock import host_lock
-from tuner.measure.inputs import Mismatch, WrongResult
-from tuner.measure.large import NoMemoryForCopy
-from tuner.measure.runner import TrialRunner
-from tuner.runtime.devices import gpu_id
-from tuner.runtime.ipc import CannotShare
-from tuner.runtime.triton_api.errors import OutOfResources, error_summary
-from tuner.workers.compile_jobs import Sent
-from tuner.workers.state import UNSHARED, Verdict, WorkerState
-from tuner.workers.transport import dumps
+from tuner.runtime.triton_api.compiler import Source
+from tuner.runtime.triton_api.errors import error_summary
+from tuner.runtime.triton_api.shared_memory import TooLarge, compile_if_it_fits
+
+UNSENT = "unsent"  # the status of a job that its worker could not load
+UNSHARED = "unshared"  # of one whose worker could not open the caller's GPU memory
+TIMING_THREAD = "tuner-time"
+_TRACEBACK_CHARACTERS = 8000
+
+# A trial's status and reason, whether the worker can be trusted after it, and the traceback if that helps.
+Verdict = tuple[str, str, bool, str]
+Sent = Source | bytes  # a source that the timing worker has found travels through the caller as bytes
 
 
-class TimingState(WorkerState):
-    """What it keeps between jobs."""
+def in_timing_thread() -> bool:
+    """Whether a reference or a hook is calling, for a case that is tuned in this process."""
+    return threading.current_thread().name.startswith(TIMING_THREAD)
 
-    runner: TrialRunner
 
-    def __init__(self) -> None:
-        self.location = torch.device("cpu")
-        self.gpu: str | None = None
-
+class WorkerState:
     def exclusive(self) -> AbstractContextManager[None]:
-        """All work on a GPU takes its lock: verifying would disturb another run's timing too."""
-        return host_lock(self.gpu) if self.gpu else nullcontext()
+        """What a job waits for before its timeout starts."""
+        return nullcontext()
+
+    def keeping_global_state(self) -> AbstractContextManager[None]:
+        """Return a context that hides a job's effects from the program, for a worker that is one of its threads."""
+        return nullcontext()
 
     def classify(self, error: Exception) -> Verdict:
-        if isinstance(error, WrongResult):
-            return "wrong", str(error), isinstance(error, Mismatch), ""
-        if isinstance(error, CannotShare | NoMemoryForCopy):
-            return UNSHARED if isinstance(error, CannotShare) else "resources", str(error), True, ""
-        reason = error_summary(error)
-        if isinstance(error, OutOfResources | torch.OutOfMemoryError):
-            return "resources", reason, True, ""
-        if any(words in reason for words in ("illegal memory access", "misaligned address", "illegal instruction")):
-            return "illegal_access", reason, False, ""
-        return super().classify(error)
+        text = "".join(traceback.format_exception(error)).rstrip()[:_TRACEBACK_CHARACTERS]
+        return "error", error_summary(error), False, text
 
 
-class Needed(NamedTuple):
-    """A binary that a function launches. One with no source is compiled where it is launched."""
-
-    name: str
-    source: Sent | None = None
-    launcher_key: Hashable = None
+def compile_alone(state: WorkerState, sent: Sent) -> TooLarge | None:
+    """Compile in a worker process, and stop as soon as the binary is known to need too much shared memory."""
+    return compile_if_it_fits(_source(sent))
 
 
-def missing_binary(state: TimingState, plan: FunctionPlan, known: Known, isolated: bool) -> Needed | None:
-    if (binary := state.runner.missing_binary(plan, known)) is None:
-        return None
-    try:
-        source = binary.source
-        return Needed(binary.name, dumps(source) if isolated else source, source.launcher_key)
-    except Exception:
-        return Needed(binary.name)
+def compile_in_thread(state: WorkerState, sent: Sent) -> None:
+    _source(sent).compile()
 
 
-def attach(state: TimingState, gpu: str) -> None:
-    """Make this the timing worker of the GPU with this UUID. Its number may be another here than in the caller."""
-    locations = (torch.device("cuda", at) for at in range(torch.cuda.device_count()))
-    if (location := next((each for each in locations if gpu_id(each) == gpu), None)) is None:
-        raise LookupError(f"it sees no GPU {gpu}")
-    torch.cuda.set_device(location)
-    torch.cuda.mem_get_info()  # this opens it
-    state.location, state.gpu = location, gpu
+def build_launcher(state: WorkerState, sent: Sent) -> None:
+    with suppress(Exception):  # the first launch says what is wrong
+        _source(sent).build_launcher()
 
 
-def set_up(state: TimingState, case: Case, checks: Checks, device: Device) -> float | None:
-    """Make a case's inputs. Returns its ceiling, if it has one."""
-    clear(state)
-    state.runner = TrialRunner(case, checks, device, state.location)
-    if device.is_gpu:
-        torch.cuda.synchronize()
-    return state.runner.ceiling
-
-
-def clear(state: TimingState) -> None:
-    if not hasattr(state, "runner"):
-        return
-    generation = 2 if state.runner.has_large_tensors else 1  # a full collection takes a tenth of a second
-    del state.runner
-    if state.gpu:
-        gc.collect(generation)
-        torch.cuda.empty_cache()
-
-
-def on_runner(state: TimingState, method: Callable[..., Any], *arguments: Any) -> Any:
-    torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
-    return method(state.runner, *arguments)
+def _source(sent: Sent) -> Source:
+    return pickle.loads(sent) if isinstance(sent, bytes) else sent

@@ -1,6 +1,6 @@
-"""The workers: one for each core that compiles, and one for each GPU that verifies and times.
+"""The workers that all runs share: one for each core that compiles, and one for each GPU that verifies and times.
 
-Each has a thread that waits for it, so that a run sees only futures. They start when they are first needed.
+Each has a thread that waits for it, so that a run only submits work and gets futures. They start when first needed.
 """
 
 import itertools
@@ -22,11 +22,10 @@ from tuner.runtime.executable import nonempty_launches, plan_specs
 from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.shared_memory import TooLarge
 from tuner.storage.records import KILLED
-from tuner.workers.compile_jobs import Sent, build_launcher, compile_alone, compile_in_thread
 from tuner.workers.helper import compile_helper, helper
-from tuner.workers.jobs import Needed, TimingState
-from tuner.workers.state import WorkerState
-from tuner.workers.timing import TimingWorker
+from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_alone, compile_in_thread
+from tuner.workers.timing import CaseTimer, TimingWorker
+from tuner.workers.timing_jobs import Needed, TimingState
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
 
 _COMPILE_SECONDS = 120.0
@@ -50,11 +49,12 @@ class WorkerPool:
         self._known: dict[Device, dict[str, TooLarge | None]] = defaultdict(dict)  # the binaries of functions
         self._lock = threading.RLock()
 
-    def timer(self, device: Device, location: torch.device) -> TimingWorker:
+    def timer(self, case: Case, device: Device, location: torch.device) -> CaseTimer:
+        """Submit a case to a GPU. It takes its turn with its first job, and its caller must close or abort it."""
         with self._lock:
             if location not in self._timers:
                 self._timers[location] = TimingWorker(device, location, self._timing_worker, self._isolated)
-            return self._timers[location]
+            return CaseTimer(self._timers[location], case)
 
     def compile(self, problem: Problem, plan: Plan | TorchPlan, device: Device) -> list[Compiling]:
         """A future for each binary and launcher that the plan needs. None is made twice."""
@@ -69,13 +69,13 @@ class WorkerPool:
                 futures += self._binaries[key]
         return futures
 
-    def compile_function(self, timer: TimingWorker, case: Case, plan: FunctionPlan, timeout: float) -> Compiling:
+    def compile_function(self, timer: CaseTimer, device: Device, plan: FunctionPlan, timeout: float) -> Compiling:
         """The timing worker runs the config up to a launch with no binary, a compile worker makes that, and so on.
 
         A compile that fails is left to fail again in the function, which may expect that.
         """
         done: Compiling = Future()
-        known, steps = self._known[timer.device], itertools.count()
+        known, steps = self._known[device], itertools.count()
 
         def then(future: Future[Any], step: Callable[[Any], None]) -> None:
             def guarded(ended: Future[Any]) -> None:
@@ -87,13 +87,13 @@ class WorkerPool:
             future.add_done_callback(guarded)
 
         def find() -> None:
-            then(timer.missing_binary(case, plan, dict(known), timeout), start)
+            then(timer.missing_binary(plan, dict(known), timeout), start)
 
         def start(found: Future[Needed | None]) -> None:
             if (needed := found.result()) is None or next(steps) == _MOST_BINARIES:
                 return done.set_result(None)
             with self._lock:
-                if (key := (timer.device, needed.name)) not in self._binaries:
+                if (key := (device, needed.name)) not in self._binaries:
                     self._binaries[key] = self._start_compile(needed.source, needed.launcher_key)
                 binary, *launcher = self._binaries[key]
             then(binary, lambda _: then([binary, *launcher][-1], lambda _: note(needed.name, binary)))
@@ -117,10 +117,8 @@ class WorkerPool:
         """Whether a launch's binary has already been asked for."""
         return (device, Binary(launch, plan_specs(problem, plan), device).key) in self._binaries
 
-    def release(self) -> None:
-        """Between two runs: give the GPUs' memory back, and let a compile that has failed be tried again."""
-        for cleared in [each.clear() for each in self._timers.values()]:
-            cleared.result()
+    def forget_failures(self) -> None:
+        """Let a compile that has failed be tried again by a later run."""
         with self._lock:
             failed = [
                 key for key, own in self._binaries.items() if any(each.done() and each.exception() for each in own)

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from tuner.runtime.triton_api.compiler import assume_triton_hash
 from tuner.runtime.triton_api.errors import error_summary
-from tuner.workers.state import UNSENT
+from tuner.workers.jobs import UNSENT
 
 _PR_SET_PDEATHSIG = 1
 

@@ -5,26 +5,23 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tuner import settings
-from tuner.errors import TuningError
-from tuner.runtime.torch_api import keeping_global_state
+from tuner.errors import CannotOpen, CannotSend, TuningError
 from tuner.runtime.triton_api.compiler import triton_hash
 from tuner.storage.records import KILLED
 from tuner.text import one_line, printable
 from tuner.workers.helper import Helper, import_path
-from tuner.workers.jobs import TimingState
-from tuner.workers.state import UNSENT, UNSHARED, WorkerState
+from tuner.workers.jobs import UNSENT, UNSHARED, WorkerState
 from tuner.workers.transport import dumps
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # no candidate's fault raises these
 
 
@@ -39,14 +36,6 @@ class Failure(Exception):
             printable(traceback),
         )
         super().__init__(self.reason)
-
-
-class CannotSend(TuningError):
-    """A job cannot be pickled, or its worker cannot load it. That is no candidate's fault, so it is no trial."""
-
-
-class CannotOpen(CannotSend):
-    """A worker cannot open the caller's GPU memory."""
 
 
 def worker_environment() -> dict[str, str]:
@@ -151,9 +140,8 @@ class InProcessWorker:
         self._state = state()
 
     def call(self, timeout: float, job: Callable[..., Result], *arguments: Any) -> Result:
-        keeping = keeping_global_state(self._state.location) if isinstance(self._state, TimingState) else nullcontext()
         try:
-            with self._state.exclusive(), keeping:
+            with self._state.exclusive(), self._state.keeping_global_state():
                 return job(self._state, *arguments)
         except Exception as error:
             raise Failure(*self._state.classify(error)) from error

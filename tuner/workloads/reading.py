@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.core.case import Case
 from tuner.core.target import Target
 from tuner.csv_files import BadLine, csv_rows, field_name, is_header, naming_file
 from tuner.dispatch.records import COMMENT, is_record, parse_record
 from tuner.errors import ArgumentError
 from tuner.files import read_text
 from tuner.registry import kernel_targets, target_named
+from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.operation.restoring import checked_problem_of
 from tuner.tuning.task import Request
 from tuner.workloads.flags import problem_from_texts
@@ -44,7 +44,7 @@ def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) 
 def _suitability(request: Request) -> tuple[bool, int, int]:
     """Of a kernel's saved calls with one key, as the one to tune on."""
     listed = request.target.listed(request.case.problem)
-    return not request.case.skip_reason, len(listed or ()), request.calls if listed else 0
+    return not request.case.skip_reason, len(listed), request.calls if listed else 0
 
 
 def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
@@ -88,11 +88,11 @@ def _json_rows(text: str) -> Rows:
         yield number, row if is_record(row) else [(name, "" if v is None else str(v)) for name, v in row.items()]
 
 
-def _recorded(row: dict[str, Any], kernels: Mapping[str, Target], folder: Path) -> Request:
+def _recorded(row: dict[str, Any], kernels: Mapping[str, DecoratedTarget], folder: Path) -> Request:
     record, calls = parse_record(row)
     if record.call is None:
         operation = target_named(record.operation)
-        return Request(operation, Case(checked_problem_of(operation.operation.problem, record.key)), calls)
+        return Request(operation, operation.case(checked_problem_of(operation.operation.problem, record.key)), calls)
     if (target := kernels.get(record.operation)) is None:
         hint = "--import its module, with --patch if it is under triton.autotune"
         raise ArgumentError(f"operation: the kernel {record.operation!r:.200} is not defined here, so {hint}")
@@ -111,7 +111,7 @@ def _request(cells: Cells) -> Request:
             raise ArgumentError(f"{name}: given twice")
     target = target_named(fields.pop("operation", ""))
     calls = _count(fields.pop("calls", "1"))
-    return Request(target, Case(problem_from_texts(target, fields)), calls)
+    return Request(target, target.case(problem_from_texts(target, fields)), calls)
 
 
 def _count(text: str) -> int:

@@ -21,8 +21,9 @@ from tuner.errors import ArgumentError
 from tuner.registry import kernels
 from tuner.runtime.devices import current_location, running_device
 from tuner.targets.decorated.base import Decorated
+from tuner.targets.decorated.problem import CallCase
 from tuner.targets.operation.call import OperationCall
-from tuner.targets.operation.dispatcher import Dispatcher, made
+from tuner.targets.operation.dispatcher import Dispatcher, all_dispatchers
 from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor
 from tuner.workloads.reading import read_rows
@@ -55,7 +56,7 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     if left and device.is_gpu:
         database = configured_database()
         choices = [(target, problem, select(target, problem, device, database).instance) for target, problem, _ in left]
-        compile_all(choices, device, location)
+        compile_all(choices, device)
     for each in left:
         each.load()
 
@@ -63,13 +64,13 @@ def warmup(workload: str | os.PathLike[str]) -> None:
 def _steps(request: Request, named: Sequence[Decorated[Any]], location: torch.device) -> Iterator[_Step]:
     """One for each object that may get the call. It keeps to its choice, though the predictions may change."""
     case = request.case
-    if case.call and case.snapshot:
-        values = Path(case.snapshot.values) if case.snapshot.values else None
+    if isinstance(case, CallCase) and case.saved_call:
         for kernel in named:
             with suppress(ArgumentError):  # another kernel of the same name
-                own = case if kernel._target is request.target else kernel._target.saved_case(case.call, values)
-                yield _Step(kernel._target, own.problem, partial(kernel._warm_up, own))
-    for dispatcher in made:
+                target = kernel._target
+                saved = case if target is request.target else target.saved_case(case.saved_call, case.values_file)
+                yield _Step(target, saved.problem, partial(kernel._warm_up, saved))
+    for dispatcher in all_dispatchers:
         if dispatcher._target.definition is request.target.definition:
             call = OperationCall(dispatcher._target, case.problem, location)
             yield _Step(call.target, call.problem, partial(_load, dispatcher, call))
@@ -79,8 +80,8 @@ def _load(dispatcher: Dispatcher, call: OperationCall) -> None:
     call.load(dispatcher._choice(call).selection.instance)
 
 
-def compile_all(choices: Sequence[tuple[Target, Problem, Instance]], device: Device, location: torch.device) -> None:
+def compile_all(choices: Sequence[tuple[Target, Problem, Instance]], device: Device) -> None:
     """Leave the binaries in Triton's cache, on all cores. One that fails here is reported when it is loaded."""
-    with default_executor().pool([location], {target for target, _, _ in choices}) as pool:
+    with default_executor().pool({target for target, _, _ in choices}) as pool:
         plans = [(problem, target.try_plan(problem, instance, device)) for target, problem, instance in choices]
         wait([future for problem, plan in plans if plan for future in pool.compile(problem, plan, device)])

@@ -14,7 +14,6 @@ from tuner.core.tensors import WIDEST_ACCESS, dtype_name, layout
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
 from tuner.runtime.triton_api.kernels import named_arguments, parameters_of
-from tuner.targets.decorated.problem import ConfigLaunch
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
 
@@ -70,16 +69,19 @@ class Arguments:
             named[name] = heuristic(view(named | {"grid": self.grid, "warmup": False}))
         return named
 
-    def launch(self, config: triton.Config) -> ConfigLaunch:
+    def launch(self, config: triton.Config) -> tuple[tuple[int, ...], dict[str, Any]]:
+        """Return a config's grid, and the arguments and options that it and the heuristics add or change."""
         named = self.named(config)
         arguments = self.bound(named)
         if missing := [name for name in self._parameters if name not in arguments]:
             raise TypeError(f"{self._function.__name__}() needs a value for {', '.join(missing)}")
         grid = self.grid(arguments) if callable(self.grid) else self.grid or (1,)
-        own = {
-            name: each for name, each in named.items() if name not in self.arguments or each is not self.arguments[name]
+        changed = {
+            name: value
+            for name, value in named.items()
+            if name not in self.arguments or value is not self.arguments[name]
         }
-        return ConfigLaunch(tuple(map(operator.index, grid)), self.portable(own), config.pre_hook, callable(self.grid))
+        return tuple(map(operator.index, grid)), self.portable(changed)
 
     def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
         if conflicts := {name for config in configs for name in self.values(config)} & self.given.keys():
@@ -95,19 +97,6 @@ class Arguments:
         """The kernel's parameters, with their defaults."""
         values = {name: named.get(name, each.default) for name, each in self._parameters.items()}
         return {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
-
-
-class Launches:
-    """Evaluates a candidate's heuristics and grid when it is first planned, since a search plans few of a long list."""
-
-    def __init__(self, arguments: Arguments, configs: Mapping[str, triton.Config]) -> None:
-        self._arguments, self._configs = arguments, configs
-        self._known: dict[str, ConfigLaunch] = {}
-
-    def __call__(self, name: str) -> ConfigLaunch:
-        if name not in self._known:
-            self._known[name] = self._arguments.launch(self._configs[name])
-        return self._known[name]
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,20 +10,23 @@ from typing import Any, Generic, TypeVar
 import triton
 
 from tuner import settings
-from tuner.core.case import Case
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.dispatch.policy import Choice
+from tuner.dispatch.selection import Selection
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.call import SavedCall
-from tuner.targets.decorated.choosing import ConfigChooser, ConfigSelection, TunedConfig, config_of
+from tuner.targets.decorated.choosing import ConfigChooser
+from tuner.targets.decorated.problem import CallCase
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.decorated.tracing import TracedConfigs
 from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
 
 Entry = TypeVar("Entry")
 
-made: "weakref.WeakValueDictionary[int, Decorated[Any]]" = weakref.WeakValueDictionary()  # in this process, in order
+# The decorated kernels and functions of this process, in order.
+all_decorated: "weakref.WeakValueDictionary[int, Decorated[Any]]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -39,11 +42,11 @@ class Decorated(Generic[Entry]):
         self._traced = TracedConfigs(self._chooser, self)
         self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
         self._launches = self._cache.launches
-        made[next(_numbers)] = self
+        all_decorated[next(_numbers)] = self
 
     @property
     def cache(self) -> dict[Hashable, triton.Config]:
-        return {key: config_of(each) for key, each in list(self._cache.choices.items()) if not each.provisional}
+        return {key: each.selection.config for key, each in list(self._cache.choices.items()) if not each.provisional}
 
     @property
     def configs(self) -> list[triton.Config]:
@@ -79,12 +82,12 @@ class Decorated(Generic[Entry]):
         kind, autotuner, settings, options = state
         type(self).__init__(self, kind(autotuner, **settings), options)
 
-    def _select(self, arguments: Arguments) -> ConfigSelection:
+    def _select(self, arguments: Arguments) -> Selection:
         self._launches.clear()  # any number of them may have this key
         self._cache.choices.pop(self._key(arguments), None)
         return self._chooser.select(arguments)
 
-    def _tune(self, arguments: Arguments, trials: int | None, force: bool) -> TunedConfig:
+    def _tune(self, arguments: Arguments, trials: int | None, force: bool) -> Tuned:
         try:
             return self._chooser.tune(arguments, trials, force)
         finally:
@@ -103,19 +106,19 @@ class Decorated(Generic[Entry]):
         target = self._target
         target.warn_of_unknown_names()
         choice = self._cache.choice(self._key(arguments), target.place()[1], lambda: self._chooser.choose(arguments))
-        self.best_config = config = config_of(choice)
+        self.best_config = config = choice.selection.config
         if len(self.configs) > 1 and self._cache.is_first_call(target.tritons_key(arguments)):
             target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
         return choice
 
-    def _warm_up(self, case: Case) -> None:
+    def _warm_up(self, case: CallCase) -> None:
         """Choose for a saved call, and load what a real call like it launches."""
         call = SavedCall(self._target, case, self._chooser.options)
         if call.device.backend != "cpu":
             choice = self._cache.choice(
-                self._key(call.arguments), call.location, lambda: self._chooser.choose_saved(call)
+                self._key(call.arguments), call.location, lambda: self._chooser.choose(call.arguments, call)
             )
-            self._target.warm_up(call.arguments, case, config_of(choice))
+            self._target.warm_up(call.arguments, case, choice.selection.config)
 
     def _key(self, arguments: Arguments) -> Hashable:
         return *self._target.key_values(arguments).values(), *arguments.tensor_kinds(), self._target.place()[0].name

@@ -2,33 +2,28 @@
 
 import gc
 import json
-import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
+import triton
 
-from tuner.core.case import Case
+from tuner.core.case import Case, DeviceMemory
 from tuner.core.family import Instance
-from tuner.core.plan import Plan
 from tuner.dispatch.call import Call
 from tuner.measure.snapshot import CallTensors, large_regions
-from tuner.runtime.stores import written_tensors
 from tuner.targets.decorated.addresses import foreign_memory
 from tuner.targets.decorated.argument_json import CannotSave
 from tuner.targets.decorated.arguments import Arguments
-from tuner.targets.decorated.problem import DecoratedProblem
-from tuner.targets.decorated.reports import report
-from tuner.targets.decorated.saving import add_ranges, saved_call
+from tuner.targets.decorated.problem import CallCase, DecoratedProblem
+from tuner.targets.decorated.saved_calls import add_ranges, saved_call
 from tuner.targets.decorated.target import DecoratedTarget
-from tuner.tuning.memory import check_copied_size
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
-if TYPE_CHECKING:
-    from tuner.workers.executor import Executor
+_SHOWN = 5  # refused configs in a warning
+_EXPECTED = ("resources", "compile_error")  # in a long list of configs, some are always too large
 
 
 class DecoratedCall(Call):
@@ -45,9 +40,8 @@ class DecoratedCall(Call):
         self.target.load(self.problem, instance)
 
     def can_be_tuned(self) -> bool:
-        """Not while it is traced, and not if it launches nothing. A mistake in the call is raised from here."""
-        first = next(iter(self.problem.candidates))
-        return self.arguments.grid is not None and math.prod(self.problem.launches(first).grid) > 0
+        """Return False while the call is traced, and if it launches nothing. A mistake in it is raised from here."""
+        return self.arguments.grid is not None and self.target.has_work(self.problem)
 
     def wait_for_inputs(self) -> None:
         if self.location.type == "cuda":
@@ -57,35 +51,46 @@ class DecoratedCall(Call):
         return foreign_memory(self.arguments.arguments)
 
     @contextmanager
-    def case(self, executor: "Executor") -> Iterator[Case]:
-        tensors, checks = CallTensors(self.arguments.tensors, self.problem.arguments), self.target.checks
-        large = large_regions(tensors.layout, checks, self.device)
-        case = Case(self.problem, tensors.layout)
-        check_copied_size(case, checks, self._written() if large else (), executor, self.location, is_live=True)
+    def case(self, memory: DeviceMemory) -> Iterator[Case]:
+        target, tensors = self.target, CallTensors(self.arguments.tensors, self.problem.arguments)
+        case = target.case(self.problem, tensors.layout, is_live=True)
+        large = large_regions(tensors.layout, target.checks, self.device)
+        case.check_copies(self.device, memory, target.written_tensors(self.problem, self.device) if large else ())
         self.wait_for_inputs()
         with tensors.snapshot(large) as snapshot:
-            yield replace(case, snapshot=replace(snapshot, function=self.target.called), call=self._saved())
+            yield replace(case, snapshot=snapshot, saved_call=self._saved())
         if large:
             gc.collect()  # cycles that compiles and imports have left hold the caller's frames, and so its tensors
 
     def report(self, tuned: Tuned) -> None:
-        report(self.target, tuned)
-
-    def _written(self) -> Collection[str]:
-        """By the first config that compiles. What a function writes shows only in the worker."""
-        for name in () if self.target.is_function else self.problem.candidates:
-            with suppress(Exception):
-                plan = self.target.plan(self.problem, self.target.resolve(name), self.device)
-                assert isinstance(plan, Plan)
-                return written_tensors(plan.launches[0], self.problem.tensors, self.device)
-        return ()
+        """Warn of what went wrong in a tuning. Like Triton's, it is otherwise silent."""
+        target, label, sample = self.target, self.problem.label, tuned._sample
+        if sample and sample.parts and all(consensus.writes_nothing for consensus in sample.parts):
+            target.warn(f"no config changes a tensor for {label}, so their results could not be compared")
+        for consensus in sample.parts if sample else ():
+            for name in consensus.scratch:
+                target.warn(f"{name} differs between most configs, so it counts as their scratch and is not compared")
+            if consensus.share <= 0.5 and consensus.baseline is not None:
+                target.warn(
+                    f"no majority of the configs agree for {label}, so the first that works, "
+                    f"{sample.instances[consensus.baseline]}, counts as correct; give reference= to say which result "
+                    "is right, or verify=False if they are meant to differ"
+                )
+        if refused := [trial for trial in tuned._recorded if trial.reason and trial.status not in _EXPECTED]:
+            lines = [f"\n  {trial.instance} ({trial.status}): {trial.reason}" for trial in refused[:_SHOWN]]
+            more = f"\n  and {len(refused) - _SHOWN} more" * (len(refused) > _SHOWN)
+            target.warn(f"configs were refused for {label}:{''.join(lines)}{more}")
+        if triton.knobs.autotuning.print:
+            print(
+                f"tuned {target.name} for {label} in {tuned.seconds:.2f} s and {tuned.new_trials} trials: "
+                f"{tuned.instance}, {tuned.time_us:.1f} us"
+            )
 
     def _saved(self) -> str | None:
-        """For `tuner check`. Addresses would mean nothing in another process."""
+        """Save the call for `tuner check`, unless it has addresses, which would mean nothing in another process."""
+        pruned = (instance.user_config for instance in self.problem.candidates.values())
         try:
-            call = saved_call(
-                self.target, self.arguments, [self.target.configs[name] for name in self.problem.candidates]
-            )
+            call = saved_call(self.arguments, [*pruned, *self.target.autotuner.configs], self.target.plain)
         except CannotSave:
             return None
         add_ranges(call, self.arguments.tensors)
@@ -93,11 +98,11 @@ class DecoratedCall(Call):
 
 
 class SavedCall(DecoratedCall):
-    """One of a workload's. Its tensors hold no memory."""
+    """A call from a recorded workload. Its tensors hold no memory."""
 
-    def __init__(self, target: DecoratedTarget, case: Case, options: Options) -> None:
-        assert case.call and isinstance(case.problem, DecoratedProblem)
-        super().__init__(target, target.restorer.arguments(case.call)[0], case.problem, options)
+    def __init__(self, target: DecoratedTarget, case: CallCase, options: Options) -> None:
+        assert case.saved_call
+        super().__init__(target, target.restored(case.saved_call)[0], case.problem, options)
         self._case = case
 
     def can_be_tuned(self) -> bool:
@@ -106,7 +111,5 @@ class SavedCall(DecoratedCall):
     def needs_this_process(self) -> str | None:
         return None
 
-    @contextmanager
-    def case(self, executor: "Executor") -> Iterator[Case]:
-        check_copied_size(self._case, self.target.checks, (), executor, self.location, is_live=False)
-        yield self._case
+    def case(self, memory: DeviceMemory) -> AbstractContextManager[Case]:  # type: ignore[override]
+        return nullcontext(self._case)

@@ -18,7 +18,7 @@ _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": 
 
 def config(name: str, /, **key: Any) -> dict[str, Any]:
     """The winner of this key, or of the nearest. A tensor or a dtype, under its argument's name, chooses by dtype."""
-    return dict(_nearest(name, key)[0][3])
+    return {parameter: _with_tuples(value) for parameter, value in _nearest(name, key)[0][3].items()}
 
 
 def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> Callable[..., list[Any]]:
@@ -76,15 +76,20 @@ def _is_config(candidate: Any, winner: Mapping[str, Any]) -> bool:
     return all(_is_value(own.get(name), stored.get(name)) for name in {*own, *stored})
 
 
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
 def _is_value(value: Any, stored: Any) -> bool:
-    """A value that is no number or plain word is stored as its name or its words, before an @ and a digest."""
+    """Compare a value with a stored one. What JSON cannot hold is stored as its name or its words, with a digest."""
     if type(value).__name__ == "constexpr":
         value = value.value
     if not isinstance(stored, str):
-        return bool(value == stored)
+        return bool(value == _with_tuples(stored))
     text = getattr(value, "__name__", None) or str(value)
-    short = _DTYPES.get(text.removeprefix("torch."), text.removeprefix("torch."))
-    return stored.partition("@")[0] in (text, short, "_".join(re.findall(r"[A-Za-z0-9.-]+", text))[:40])
+    if described := re.fullmatch(r"(.*)@[0-9a-f]{8}", stored):
+        return text == stored or described[1] in (text, "_".join(re.findall(r"[A-Za-z0-9.-]+", text))[:40])
+    return stored in (text, _DTYPES.get(text.removeprefix("torch."), text.removeprefix("torch.")))
 
 
 def _gpu() -> "str | None":

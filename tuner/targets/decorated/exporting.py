@@ -1,35 +1,40 @@
-"""Writing the winners of decorated kernels as a Python module that does not depend on this package."""
+"""Writes the winners of decorated kernels as a Python module that does not depend on this package."""
 
 import json
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tuner.core.names import LISTED, family_of
 from tuner.errors import DatabaseError
 from tuner.files import read_text, write_text
 from tuner.history.inspection import Inspector
-from tuner.history.tables import valid_entries
+from tuner.history.listing import list_winners
 from tuner.storage.database import Database
+from tuner.storage.records import ProblemKey, Values, Winner
 from tuner.storage.table import MOST_BYTES
-from tuner.storage.table_entry import TableEntry, title
+from tuner.storage.table_entry import title
 from tuner.targets.decorated.keys import PREFIX, stored_lengths
-from tuner.targets.decorated.target import FAMILY
 
 _TEMPLATE = Path(__file__).with_name("exported.py")
 _PLACE = "_WINNERS: dict[str, list[str]] = {}\n"
+_WORDS = {"none": None, "True": True, "False": False}  # in a stored key
 
 
-def export_module(database: Database, path: Path, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
-    """What was written, and a sentence for each entry that was left out. Each key has its newest winner."""
-    chosen: dict[tuple[str, ...], TableEntry] = {}
-    outdated = {}
-    for entry in valid_entries(database, inspector)[0]:
-        if entry.winner.instance.startswith(f"{FAMILY}:") and '"tensors":' in entry.key.problem:
-            if inspector.code_change(entry.key, entry.winner) == "source":
-                outdated[entry.identity[:3]] = f"{title(entry.key)} is of an earlier version of its kernel"
-            else:
-                chosen.setdefault(entry.identity[:3], entry)
+def export_module(database: Database, path: Path, inspector: Inspector) -> tuple[int, list[str]]:
+    """Write the winners that calls run. Returns their number, and a sentence for each key that was left out."""
+    chosen: list[tuple[ProblemKey, Winner]] = []
+    left_out = []
+    for listed in list_winners(database, inspector):
+        won = [(row.key, row.winner, row.runs) for row in listed if row.winner]
+        if won and family_of(won[0][1].instance) == LISTED and '"tensors":' in won[0][0].problem:
+            chosen += [(key, winner) for key, winner, runs in won if runs]
+            if not won[0][2]:
+                is_edited = inspector.staleness(*won[0][:2]) == "source"
+                why = (
+                    "is of an earlier version of its kernel" if is_edited else "has no winner among its present configs"
+                )
+                left_out.append(f"{title(won[0][0])} {why}")
     if not chosen:
         raise DatabaseError(f"database {database.name} has no winners of decorated kernels as they are now")
     template, rows = _TEMPLATE.read_text(), defaultdict(list)
@@ -39,30 +44,24 @@ def export_module(database: Database, path: Path, inspector: Inspector) -> tuple
         and template.split("\n")[0] not in old
     ):
         raise DatabaseError(f"{path} exists and was not written by `tuner export`, so it is left as it is")
-    for _, entry in sorted(chosen.items()):
+    configs = database.overview.configs()
+    for key, winner in sorted(chosen, key=lambda pair: (pair[0].operation, pair[0].problem, pair[0].device)):
         try:
-            rows[entry.key.operation].append(f"        {json.dumps(_row(entry))!r},\n")
+            rows[key.operation].append(f"        {json.dumps(_row(key, configs[key.operation, winner.instance]))!r},\n")
         except (ValueError, TypeError, AttributeError):
-            raise DatabaseError(f"{title(entry.key)} has a damaged key") from None
-    listed = "".join(f"    {name!a}: [\n{''.join(own)}    ],\n" for name, own in rows.items())
-    write_text(path, template.replace(_PLACE, f"{_PLACE[:-2]}\n{listed}}}\n"))
-    return list(chosen.values()), [text for identity, text in outdated.items() if identity not in chosen]
+            raise DatabaseError(f"{title(key)} has a damaged key") from None
+    text = "".join(f"    {name!a}: [\n{''.join(lines)}    ],\n" for name, lines in rows.items())
+    write_text(path, template.replace(_PLACE, f"{_PLACE[:-2]}\n{text}}}\n"))
+    return len(chosen), left_out
 
 
-def _row(entry: TableEntry) -> list[Any]:
-    fields = json.loads(entry.key.problem)
-    dtypes = dict(each.split(" ")[:2] for each in fields.pop("tensors"))
-    key = {
-        name.removeprefix(PREFIX): stored_lengths(each) or _value(each) if isinstance(each, str) else each
-        for name, each in fields.items()
+def _row(key: ProblemKey, config: Values) -> list[Any]:
+    fields = json.loads(key.problem)
+    dtypes = dict(kind.split(" ")[:2] for kind in fields.pop("tensors"))
+    values = {
+        name.removeprefix(PREFIX): stored_lengths(value) or _WORDS.get(value, value)
+        if isinstance(value, str)
+        else value
+        for name, value in fields.items()
     }
-    settings = (each.partition("=") for each in entry.winner.instance.partition(":")[2].split(",") if each)
-    return [entry.key.device, key, dtypes, {name: _value(text) for name, _, text in settings}]
-
-
-def _value(text: str) -> Any:
-    """From its form in a config's name."""
-    with suppress(ValueError):
-        if text.lstrip("-")[:1].isdigit():
-            return json.loads(text)
-    return {"none": None, "True": True, "False": False}.get(text, text)
+    return [key.device, values, dtypes, config]

@@ -1,37 +1,44 @@
-"""One call of a decorated kernel as plain data."""
+"""One call of a decorated kernel or function, as a problem and as a case."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from tuner.core.case import Case, Checks, DeviceMemory
+from tuner.core.device import Device
+from tuner.core.family import Instance
+from tuner.core.plan import Plan
 from tuner.core.problem import Problem
+from tuner.core.snapshot import Snapshot
 from tuner.core.tensors import TensorSpec
+from tuner.errors import CopiesDoNotFit
+from tuner.measure.copies import InputCopies
+from tuner.measure.large import COMPARED_SHARE
+from tuner.measure.snapshot import large_bytes, large_regions
 
-
-class ConfigLaunch(NamedTuple):
-    """What a config makes of a call, with the heuristics and the grid evaluated."""
-
-    grid: tuple[int, ...]
-    values: Mapping[str, Any]  # the arguments and options that it adds or changes
-    hook: Callable[..., Any] | None
-    grid_is_function: bool
+_INTERPRETER_BYTES = 64 * 2**20  # of a call's tensors
+_COPIES = 5  # of what is compared: the original, the one to run on, their difference, and two configs' results
+_WORKER_BYTES = 2**30  # a CUDA context, and what flushes L2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DecoratedProblem(Problem):
-    key: Mapping[str, Any]  # the values of the decorator's `key`
-    shown: Mapping[str, str]  # the same, for the label
+    key_values: Mapping[str, Any]  # what the decorator's `key` names or returns
+    key: Mapping[str, Any]  # the same, as they are stored
     tensor_kinds: tuple[str, ...]  # what the tensors add to the key
     tensors: Mapping[str, TensorSpec]  # their lengths are no part of the key, but tell which calls are alike
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
-    candidates: Collection[str]  # the names of the configs that pruning has left, in order
-    launches: Callable[[str], ConfigLaunch]  # for a candidate's name
+    candidates: Mapping[str, Instance]  # the configs that pruning has left, by name and in order
+    plan: Callable[[str], Plan]  # for a candidate's name
+    title: str
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker is given plans, and so needs neither of these."""
-        return vars(self) | {"candidates": (), "launches": None}
+        """Leave out what a worker does not need, since it is given plans."""
+        return vars(self) | {"key_values": {}, "candidates": {}, "plan": None}
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -48,6 +55,54 @@ class DecoratedProblem(Problem):
     @property
     def label(self) -> str:
         words = [word for kind in self.tensor_kinds for word in kind.split(" ", 1)[1:]]
-        return " ".join(
-            [*(f"{name}={value}" for name, value in self.shown.items()), "/".join(dict.fromkeys(words))]
-        ).strip()
+        return f"{self.title} {'/'.join(dict.fromkeys(words))}".strip()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CallCase(Case):
+    """A kernel's case. The inputs are copies of a call's tensors, and a sample of configs gives the right result."""
+
+    problem: DecoratedProblem
+    checks: Checks
+    snapshot: Snapshot
+    saved_call: str | None = None
+    skip_reason: str | None = None
+    is_live: bool = False
+    allocates = False
+
+    @property
+    def needs_sample(self) -> bool:  # type: ignore[override]
+        return self.checks.verify
+
+    @property
+    def values_file(self) -> Path | None:  # type: ignore[override]
+        return Path(self.snapshot.values) if self.snapshot.values else None
+
+    def inputs(self) -> Callable[[Device, torch.device], Any]:
+        return partial(InputCopies, self.snapshot, self.checks)
+
+    def check_memory(self, device: Device, memory: DeviceMemory) -> None:
+        if not self.is_live:  # a live call is checked before its tensors are handed over
+            self.check_copies(device, memory, written=())
+
+    def check_copies(self, device: Device, memory: DeviceMemory, written: Collection[str]) -> None:
+        """Check that the copies fit, with one of each large tensor in `written`. A live call has only free memory."""
+        snapshot, label = self.snapshot, self.problem.label
+        sizes, large = [region.size for region in snapshot.regions], large_regions(snapshot, self.checks, device)
+        if not device.is_gpu:
+            if sum(sizes) > _INTERPRETER_BYTES:
+                raise CopiesDoNotFit(
+                    f"{label}: its tensors take {sum(sizes) >> 20:,} MiB, too much for the interpreter"
+                )
+            return
+        copied = [at for at in large if any(snapshot.views[name].region == at for name in written)]
+        compared = sum(size for at, size in enumerate(sizes) if at not in large)
+        compared += len(copied) * large_bytes(device) // COMPARED_SHARE
+        made = [*copied, *(() if self.is_live else large)]
+        needed = _COPIES * compared + sum(sizes[at] for at in made) + _WORKER_BYTES
+        if self.is_live and memory()[0] < needed:
+            torch.cuda.empty_cache()
+        if (free := memory()[0 if self.is_live else 1]) < needed:
+            raise CopiesDoNotFit(
+                f"{label}: the copies of its tensors need {needed >> 20:,} MiB, and {free >> 20:,} are free"
+            )

@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton
 
 from tuner.core.code import digest
 from tuner.dispatch.cache import remember
 from tuner.dispatch.recording import recorder
 from tuner.dispatch.records import Record
-from tuner.runtime.arguments import leaves
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.kernels import constant_names, parameters_of
@@ -22,9 +20,8 @@ from tuner.targets.decorated.addresses import foreign_memory
 from tuner.targets.decorated.argument_json import CannotSave, encode
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.choosing import ConfigChooser
-from tuner.targets.decorated.grids import Watched
 from tuner.targets.decorated.kinds import argument_kind
-from tuner.targets.decorated.saving import add_ranges, integer_tensors, save_values, saved_call
+from tuner.targets.decorated.saved_calls import Watched, add_ranges, integer_tensors, save_values, saved_call
 
 
 class LaunchRecorder:
@@ -34,11 +31,10 @@ class LaunchRecorder:
         self._chooser, self._target, self._path = chooser, chooser.target, path
         self._counters: dict[Hashable, Callable[[], None]] = {}  # by what else may change the binaries
         self._probes = self._distinct_to_heuristics(arguments) if self._target.heuristics else []
+        self._describe = self._heuristics if self._probes else self._target.specialisation
 
     def count(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        results: tuple[Any, ...] = ()
-        if self._probes or self._target.is_function:
-            results = (self._heuristics if self._probes else self._lengths)(self._target.arguments(grid, args, kwargs))
+        results = self._describe(self._target.arguments(grid, args, kwargs)) if self._describe else ()
         if count := self._counters.get(results) or self._save(self._target.arguments(grid, args, kwargs), results):
             count()
 
@@ -64,23 +60,14 @@ class LaunchRecorder:
             for name, _ in target.heuristics
         )
 
-    def _lengths(self, arguments: Arguments) -> tuple[Any, ...]:
-        """A function's kernels are specialised on its whole numbers and lengths, and it may branch on its flags."""
-        own = leaves(arguments.arguments).values()
-        values = (each for leaf in own for each in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
-        return tuple(
-            repr(each if type(each) is not int else argument_kind(each))
-            for each in values
-            if type(each) in (int, bool, str)
-        )
-
     @outside_modes()
     def _save(self, arguments: Arguments, results: tuple[Any, ...]) -> Callable[[], None] | None:
         """A counter for the call. It is kept unless a later call may be a better example."""
         target = self._target
-        problem, configs = self._chooser.problem(arguments)
+        problem = self._chooser.problem(arguments)
+        pruned = (instance.user_config for instance in problem.candidates.values())
         try:
-            call = saved_call(target, arguments, configs)
+            call = saved_call(arguments, [*pruned, *target.autotuner.configs], target.plain)
         except CannotSave as error:
             target.warn(f"a call is not recorded, because of its argument {error}", "not recorded")
             return remember(self._counters, results, lambda: None)

@@ -1,36 +1,40 @@
 """A decorated kernel or function as a target, with one family whose instances are its configs."""
 
+import copy
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import triton
 
-from tuner.core.case import Case, Checks
+from tuner.core.case import Checks
 from tuner.core.code import Code, code_digest, digest
 from tuner.core.device import Device
 from tuner.core.family import Config, Instance, Rule
 from tuner.core.fingerprint import Fingerprint
-from tuner.core.listed import ListedFamily, listed_name
+from tuner.core.listed import ListedFamily, ListedInstance
+from tuner.core.names import LISTED, Namer, listed_name
 from tuner.core.plan import Plan
+from tuner.core.snapshot import Snapshot
 from tuner.core.target import Target
 from tuner.core.tensors import TensorSpec
 from tuner.errors import ArgumentError
 from tuner.forks import cached_property
+from tuner.runtime.arguments import leaves
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, own_hooks, pruned_configs
+from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.kernels import constant_names, takes_any_keyword
-from tuner.targets.decorated.arguments import Arguments, Heuristics, Launches
-from tuner.targets.decorated.configs import Namer, refuse_too_many
+from tuner.targets.decorated.arguments import Arguments, Heuristics
+from tuner.targets.decorated.configs import refuse_too_many
 from tuner.targets.decorated.keys import PREFIX, Key, key_values, stored_lengths
-from tuner.targets.decorated.problem import DecoratedProblem
-from tuner.targets.decorated.restoring import Restorer
+from tuner.targets.decorated.problem import CallCase, DecoratedProblem
+from tuner.targets.decorated.saved_calls import check_values, has_grid, restored_call
 from tuner.text import one_line
-
-FAMILY = "config"
 
 
 class DecoratedTarget(Target):
@@ -40,9 +44,11 @@ class DecoratedTarget(Target):
     """
 
     miss_policy = "tune"
-    draws_inputs = False
+    remembers_wrong = False  # its verdicts rest on one call's values
     clock: str  # another way of timing must have another name, which makes the stored times stale
     heuristics: Heuristics = ()
+    # Gives what else may change a call's binaries, beyond what its entry in the launch cache holds.
+    specialisation: Callable[[Arguments], tuple[Any, ...]] | None = None
 
     def __init__(
         self,
@@ -60,22 +66,16 @@ class DecoratedTarget(Target):
         own_name = f"{function.__module__}.{function.__qualname__}".replace(".<locals>", "")
         super().__init__(name or own_name, function.__code__)
         self.families = {}
-        self.configs: dict[str, triton.Config] = {}  # by name: all that any call has had
+        self._instances: dict[str, Instance] = {}  # by name: all configs that any call has had
         self._asked: dict[str, Any] = {"reference": reference, "tolerance": tolerance, "verify": verify}
         self.has_reference = reference is not None
         self._namer = Namer()
-        self._settings: dict[str, Config] = {}
-        self._key_values: dict[str, Any] = {}  # what each text with a digest in it stands for
+        self._saved_candidates: dict[Any, dict[str, Instance]] = {}  # most saved calls have the same, and share them
 
     @property
     def settings(self) -> dict[str, Any]:
         """The keywords that make it again from its `autotuner`."""
         return {"key": self.keyed_by, "name": self.name, "table": self.table, **self._asked}
-
-    @property
-    def called(self) -> Any:
-        """What a worker calls with a case's arguments, if that is not in the plans."""
-        return self.function if self.is_function else None
 
     def renamed(self, name: str) -> Self:
         """With its results under another name."""
@@ -95,14 +95,26 @@ class DecoratedTarget(Target):
     def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments: ...
 
     @abstractmethod
-    def plan_of(self, problem: DecoratedProblem, name: str) -> Plan: ...
+    def make_plan(self, portable: Mapping[str, Any], arguments: Arguments, instance: Instance) -> Plan:
+        """Evaluate a config's heuristics and grid on a call, whose `portable` arguments have `Buffer`s for tensors."""
+
+    @abstractmethod
+    def has_work(self, problem: DecoratedProblem) -> bool:
+        """Return whether a call launches anything, and so can tell configs apart. It raises a mistake in the call."""
+
+    @abstractmethod
+    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase: ...
+
+    def written_tensors(self, problem: DecoratedProblem, device: Device) -> Collection[str]:
+        """Return the tensors that a call is known to write before anything runs."""
+        return ()
 
     @abstractmethod
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
         """Raise why a config cannot run, as far as that is known without running it."""
 
     @abstractmethod
-    def warm_up(self, arguments: Arguments, case: Case, config: triton.Config) -> None:
+    def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
         """Compile and load all that a real call like this saved one launches."""
 
     @abstractmethod
@@ -133,10 +145,8 @@ class DecoratedTarget(Target):
     # From a call to a problem
 
     def key_values(self, arguments: Arguments) -> dict[str, Any]:
-        values = key_values(self.keyed_by, arguments.arguments)
-        plain = {name: self.plain(value) for name, value in values.items()}
-        self._key_values |= {plain[name]: value for name, value in values.items() if "@" in str(plain[name])}
-        return plain
+        """Return the values of the decorator's `key` for a call, as they are stored."""
+        return {name: self.plain(value) for name, value in key_values(self.keyed_by, arguments.arguments).items()}
 
     def plain(self, value: Any) -> Any:
         """What stands for a value in stored keys and names."""
@@ -175,51 +185,108 @@ class DecoratedTarget(Target):
             if unknown := [name for name in names if name not in own.arg_names]:
                 self.warn(f"{option} names {', '.join(map(repr, unknown))}, but it has no such parameter")
 
-    def candidates(self, configs: Sequence[triton.Config]) -> dict[str, triton.Config]:
-        """By name. From now on the family has these configs, even those that pruning has made itself."""
+    def candidates(self, configs: Sequence[triton.Config]) -> dict[str, Instance]:
+        """Return these configs as candidates, by name. The family gets them too, even those that pruning has made."""
         refuse_too_many(configs)
-        names = self._add(configs)
-        if FAMILY not in self.families or not self._settings.keys() <= self._family.listed.keys():
-            self._add(self.autotuner.configs)
-            self.families = {FAMILY: self._make_family()}
-        self.configs |= (named := dict(zip(names, configs, strict=True)))
+        named = {instance.name: instance for instance in map(self._instance, configs)}
+        if not self.families or not named.keys() <= self._instances.keys():
+            listed = {instance.name: instance for instance in map(self._instance, self.autotuner.configs)}
+            self._instances = self._instances | listed | named
+            self.families = {LISTED: self._make_family()}
         return named
 
-    def problem(self, arguments: Arguments, candidates: Mapping[str, triton.Config]) -> DecoratedProblem:
-        key = self.key_values(arguments)
-        return DecoratedProblem(
-            key=key,
-            shown={name: self._shown(each) for name, each in key.items()},
-            tensor_kinds=arguments.tensor_kinds(),
-            tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
-            arguments=arguments.portable(arguments.arguments),
-            candidates=candidates.keys(),
-            launches=Launches(arguments, candidates),
-        )
-
-    def _shown(self, plain: Any) -> str:
-        """A text in a label is the user's own, since its form in the key keeps only ASCII letters. So is a shape."""
-        value = self._key_values.get(plain)
-        if isinstance(value, tuple) and stored_lengths(plain):
-            return "x".join(map(str, value))
-        return one_line(value[:60]) if isinstance(value, str) and not value.isascii() else str(plain)
-
-    def _add(self, configs: Sequence[triton.Config]) -> list[str]:
-        named = [self._namer.named(FAMILY, each) for each in configs]
-        names = [name for name, _ in named]
-        self._settings |= named
-        self.configs = dict(zip(names, configs, strict=True)) | self.configs
-        return names
+    def _instance(self, config: triton.Config) -> Instance:
+        name, settings, values = self._namer.named(config)
+        if (known := self._instances.get(name)) and known.user_config is config:
+            return known
+        return ListedInstance(family=LISTED, config=settings, _name=name, _values=values, _triton_config=config)
 
     def _make_family(self) -> ListedFamily:
-        self._family = ListedFamily.of(
-            FAMILY,
-            self._settings.values(),
+        return ListedFamily.of(
+            LISTED,
+            self._instances.values(),
             rules=[Rule(name="pruned", check=_is_candidate)],
-            default=lambda problem, device: self._settings[next(iter(problem.candidates))],
-            plan=lambda problem, config, device: self.plan_of(problem, listed_name(FAMILY, config)),
+            default=lambda problem, device: next(iter(problem.candidates.values())).config,
+            plan=lambda problem, config, device: problem.plan(listed_name(LISTED, config)),
         )
-        return self._family
+
+    def problem(self, arguments: Arguments, candidates: Mapping[str, Instance]) -> DecoratedProblem:
+        """Describe a call. A candidate is planned when it is first needed, since a search plans few of a long list."""
+        values = key_values(self.keyed_by, arguments.arguments)
+        key = {name: self.plain(value) for name, value in values.items()}
+        portable, plans = arguments.portable(arguments.arguments), dict[str, Plan]()
+
+        def plan(name: str) -> Plan:
+            if name not in plans:
+                plans[name] = self.make_plan(portable, arguments, candidates[name])
+            return plans[name]
+
+        return DecoratedProblem(
+            key_values=values,
+            key=key,
+            title=" ".join(f"{name}={_shown(values[name], plain)}" for name, plain in key.items()),
+            tensor_kinds=arguments.tensor_kinds(),
+            tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
+            arguments=portable,
+            candidates=candidates,
+            plan=plan,
+        )
+
+    # From a saved call to a case
+
+    def restored(self, call: str) -> tuple[Arguments, Snapshot]:
+        """Restore a saved call. The pruning, the heuristics and the key see tensors that hold no memory."""
+        return restored_call(call, self.function, self.arguments, self.plain)
+
+    def stored_case(self, key: str, saved_call: str | None, values: Path | None = None) -> CallCase | None:
+        return self.saved_case(saved_call, values) if saved_call else None
+
+    def saved_case(self, call: str, values: Path | None) -> CallCase:
+        """Make a case from a saved call and the file with its integer tensors. Raises `ArgumentError` for a bad one."""
+        arguments, snapshot = self.restored(call)
+        try:
+            candidates = self._candidates_with_grids(arguments)
+            problem = self.problem(arguments, candidates or self.candidates(self.pruned(arguments)))
+        except ArgumentError:
+            raise
+        except Exception as error:
+            raise ArgumentError(f"call: the key or pruning of {self.name} raised {error_summary(error)}") from None
+        specs = ((name, view.spec) for name, view in snapshot.views.items())
+        integers = {name: spec for name, spec in specs if spec.span and not spec.dtype.is_floating_point}
+        if values:
+            check_values(values, integers)
+        skip_reason = None
+        if not candidates:
+            skip_reason = "its grid was saved for none of the present configs, so record it again"
+        elif integers and not values:
+            skip_reason = f"it needs the values of {', '.join(integers)}, which only a recorded workload can give"
+        snapshot = replace(snapshot, arguments=problem.arguments, values=str(values) if values else None)
+        return self.case(problem, snapshot, saved_call=call, skip_reason=skip_reason)
+
+    def _candidates_with_grids(self, arguments: Arguments) -> dict[str, Instance]:
+        """Return the configs that pruning leaves of a saved call, and for which its grid is known."""
+        configs, grid, known = self.autotuner.configs, arguments.grid, self._saved_candidates
+        shape = (id(configs), len(configs), *((grid.reads, *grid.rows) if callable(grid) else ()))
+        is_fixed = not self._prunes and not self.heuristics
+        if is_fixed and shape in known:
+            return known[shape]
+        named = self.candidates(self.pruned(arguments))
+        names = tuple(name for name, instance in named.items() if has_grid(arguments, instance.user_config))
+        if len(names) < len(named):
+            text = "some configs are left out, since a call was saved before they were added and its grid is not known"
+            self.warn(f"{text} for them; record it again")
+        if names not in known:
+            known[names] = {name: named[name] if is_fixed else _frozen(named[name]) for name in names}
+        if is_fixed:
+            known[shape] = known[names]
+        return known[names]
+
+    @property
+    def _prunes(self) -> bool:
+        """Whether the configs may differ between calls. A library's subclass may prune in a way of its own."""
+        autotuner = self.autotuner
+        has_own_pruning = type(autotuner).prune_configs is not Autotuner.prune_configs
+        return bool(autotuner.early_config_prune or autotuner.perf_model or has_own_pruning)
 
     # What the pipeline asks
 
@@ -234,20 +301,41 @@ class DecoratedTarget(Target):
                 lengths += own
         return fields, lengths
 
-    def saved_case(self, call: str, values: Path | None) -> Case:
-        return self.restorer.case(call, values)
+    def call_id(self, problem: Any) -> str:
+        """Hash what decides the amount of work, as far as that shows without reading a tensor."""
+        numbers = {name: leaf for name, leaf in leaves(problem.arguments).items() if type(leaf) in (int, bool)}
+        return digest(repr((numbers, {name: spec.shape for name, spec in problem.tensors.items()})))
 
-    @cached_property
-    def restorer(self) -> Restorer:
-        return Restorer(self)
-
-    def listed(self, problem: Any) -> Collection[str]:
+    def listed(self, problem: Any) -> Mapping[str, Instance]:
         return problem.candidates
 
-    def existing(self, name: str) -> Instance | None:
-        if FAMILY not in self.families:
+    def known_configs(self) -> Mapping[str, Instance]:
+        if not self.families:
             self.candidates(self.autotuner.configs)
-        return super().existing(name)
+        return self._instances
+
+    def stored_listed(self, saved_call: Callable[[], str | None]) -> Collection[str] | None:
+        configs = self.autotuner.configs
+        if not self._prunes:
+            if (shape := (id(configs), len(configs))) not in self._saved_candidates:
+                self._saved_candidates[shape] = self.candidates(configs)
+            return self._saved_candidates[shape]
+        try:
+            return self.candidates(self.pruned(self.restored(call)[0])) if (call := saved_call()) else None
+        except Exception:  # its parameters may have changed, or its pruning may read a tensor
+            return None
+
+    def existing(self, name: str) -> Instance | None:
+        return self.known_configs().get(name)
+
+    def usable(self, name: str, problem: Any, device: Device) -> Instance | None:
+        return problem.candidates.get(name)
+
+    def default(self, problem: Any, device: Device) -> Instance:
+        return next(iter(problem.candidates.values()))
+
+    def family_defaults(self, problem: Any, device: Device) -> Iterator[Instance]:
+        yield self.default(problem, device)
 
     @property
     def definition(self) -> Hashable:
@@ -270,4 +358,18 @@ class DecoratedTarget(Target):
 
 
 def _is_candidate(problem: DecoratedProblem, config: Config, device: Device) -> str | None:
-    return None if listed_name(FAMILY, config) in problem.candidates else "configs: it is not among this call's"
+    return None if listed_name(LISTED, config) in problem.candidates else "configs: it is not among this call's"
+
+
+def _shown(value: Any, plain: Any) -> str:
+    """Write a key's value for a label. A shape, and a text that is not ASCII, are clearer than their stored forms."""
+    if isinstance(value, tuple) and stored_lengths(plain):
+        return "x".join(map(str, value))
+    return one_line(value[:60]) if isinstance(value, str) and not value.isascii() else str(plain)
+
+
+def _frozen(instance: Any) -> Instance:
+    """Copy a candidate's `triton.Config`, since pruning may change the original for the next call."""
+    config = copy.copy(instance.user_config)
+    config.kwargs = dict(config.kwargs)
+    return replace(instance, _triton_config=config)

@@ -15,10 +15,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tuner import settings
 from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
+from tuner.history.loading import stored_keys, translated
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.torch_api import constant_in_graphs, outside_modes
 from tuner.targets.decorated.arguments import Arguments
-from tuner.targets.decorated.choosing import ConfigChooser, config_of
+from tuner.targets.decorated.choosing import ConfigChooser
 from tuner.targets.decorated.keys import PREFIX, key_values, stored_lengths
 from tuner.targets.decorated.target import DecoratedTarget
 
@@ -46,7 +47,7 @@ class TracedConfigs:
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
             positional = tuple(map(_as_descriptor, example.pop("")))
             call = target.arguments(None, positional, {name: _as_descriptor(each) for name, each in example.items()})
-            config = self._owner.best_config = config_of(self._chooser.choose(call))
+            config = self._owner.best_config = self._chooser.choose(call).selection.config
             if len(target.autotuner.configs) > 1:
                 _guard(target, traced, call, config)
         name = f"config_{id(config)}"
@@ -151,9 +152,11 @@ def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, confi
         positional = dict(zip(target.autotuner.arg_names, traced.args, strict=False))
         prune(target.autotuner.configs, positional, **traced.kwargs)
     problem, device = target.problem(example, target.candidates([config])), target.place()[0]
-    keys = [json.loads(text) for text in (target.key(problem), target.released_key(problem))]
+    database = configured_database()
+    keys = list(map(json.loads, stored_keys(database, target, problem, target.key(problem))))
     chosen = target.default(problem, device)
-    for key, winner in configured_database().winners_of(target.name):
+    for key, stored_winner in database.winners_of(target.name):
+        winner = translated(stored_winner, target)
         if key.device == device.name and target.existing(winner.instance) != chosen:
             other = json.loads(key.problem)
             alike = any(

@@ -1,27 +1,33 @@
 """A decorated function as a target."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 import triton
 
-from tuner.core.case import Case
+from tuner.core.case import CaseWorkers
 from tuner.core.code import Code, read_code
 from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import FunctionPlan
+from tuner.core.snapshot import Snapshot
 from tuner.errors import ArgumentError
+from tuner.measure.functions import FunctionInputs
 from tuner.measure.regions import made_tensors
-from tuner.runtime.arguments import with_tensors
+from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.launches import OPTIONS, call_by_name
 from tuner.runtime.torch_api import keeping_global_state, outside_modes
 from tuner.runtime.triton_api.errors import CannotRun
 from tuner.runtime.triton_api.kernels import interpreting, parameters_of, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments
-from tuner.targets.decorated.problem import ConfigLaunch, DecoratedProblem
+from tuner.targets.decorated.kinds import argument_kind
+from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
 
 GRID = (1,)  # stands for a function's, in what it shares with kernels
@@ -57,21 +63,46 @@ class FunctionArguments(Arguments):
         """With the keywords that go to `**kwargs`."""
         return super().bound(named) | dict(named)
 
-    def launch(self, config: triton.Config) -> ConfigLaunch:
-        """A call whose first tensor is empty is taken to launch nothing, and so to say nothing of the configs."""
-        values = self.values(config)
-        try:
-            inspect.signature(self._function).bind(*self.args, **self.kwargs, **values)
-        except TypeError as error:
-            raise TypeError(f"{self._function.__name__}() {error}") from None
-        is_empty = self.tensors and not next(iter(self.tensors.values())).numel()
-        return ConfigLaunch((0,) if is_empty else GRID, values, config.pre_hook, False)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FunctionCase(CallCase):
+    """A function's case. What a config launches, and whether a graph can capture it, shows only when it runs."""
+
+    function: Callable[..., Any]
+    needs_sample = allocates = True
+
+    def inputs(self) -> Callable[[Device, torch.device], Any]:
+        return partial(FunctionInputs, self.function, self.snapshot, self.checks)
+
+    def compile(self, workers: CaseWorkers, plan: Any) -> list[Future[Any]]:
+        return workers.compile_by_running(plan)
+
+    def is_compiled(self, workers: CaseWorkers, plan: Any) -> bool:
+        return True  # its launches are not known, and are mostly the same for each problem
+
+    def choose_clock(self, workers: CaseWorkers, plans: Sequence[Any]) -> None:
+        if not self.checks.do_bench:
+            workers.use_graphs(plans)
+
+    def worker_only_failure(self, device: Device) -> str:
+        return "error"
+
+
+def _specialisation(arguments: Arguments) -> tuple[Any, ...]:
+    """A function's kernels are specialised on its whole numbers and lengths, and it may branch on its flags."""
+    given = leaves(arguments.arguments).values()
+    values = (value for leaf in given for value in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
+    return tuple(
+        repr(argument_kind(value) if type(value) is int else value)
+        for value in values
+        if type(value) in (int, bool, str)
+    )
 
 
 class FunctionTarget(DecoratedTarget):
-    is_function = True
     clock = "a graph's replay or the call, between events, with L2 flushed"
     owner: type | None = None  # of a method
+    specialisation = staticmethod(_specialisation)
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
@@ -106,17 +137,29 @@ class FunctionTarget(DecoratedTarget):
     def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         return FunctionArguments(self.function, (), grid, args, kwargs)
 
-    def plan_of(self, problem: DecoratedProblem, name: str) -> FunctionPlan:
-        own = problem.launches(name)
-        return FunctionPlan(name=name, values=own.values, hook=own.hook)
+    def make_plan(self, portable: Mapping[str, Any], arguments: Arguments, instance: Instance) -> FunctionPlan:
+        values = arguments.values(config := instance.user_config)
+        try:
+            inspect.signature(self.function).bind(*arguments.args, **arguments.kwargs, **values)
+        except TypeError as error:
+            raise TypeError(f"{self.function.__name__}() {error}") from None
+        return FunctionPlan(name=instance.name, values=values, hook=config.pre_hook)
+
+    def has_work(self, problem: DecoratedProblem) -> bool:
+        """A call whose first tensor is empty is taken to launch nothing."""
+        problem.plan(next(iter(problem.candidates)))
+        return not problem.tensors or bool(next(iter(problem.tensors.values())).span)
+
+    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
+        return FunctionCase(problem=problem, checks=self.checks, snapshot=snapshot, function=self.function, **fields)
 
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
         if reason := self.unfit.get((self.key(problem), instance.name)):
             raise CannotRun(reason)
 
-    def warm_up(self, arguments: Arguments, case: Case, config: triton.Config) -> None:
+    def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
         """Its launches show only when it runs, so it runs once on inputs that are made for that."""
-        if case.skip_reason or case.snapshot is None:
+        if case.skip_reason:
             return self.warn(f"a recorded call is not warmed up: {case.skip_reason}", "not warmed up")
         location = self.place()[1]
         with outside_modes(), keeping_global_state(location):

@@ -7,6 +7,7 @@ from typing import Any
 import triton
 from torch.compiler import is_dynamo_compiling
 
+from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.arguments import TunedMethod
 from tuner.runtime.launches import watched_launch
@@ -16,12 +17,12 @@ from tuner.runtime.triton_api.errors import error_summary, is_unfit
 from tuner.runtime.triton_api.launching import watching_launches
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.base import Decorated
-from tuner.targets.decorated.choosing import ConfigSelection, TunedConfig, config_of
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.tracing import traced_call
 from tuner.targets.function.describing import describer
 from tuner.targets.function.target import GRID, FunctionTarget, config_values
 from tuner.tuning.options import Options
+from tuner.tuning.result import Tuned
 
 Run = Callable[..., Any]  # of a call's own arguments
 
@@ -45,11 +46,11 @@ class TunedFunction(Decorated[Run], TunedMethod):
         self.best_config, run = hit
         return run(*args, **kwargs)
 
-    def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
+    def select(self, /, *args: Any, **kwargs: Any) -> Selection:
         """What the database now says for these arguments. Nothing is tuned or run."""
         return self._select(self._target.arguments(GRID, args, kwargs))
 
-    def tune(self, /, *args: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> TunedConfig:
+    def tune(self, /, *args: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> Tuned:
         """Search for the fastest config, store it, and use it from now on. The arguments stay as they are."""
         return self._tune(self._target.arguments(GRID, args, kwargs), trials, force)
 
@@ -75,12 +76,12 @@ class TunedFunction(Decorated[Run], TunedMethod):
         recorder = self._recorder(arguments)
         while True:
             choice, writes = self._choice(arguments), _Writes(target, arguments)
-            run = self._run_of(config := config_of(choice))
+            run = self._run_of(config := choice.selection.config)
             try:
                 with watching_launches(writes.note):
                     result = run(*args, **kwargs)
             except Exception as error:
-                failed = target.key(self._chooser.problem(arguments)[0]), choice.selection.instance.name
+                failed = target.key(self._chooser.problem(arguments)), choice.selection.instance.name
                 if not is_unfit(error) or failed in target.unfit or len(self.configs) == 1 or writes.any_before_last():
                     raise
                 target.unfit[failed] = error_summary(error)
@@ -107,10 +108,10 @@ class BoundMethod:
         function, instance = self._parts
         return function(instance, *args, **kwargs)
 
-    def select(self, /, *args: Any, **kwargs: Any) -> ConfigSelection:
+    def select(self, /, *args: Any, **kwargs: Any) -> Selection:
         return self._parts[0].select(self._parts[1], *args, **kwargs)
 
-    def tune(self, /, *args: Any, **kwargs: Any) -> TunedConfig:
+    def tune(self, /, *args: Any, **kwargs: Any) -> Tuned:
         return self._parts[0].tune(self._parts[1], *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -6,17 +6,18 @@ from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 
+from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.native import native_module
 from tuner.runtime.triton_api.kernels import KernelInterface, is_interpreted
 from tuner.runtime.triton_api.launching import through_triton
 from tuner.targets.decorated.base import Decorated
-from tuner.targets.decorated.choosing import ConfigSelection, TunedConfig, config_of
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.tracing import Traceable, traced_launch
 from tuner.targets.kernel.launcher import Describer, Entry, describer, entry_for, hooked_entry
 from tuner.targets.kernel.native_hits import NativeHits
 from tuner.targets.kernel.target import KernelTarget
+from tuner.tuning.result import Tuned
 
 
 class Autotuned(Decorated[Entry], KernelInterface):
@@ -39,13 +40,11 @@ class Autotuned(Decorated[Entry], KernelInterface):
         configs = self._target.pruned(self._target.arguments(grid, args, kwargs))
         return [self.fn.warmup(*args, grid=grid, **kwargs, **config.all_kwargs()) for config in configs]
 
-    def select(self, /, *args: Any, grid: Any, **kwargs: Any) -> ConfigSelection:
+    def select(self, /, *args: Any, grid: Any, **kwargs: Any) -> Selection:
         """What the database now says for these arguments. Nothing is tuned or launched."""
         return self._select(self._target.arguments(grid, args, kwargs))
 
-    def tune(
-        self, /, *args: Any, grid: Any, trials: int | None = None, force: bool = False, **kwargs: Any
-    ) -> TunedConfig:
+    def tune(self, /, *args: Any, grid: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> Tuned:
         """Search for the fastest config, store it, and use it from now on. The arguments stay as they are."""
         return self._tune(self._target.arguments(grid, args, kwargs), trials, force)
 
@@ -87,11 +86,11 @@ class Autotuned(Decorated[Entry], KernelInterface):
         self.best_config, entry = hit
         return entry(grid, args, kwargs, values, named)
 
-    def _teach(self, config: Any, *call: Any) -> bool:
+    def _register(self, config: Any, *call: Any) -> bool:
         if self._native_hits is None:
             return False
         self._native_launch = self._native_hits.launch
-        return self._native_hits.teach(config, self._target.heuristics, *call)
+        return self._native_hits.register(config, self._target.heuristics, *call)
 
     @cached_property
     def _native_hits(self) -> NativeHits | None:
@@ -110,17 +109,17 @@ class Autotuned(Decorated[Entry], KernelInterface):
         target, arguments = self._target, self._target.arguments(grid, args, kwargs)
         recorder = self._recorder(arguments)
         choice = self._choice(arguments)
-        config = config_of(choice)
-        added, teach = (
+        config = choice.selection.config
+        added, register = (
             config.all_kwargs(),
-            None if recorder or choice.provisional else functools.partial(self._teach, config),
+            None if recorder or choice.provisional else functools.partial(self._register, config),
         )
         if config.pre_hook or target.heuristics:
-            entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named, teach)
+            entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named, register)
             compiled = entry(grid, args, kwargs, values, named)
         else:
             compiled = through_triton(target.jit, grid, args, dict(kwargs, **added))
-            entry = entry_for(target.jit, compiled, added, named, teach)
+            entry = entry_for(target.jit, compiled, added, named, register)
         self._cache.keep(key, (config, _recording(entry, recorder) if recorder else entry), choice)
         return compiled
 

@@ -18,7 +18,7 @@ from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated
 # Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
-Teach = Callable[..., bool]  # `NativeHits.teach`, from `compiled` on
+Register = Callable[..., bool]  # `NativeHits.register`, from `compiled` on
 
 
 # A loop over the arguments would cost more than the launch, so each kernel gets a function with this for each of them.
@@ -73,7 +73,7 @@ def describer(jit: Any, key: Key) -> Describer:
 
 
 def entry_for(
-    jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any], teach: Teach | None
+    jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any], register: Register | None
 ) -> Entry:
     """For calls like the one that has just launched `compiled`, with `added` among its keyword arguments."""
 
@@ -94,7 +94,7 @@ def entry_for(
     (run, fixed), index, watched = direct_launch(compiled), current_device(), launch_watchers(jit)
 
     def direct(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
-        nonlocal teach
+        nonlocal register
         if watched():
             return slow(grid, args, kwargs)
         for at, value in filled:
@@ -104,8 +104,8 @@ def entry_for(
             grid = grid(named)
         rank = len(grid)
         run(grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1, current_stream(index), *fixed, *values)
-        if teach and not teach(compiled, added, supplied, args, kwargs):
-            teach = None
+        if register and not register(compiled, added, supplied, args, kwargs):
+            register = None
         return compiled
 
     return direct
@@ -117,7 +117,7 @@ def hooked_entry(
     heuristics: Heuristics,
     given: Mapping[str, Any],
     named: Mapping[str, Any],
-    teach: Teach | None,
+    register: Register | None,
 ) -> Entry:
     """For a config with a hook, or heuristics below the decorator. They run on each call, and may change the binary."""
     added, hook = config.all_kwargs(), config.pre_hook
@@ -148,7 +148,9 @@ def hooked_entry(
         compiled = through_triton(jit, grid, args, {**kwargs, **added, **found})
         constant = {name: each for name, each in found.items() if name not in variables}
         remember(
-            entries, key, entry_for(jit, compiled, added | constant, absent | named, None if hook or moving else teach)
+            entries,
+            key,
+            entry_for(jit, compiled, added | constant, absent | named, None if hook or moving else register),
         )
         return compiled
 

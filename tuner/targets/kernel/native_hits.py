@@ -68,7 +68,7 @@ class NativeHits:
         )
         self.launch = module.launcher(self._table)
 
-    def teach(
+    def register(
         self,
         config: triton.Config,
         heuristics: Sequence[tuple[str, Callable[..., Any]]],

@@ -1,32 +1,28 @@
 """A decorated kernel as a target."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import triton
 
-from tuner.compat import aliases
-from tuner.core.case import Case
 from tuner.core.code import Code, read_code
 from tuner.core.device import INTERPRETER, Device
 from tuner.core.family import Instance
-from tuner.core.listed import listed_name
 from tuner.core.plan import ConfigPlan
-from tuner.core.problem import key_text
+from tuner.core.snapshot import Snapshot
 from tuner.errors import ArgumentError
-from tuner.forks import cached_property
 from tuner.runtime.devices import current_location, running_device
-from tuner.runtime.executable import load
+from tuner.runtime.executable import load, nonempty_launches
 from tuner.runtime.launches import launch_of
+from tuner.runtime.stores import written_tensors
 from tuner.runtime.triton_api.autotuner import Autotuner, Heuristics, triton_autotune
 from tuner.runtime.triton_api.kernels import is_interpreted, is_kernel, named_arguments, positional_arguments
 from tuner.runtime.triton_api.launching import preload
 from tuner.targets.decorated.arguments import Arguments
-from tuner.targets.decorated.configs import Namer
-from tuner.targets.decorated.keys import PREFIX
-from tuner.targets.decorated.problem import DecoratedProblem
-from tuner.targets.decorated.target import FAMILY, DecoratedTarget
+from tuner.targets.decorated.problem import CallCase, DecoratedProblem
+from tuner.targets.decorated.target import DecoratedTarget
 
 
 class KernelTarget(DecoratedTarget):
@@ -40,8 +36,6 @@ class KernelTarget(DecoratedTarget):
             found = type(self.jit).__name__
             raise ArgumentError(f"autotune: expected @triton.jit or @triton.heuristics below it, got a {found}")
         super().__init__(autotuner, **settings)
-        self._released_namer = Namer(aliases.config_value_digest, files=False)
-        self._released: dict[str, str] = {}  # each config's name in earlier releases, by today's
 
     def read_code(self) -> Code:
         return read_code(self.jit, self.heuristics)
@@ -56,15 +50,27 @@ class KernelTarget(DecoratedTarget):
     def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         return Arguments(self.function, self.heuristics, grid, args, kwargs)
 
-    def plan_of(self, problem: DecoratedProblem, name: str) -> ConfigPlan:
-        own = problem.launches(name)
-        launch = launch_of(self.jit, own.grid, {**problem.arguments, **own.values})
-        return ConfigPlan(launches=[launch], hook=own.hook, grid_is_function=own.grid_is_function)
+    def make_plan(self, portable: Mapping[str, Any], arguments: Arguments, instance: Instance) -> ConfigPlan:
+        grid, changed = arguments.launch(config := instance.user_config)
+        launch = launch_of(self.jit, grid, {**portable, **changed})
+        return ConfigPlan(launches=[launch], hook=config.pre_hook, grid_is_function=callable(arguments.grid))
+
+    def has_work(self, problem: DecoratedProblem) -> bool:
+        return bool(nonempty_launches(problem.plan(next(iter(problem.candidates)))))
+
+    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
+        return CallCase(problem=problem, checks=self.checks, snapshot=snapshot, **fields)
+
+    def written_tensors(self, problem: DecoratedProblem, device: Device) -> Collection[str]:
+        for name in problem.candidates:  # the first that compiles
+            with suppress(Exception):
+                return written_tensors(problem.plan(name).launches[0], problem.tensors, device)
+        return ()
 
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
-        load(problem, self.plan_of(problem, instance.name), *self.place())
+        load(problem, problem.plan(instance.name), *self.place())
 
-    def warm_up(self, arguments: Arguments, case: Case, config: triton.Config) -> None:
+    def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
         """Into the kernel's own cache, where a call that is specialised alike finds it."""
         named, positional = arguments.named(config), named_arguments(self.function, arguments.args)
         args = positional_arguments(self.function, [named.pop(name) for name in positional])
@@ -73,25 +79,3 @@ class KernelTarget(DecoratedTarget):
     def traced(self, config: triton.Config) -> Any:
         """A `triton.autotune` of that config alone."""
         return None if is_interpreted(self.jit) else triton_autotune([config], [])(self.autotuner.fn)
-
-    # What earlier releases stored
-
-    def existing(self, name: str) -> Instance | None:
-        if found := super().existing(name):
-            return found
-        today = next((each for each in list(self.configs) if self.released_name(each) == name), None)
-        return super().existing(today) if today else None
-
-    @cached_property
-    def released_fingerprints(self) -> Collection[str]:
-        return {aliases.kernel_fingerprint(self.jit, list(self.heuristics), self.checks)}
-
-    def released_key(self, problem: Any) -> str:
-        values = {name: self._key_values[each] for name, each in problem.key.items() if each in self._key_values}
-        released = {PREFIX + name: self._released_namer.plain(each) for name, each in values.items()}
-        return key_text(self.key_fields(problem) | released)
-
-    def released_name(self, name: str) -> str:
-        if name not in self._released:
-            self._released[name] = listed_name(FAMILY, self._released_namer.settings(self.configs[name]))
-        return self._released[name]

@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from tuner.core.case import Case
+from tuner.core.case import Case, DeviceMemory
 from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.dispatch.call import Call
@@ -18,15 +18,14 @@ from tuner.runtime.torch_api import has_storage
 from tuner.targets.operation.destinations import refuse_self_overlap
 from tuner.targets.operation.target import OperationTarget
 
-if TYPE_CHECKING:
-    from tuner.workers.executor import Executor
-
 
 class OperationCall(Call):
     """`given` are the outputs that the caller supplies.
 
     `order` says where the problem's inputs, and then those outputs, are among the call's tensors.
     """
+
+    target: OperationTarget
 
     def __init__(
         self,
@@ -46,8 +45,8 @@ class OperationCall(Call):
     def load(self, instance: Instance) -> None:
         load(self.problem, self.target.plan(self.problem, instance, self.device), self.device, self.location)
 
-    def case(self, executor: "Executor") -> AbstractContextManager[Case]:
-        return nullcontext(Case(self.problem))
+    def case(self, memory: DeviceMemory) -> AbstractContextManager[Case]:
+        return nullcontext(self.target.case(self.problem))
 
 
 def named_tensors(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:

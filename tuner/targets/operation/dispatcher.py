@@ -16,7 +16,8 @@ from tuner.core.operation import Operation
 from tuner.core.space import ValidInstances
 from tuner.core.target import TORCH
 from tuner.dispatch.cache import LaunchCache, forget_choices
-from tuner.dispatch.policy import Choice, choose, tune
+from tuner.dispatch.call import tune_call
+from tuner.dispatch.policy import Choice, choose
 from tuner.dispatch.recording import recorder
 from tuner.dispatch.records import Record
 from tuner.dispatch.selection import Selection, configured_database, select
@@ -34,7 +35,7 @@ from tuner.tuning.result import Tuned
 _LOW_ADDRESS = 2**32  # a tensor with no storage has its offset as its address, and few others have one as low
 _requires_grad = operator.attrgetter("requires_grad")
 
-made: list["Dispatcher"] = []  # in this process, in order
+all_dispatchers: list["Dispatcher"] = []  # in this process, in order
 
 
 class Dispatcher:
@@ -54,7 +55,7 @@ class Dispatcher:
         self._cache: LaunchCache[Run] = LaunchCache(operation.name)
         self._launches = self._cache.launches
         self._native_key: Callable[..., Hashable] = lambda *_: None  # until it has run on a GPU
-        made.append(self)
+        all_dispatchers.append(self)
 
         signature = inspect.signature(operation.problem.from_call)
         forced = inspect.Parameter("instance", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -130,7 +131,7 @@ class Dispatcher:
 
         options = Options(trials=trials, seconds=seconds, seed=seed, sampler=sampler, force=force, timeout=timeout)
         try:
-            tuned = tune(parse_call(self._target, args, kwargs), options, quiet=quiet)
+            tuned = tune_call(parse_call(self._target, args, kwargs), options, quiet=quiet)
         finally:
             forget_choices(self._target.name)
         if not quiet:

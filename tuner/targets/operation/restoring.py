@@ -1,24 +1,60 @@
-"""From a stored key back to an operation's problem."""
+"""Loads an operation's problem from a stored key. A function in a key is found by its name, and never imported."""
 
 import inspect
+import re
+import sys
 import typing
 from dataclasses import fields, is_dataclass, replace
-from types import UnionType
+from types import FunctionType, UnionType
 from typing import Any
 
 import torch
 
-from tuner.core.problem import Problem, key_text, problem_from_key, type_hints
+from tuner.compat import release_0_1
+from tuner.core.problem import Problem, function_key, key_text, problem_from_key, type_hints
+from tuner.core.target import Target
 from tuner.core.tensors import TensorSpec
 from tuner.errors import ArgumentError
-from tuner.targets.operation.functions import function_of
+from tuner.runtime.triton_api.kernels import is_kernel
 
 _MOST_DIMS = 64
+_KEY = re.compile(r"(.+)@[0-9a-f]{16}")
+
+_keys: dict[int, str] = {}  # by id, since hashing a kernel parses it
+_functions: dict[str, Any] = {}
+_kept: list[Any] = []  # so that no id is used twice
 
 
-def problem_of(kind: type[Problem], key: str) -> Problem:
-    """It checks nothing, and may raise anything."""
-    return _with_functions(problem_from_key(kind, key))
+def key_of(function: Any) -> str:
+    """The name under which `function_of` finds it in this process."""
+    if id(function) not in _keys:
+        _kept.append(function)
+        _functions.setdefault(key := function_key(function), function)
+        _keys[id(function)] = key
+    return _keys[id(function)]
+
+
+def function_of(name: str, value: Any) -> Any:
+    """The function that `value` stands for, if it is a function's key, and otherwise `value`. `name` is its field."""
+    if not isinstance(value, str) or not (match := _KEY.fullmatch(value)):
+        return value
+    if value not in _functions:
+        for module in list(sys.modules.values()):
+            found = getattr(module, "__dict__", {}).get(match[1])
+            if (isinstance(found, FunctionType) or is_kernel(found)) and key_of(found) != value:
+                _functions.setdefault(release_0_1.function_key(found), found)
+    if value not in _functions:
+        raise ArgumentError(
+            f"{name}: no imported module defines the function {match[1][:60]} with the source that was recorded, "
+            "so import its module first (--import on the command line)"
+        )
+    return _functions[value]
+
+
+def stored_problem(target: Target, kind: type[Problem], key: str) -> Problem | None:
+    """Return the problem that has this key, today or in release 0.1. It may raise anything for a bad key."""
+    problem = _with_functions(problem_from_key(kind, key))
+    return problem if key == target.key(problem) or ("@" in key and key == release_0_1.key(target, problem)) else None
 
 
 def _with_functions(problem: Problem) -> Problem:

@@ -1,15 +1,16 @@
 """An operation as a target: its families and torch's, with drawn inputs and a reference."""
 
 import json
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from tuner.compat import aliases
-from tuner.core.case import Checks
+from tuner.core.case import Case, Checks, DeviceMemory
 from tuner.core.code import code_digest, device_code, digest
 from tuner.core.device import Device
 from tuner.core.family import Config, Family, Instance, Rule
@@ -19,18 +20,44 @@ from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem
 from tuner.core.target import TORCH, Target
 from tuner.core.tensors import layout
+from tuner.errors import NotEnoughMemory
 from tuner.forks import cached_property
+from tuner.measure.drawn import DrawnInputs
 from tuner.runtime.arguments import map_leaves
 from tuner.runtime.executable import nonempty_launches, plan_specs
 from tuner.runtime.triton_api.kernels import parameters_of
-from tuner.targets.operation.restoring import problem_of
+from tuner.targets.operation.restoring import stored_problem
 
 _CLOCK = "graph replay"  # another way of timing must have another name, which makes the stored times stale
+_INTERPRETER_BYTES = 8 * 2**20  # of a problem's tensors
+_COPIES = 4  # of them: three sets to verify on, and one at least to time on
+
+
+@dataclass(frozen=True)
+class DrawnCase(Case):
+    """An operation's case. The worker draws its inputs, and the operation's reference gives the right result."""
+
+    problem: Problem
+    checks: Checks
+    has_fresh_inputs = True
+
+    def inputs(self) -> Callable[[Device, torch.device], Any]:
+        return partial(DrawnInputs, self.problem, self.checks)
+
+    def check_memory(self, device: Device, memory: DeviceMemory) -> None:
+        specs = *self.problem.inputs.values(), *self.problem.outputs.values()
+        size = sum(spec.span * spec.dtype.itemsize for spec in specs)
+        limit, where = (
+            (memory()[1] // _COPIES, "on this GPU") if device.is_gpu else (_INTERPRETER_BYTES, "without a GPU")
+        )
+        if size > limit:
+            limited = f"tuning {where} is limited to {limit >> 20:,}"
+            raise NotEnoughMemory(f"{self.problem.label}: its tensors take {size >> 20:,} MiB, and {limited}")
 
 
 class OperationTarget(Target):
     miss_policy = "predict"
-    draws_inputs = True
+    remembers_wrong = True
 
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation.name, getattr(operation.problem.from_call, "__code__", None))
@@ -45,10 +72,14 @@ class OperationTarget(Target):
 
     def restore(self, key: str) -> Problem | None:
         with suppress(Exception):  # a problem's class may have changed in any way since, and a key may be anyone's
-            problem = problem_of(self.operation.problem, key)
-            if key == self.key(problem) or key == self.released_key(problem):
-                return problem
+            return stored_problem(self, self.operation.problem, key)
         return None
+
+    def case(self, problem: Problem) -> Case:
+        return DrawnCase(problem, self.checks)
+
+    def stored_case(self, key: str, saved_call: str | None, values: Path | None = None) -> Case | None:
+        return self.case(problem) if (problem := self.restore(key)) else None
 
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         """The lengths are those of its tensors."""
@@ -87,13 +118,6 @@ class OperationTarget(Target):
         checks, kind = self.checks, self.operation.problem
         parts = checks.reference, checks.tolerance, checks.eager_rounds, kind.fill_random, kind.exact_fills, _CLOCK
         return code_digest(*parts, members_of=kind)
-
-    @cached_property
-    def released_fingerprints(self) -> Collection[str]:
-        return aliases.operation_fingerprints(self.operation)
-
-    def released_key(self, problem: Problem) -> str:
-        return aliases.problem_key(problem)
 
 
 def _plan_fingerprint(problem: Problem, plan: Plan, checks: str, device: Device) -> Fingerprint:

@@ -1,14 +1,16 @@
-"""The fingerprints and keys that release 0.1 would give to the code that is loaded now."""
+"""The fingerprints, keys and names that release 0.1 would give to the code that is loaded now."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from tuner.compat.fingerprint import fingerprint, shallow_fingerprint
 from tuner.core import problem as problems
-from tuner.core.case import Checks
 from tuner.core.code import digest, read_code
+from tuner.core.family import Instance
+from tuner.core.names import Namer
 from tuner.core.operation import Operation
-from tuner.core.target import TORCH
+from tuner.core.target import TORCH, Target
 
 # The built-in operations' host code may be rewritten, so their fingerprints are listed and not computed. Each holds
 # while the family's kernels have the digest beside it. Remove it when the family plans other launches than it did.
@@ -34,8 +36,21 @@ _BUILT_IN: dict[tuple[str, str], tuple[str, str]] = {
 }
 
 
+_fingerprints: weakref.WeakKeyDictionary[Target, set[str]] = weakref.WeakKeyDictionary()
+
+
+def fingerprints(target: Any) -> set[str]:
+    """Return the fingerprints of an operation's families, or the one of a kernel. That release tuned no functions."""
+    if target not in _fingerprints:
+        if isinstance(target.definition, Operation):
+            _fingerprints[target] = operation_fingerprints(target.definition)
+        else:
+            _fingerprints[target] = {_kernel_fingerprint(target)} if hasattr(target, "jit") else set()
+    return _fingerprints[target]
+
+
 def kernels_digest(plan: Any) -> str:
-    """Of the kernels that a family's `plan` function refers to."""
+    """Return a digest of the kernels that a family's `plan` function refers to."""
     return digest(" ".join(sorted(read_code(plan).kernels)))
 
 
@@ -49,21 +64,33 @@ def operation_fingerprints(operation: Operation) -> set[str]:
     return {fingerprint(name, root, operation.problem) for name, root in roots.items()}
 
 
-def kernel_fingerprint(jit: Any, heuristics: Sequence[tuple[str, Any]], checks: Checks) -> str:
+def _kernel_fingerprint(target: Any) -> str:
+    checks = target.checks
     asked = {"reference": checks.reference, "tolerance": checks.tolerance, "verify": checks.verify}
-    return fingerprint(
-        jit, shallow_fingerprint(heuristics, asked, [checks.pre_hook, checks.post_hook, checks.reset_to_zero])
-    )
+    hooks = [checks.pre_hook, checks.post_hook, checks.reset_to_zero]
+    return fingerprint(target.jit, shallow_fingerprint(list(target.heuristics), asked, hooks))
 
 
-def problem_key(problem: problems.Problem) -> str:
-    return problems.key_text(problem, fingerprint)
+def has_code_in_key(problem: Any) -> bool:
+    """Return whether a problem's key has the digest of a function or an object, which that release made otherwise."""
+    if hasattr(problem, "key_values"):
+        return any(callable(value) or " at 0x" in str(value) for value in problem.key_values.values())
+    return any(map(callable, problems.key_fields(problem).values()))
+
+
+def key(target: Target, problem: Any) -> str:
+    if not hasattr(problem, "key_values"):
+        return problems.key_text(problem, fingerprint)
+    namer = Namer(shallow_fingerprint, files=False)
+    values = {f"key_{name}": namer.plain(value) for name, value in problem.key_values.items()}
+    return problems.key_text(target.key_fields(problem) | values)
 
 
 def function_key(function: Any) -> str:
     return problems.function_key(function, fingerprint)
 
 
-def config_value_digest(*values: Any) -> str:
-    """Of a function or an object among a config's values, or in a decorated kernel's key."""
-    return shallow_fingerprint(*values)
+def todays_names(instances: Iterable[Instance]) -> dict[str, str]:
+    """Map that release's names of listed configs to today's, for configs that name a function, an object or a file."""
+    namer = Namer(shallow_fingerprint, files=False)
+    return {namer.named(instance.user_config).name: instance.name for instance in instances if "@" in instance.name}

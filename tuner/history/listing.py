@@ -1,0 +1,152 @@
+"""Lists the winners of a database for the commands, by the same ranking that dispatch uses."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tuner.core.fingerprint import version_of
+from tuner.core.names import LISTED, family_of
+from tuner.history.inspection import Inspector
+from tuner.history.loading import translate
+from tuner.history.validity import Validity
+from tuner.history.winner import ranked
+from tuner.storage.database import Database
+from tuner.storage.records import ProblemKey, SearchedList, StoredProblem, Trial, Winner
+
+
+class WinnerRow(NamedTuple):
+    """The winner of one stored problem. A key has a row for each winner if its calls are pruned to different lists."""
+
+    stored: StoredProblem
+    winner: Winner | None
+    runs: bool = False  # False if a call here takes another toolchain's row, or has a miss
+    displaced: Winner | None = None  # the stored winner, where it is no longer a candidate and a finalist runs
+
+    @property
+    def key(self) -> ProblemKey:
+        return self.stored.key
+
+
+def list_winners(database: Database, inspector: Inspector, operation: str | None = None) -> list[list[WinnerRow]]:
+    """Return the rows of each problem and device, for one target or for all.
+
+    The rows that run come first, and of those the winner of the longest list. Every stored problem has a row.
+    """
+    groups: dict[tuple[str, ...], list[StoredProblem]] = defaultdict(list)
+    for stored in database.overview.problems(operation):
+        key = stored.key
+        problem = inspector.problem(key) if "@" in key.problem else None  # release 0.1 wrote such a key otherwise
+        text = inspector.targets[key.operation].key(problem) if problem else key.problem
+        groups[key.operation, text, key.device].append(stored)
+    lister = _Lister(database, inspector)
+    # Most keys have one winner, which runs. Only the others need their finalists, which are most of the rows.
+    rows = {name: lister.rows(group) for name, group in groups.items() if _has_one_winner(group)}
+    others = [name for name in groups if name not in rows or not rows[name][0].runs]
+    database.overview.add_trials([stored for name in others for stored in groups[name]], "finals")
+    rows |= {name: lister.rows(groups[name]) for name in others}
+    return [rows[name] for name in groups]
+
+
+def _has_one_winner(group: Sequence[StoredProblem]) -> bool:
+    winners, lists = group[0].winners, group[0].lists
+    return len(group) == len(winners) == 1 and all(searched.call_id == winners[0].call_id for searched in lists)
+
+
+class _Lister:
+    def __init__(self, database: Database, inspector: Inspector) -> None:
+        self._database, self._inspector = database, inspector
+        self._read_list = functools.cache(database.config_list)
+
+    def rows(self, group: list[StoredProblem]) -> list[WinnerRow]:
+        """Return the rows of one problem on one device. For a GPU that is not here, the newest toolchain counts."""
+        key = group[0].key
+        if target := self._inspector.targets.get(key.operation):
+            for stored in group:
+                translate(stored, target)
+        rows = self._running(group, self._inspector.toolchains.get(key.device, key.toolchain))
+        for stored in group:
+            if all(row.stored is not stored for row in rows):
+                alone = self._running([stored], stored.key.toolchain) if len(group) > 1 else []
+                rows += [row._replace(runs=False) for row in alone] or [WinnerRow(stored, self._least_changed(stored))]
+        return rows
+
+    def _running(self, group: list[StoredProblem], toolchain: str) -> list[WinnerRow]:
+        """Return a row for each distinct winner that the stored calls get under a toolchain."""
+        rows: dict[Winner, WinnerRow] = {}
+        for call_id, stored, searched in _calls(group):
+            listed = self._listed(stored.key, call_id, searched)
+            validity = _StoredValidity(self._inspector, group, toolchain, listed)
+            results = ranked(group, validity, self._read_list)
+            if listed is None:  # nothing tells which call's configs another would have, so each keeps its own winner
+                results = (result for result in results if result.row.call_id == call_id and result.won)
+            if result := next(results, None):
+                rivals = (
+                    () if result.won else (row for row in result.stored.winners if row.call_id == result.row.call_id)
+                )
+                displaced = (row for row in rivals if not validity.valid_name(row) and validity.change(row) != "source")
+                rows.setdefault(result.winner, WinnerRow(result.stored, result.winner, True, next(displaced, None)))
+        return list(rows.values())
+
+    def _listed(self, key: ProblemKey, call_id: str, searched: SearchedList | None) -> Collection[str] | None:
+        """Return the configs that a stored call has now, as far as that is known, or else those of its last search."""
+        target = self._inspector.targets.get(key.operation)
+        listed = target.stored_listed(lambda: self._database.saved_call(key, call_id)) if target else None
+        if listed is not None:
+            return listed
+        names = searched and (searched.names or self._read_list(searched.digest))
+        return (target and [name for name in names or () if name in target.known_configs()]) or names or None
+
+    def _least_changed(self, stored: StoredProblem) -> Winner | None:
+        def is_of_other_source(winner: Winner) -> bool:
+            return self._inspector.code_change(stored.key, winner.instance, winner.fingerprint) == "source"
+
+        return min(stored.winners, key=is_of_other_source, default=None)
+
+
+def _calls(group: Sequence[StoredProblem]) -> list[tuple[str, StoredProblem, SearchedList | None]]:
+    """Return each call that was tuned, with its problem and its last list. That with the longest list comes first."""
+    calls: dict[str, tuple[str, StoredProblem, SearchedList | None]] = {}
+    for stored in group:
+        for searched in stored.lists:
+            calls.setdefault(searched.call_id, (searched.call_id, stored, searched))
+        timed = (trial.call_id for trial in stored.trials if trial.time_us)
+        for call_id in (*(winner.call_id for winner in stored.winners), *timed):
+            calls.setdefault(call_id, (call_id, stored, None))
+    return sorted(calls.values(), key=lambda call: -call[2].size if call[2] else 0)
+
+
+class _StoredValidity(Validity):
+    """The validity that a command knows. Of code that it has not imported, it takes the newest winner's as present."""
+
+    def __init__(
+        self, inspector: Inspector, group: Sequence[StoredProblem], toolchain: str, listed: Collection[str] | None
+    ) -> None:
+        self._inspector, self._group, self._key = inspector, group, group[0].key
+        self._target = inspector.targets.get(self._key.operation)
+        self.toolchain, self.listed = toolchain, listed
+        self.remembers_wrong = bool(self._target and self._target.remembers_wrong)
+
+    def valid_name(self, row: Trial | Winner) -> str | None:
+        if self.listed:
+            return row.instance if row.instance in self.listed else None
+        if self._target is None or self.listed is None:
+            return row.instance
+        return None if self._inspector.refusal(self._key, row) else self._target.resolve(row.instance).name
+
+    def change(self, row: Trial | Winner) -> str | None:
+        return self._change(row.instance, row.fingerprint)
+
+    def list_change(self, searched: SearchedList) -> str | None:
+        return self._change(f"{LISTED}:", searched.fingerprint)
+
+    def _change(self, name: str, fingerprint: str) -> str | None:
+        if (change := self._inspector.code_change(self._key, name, fingerprint)) or self._inspector.knows_code(
+            self._key
+        ):
+            return change
+        winners = (winner for stored in self._group for winner in stored.winners)
+        newest = next(
+            (winner.fingerprint for winner in winners if family_of(winner.instance) == family_of(name)), fingerprint
+        )
+        return None if newest == fingerprint or version_of(newest) == version_of(fingerprint) else "source"
