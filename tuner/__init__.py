@@ -81,5 +81,5 @@ def __dir__() -> list[str]:
     return [*__all__, "language", "nn", "ops"]
 
 
-if "torch" in sys.modules:  # now, since the program may start CUDA before it uses any of the names
+if "torch" in sys.modules:  # fork now, since the program may start CUDA before it uses any of these names
     import_module("tuner.workers.early_fork").start_early()

@@ -1,4 +1,4 @@
-"""CSV files: read as people and spreadsheets save them, and written so that a spreadsheet runs nothing."""
+"""Reading CSV files as people and spreadsheets save them, and writing them safe from formula injection."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from tuner.errors import ArgumentError
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,\s'\u2019])\d{3}(\1\d{3})*([.,]\d+)?")
-THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # its mark may be a decimal one, or group the digits
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # ambiguous: a decimal mark or a thousands separator
 
 _COMMENT = ("#", '"#')
 _INDEX = ("", "unnamed:_0")  # the headings of pandas' index column
@@ -23,7 +23,7 @@ _FORMULA = re.compile(rf"""{_CELL_START}(?=[ "]*[=+\-@'#])""")
 
 
 class BadLine(Exception):
-    """Its arguments are a line number and what is wrong there."""
+    """An error in one line of a file. Its arguments are the line number and what is wrong there."""
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def field_name(text: str) -> str:
 
 
 def csv_rows(text: str, column: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The header, and the rows under it with their line numbers.
+    """Return the header, and the rows under it with their line numbers.
 
     The header is the first line that names `column`, which also tells the delimiter. It is empty if there is none.
     """
@@ -60,7 +60,7 @@ def is_header(row: Iterable[str], column: str) -> bool:
 
 
 def _rows(lines: Iterator[str], delimiter: str, start: int, column: str) -> Iterator[tuple[int, list[str]]]:
-    """Without pandas' index. Where files were joined, a header comes again only if it is another."""
+    """Yield numbered rows without pandas' index column. In concatenated files, a header recurs only if it differs."""
     reader = csv.reader(
         ("" if line.startswith(_COMMENT) else line for line in lines), delimiter=delimiter, skipinitialspace=True
     )
@@ -80,17 +80,20 @@ def _rows(lines: Iterator[str], delimiter: str, start: int, column: str) -> Iter
 
 
 def as_text(text: str) -> str:
-    """With an apostrophe wherever a spreadsheet could find a formula, or a reader a comment."""
+    """Escape a cell with an apostrophe wherever a spreadsheet could see a formula, or a CSV reader a comment."""
     return _FORMULA.sub(r"\1'", text)
 
 
 def from_text(cell: str) -> str:
-    """The reverse of `as_text`."""
+    """Undo the escaping of `as_text`."""
     return re.sub(f"{_CELL_START}'", r"\1", cell)
 
 
 def refuse_grouped_digits(columns: Mapping[str, Collection[str]], line_of: Callable[[str, str], int]) -> None:
-    """Given each column's texts. 1,024 is a fraction only where the file's other numbers show a decimal comma."""
+    """Raise `BadLine` if a number in any column has a thousands separator.
+
+    1,024 counts as a fraction only if the file's other numbers use a decimal comma.
+    """
     numbers = (text for texts in columns.values() for text in texts if NUMBER.fullmatch(text))
     marks = {mark for text in numbers if not THOUSANDS.fullmatch(text) for mark in ".," if mark in text} or {"."}
     for name, texts in columns.items():
@@ -100,7 +103,10 @@ def refuse_grouped_digits(columns: Mapping[str, Collection[str]], line_of: Calla
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    """Texts must have passed `as_text`. A row with a semicolon or a tab is quoted, since either may start a cell."""
+    """Format rows as CSV. The caller must have escaped their strings with `as_text`.
+
+    A row with a semicolon or a tab is quoted, since a spreadsheet may start a new cell at either.
+    """
     lines = io.StringIO()
     for row in map(list, rows):
         splits = any(isinstance(cell, str) and re.search("[;\t\r]", cell) for cell in row)

@@ -1,6 +1,6 @@
 """The errors that users see. Each message is one sentence that names the cause."""
 
-IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"  # starts a warning
+IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"  # the start of a warning
 
 
 class TunerError(Exception):
@@ -28,7 +28,7 @@ class TuningError(TunerError, RuntimeError):
 
 
 class NotReached(TuningError):
-    """A run's seconds were over before it came to a problem."""
+    """A run's time budget ran out before it reached a problem."""
 
 
 class CopiesDoNotFit(NotEnoughMemory, TuningError):
@@ -36,7 +36,7 @@ class CopiesDoNotFit(NotEnoughMemory, TuningError):
 
 
 class FailedAlike(TuningError):
-    """Every candidate has raised the same error, whose `status` and `reason` are those of their trials."""
+    """Every candidate failed with the same error. `status` and `reason` are those of their trials."""
 
     status: str
     reason: str

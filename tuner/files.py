@@ -13,7 +13,7 @@ from tuner.errors import ArgumentError
 
 
 def read_text(path: Path, what: str, most_bytes: int) -> str:
-    """Without byte order marks, of which joined files have several."""
+    """Read a UTF-8 file of at most `most_bytes`, and drop all byte order marks (concatenated files have several)."""
     try:
         with path.open(encoding="utf-8") as file:
             text = "" if (size := os.fstat(file.fileno()).st_size) > most_bytes else file.read(most_bytes + 1)
@@ -42,7 +42,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def replace_file(path: Path, parts: Iterable[bytes]) -> None:
-    """In one step, so that neither a reader nor a crash meets half of it. A link and the file's mode stay."""
+    """Replace a file atomically, so that no reader or crash sees half of it. A symlink and the file's mode are kept."""
     if path.exists() and not path.is_file():  # a pipe or a terminal
         path.write_bytes(b"".join(parts))
         return

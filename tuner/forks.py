@@ -1,4 +1,4 @@
-"""Keeping a child usable that one thread forks while another tunes. The child has none of the other threads."""
+"""Fork safety: keeping a child usable when one thread forks while another tunes. The child has only one thread."""
 
 import functools
 import os
@@ -17,11 +17,11 @@ Value = TypeVar("Value")
 
 _locks: "weakref.WeakSet[ProcessLock]" = weakref.WeakSet()
 _changed = threading.Condition()
-_delaying: Counter[int] = Counter()  # by thread
+_delaying: Counter[int] = Counter()  # how many `delaying_forks` blocks each thread is inside
 
 
 class ProcessLock:
-    """A reentrant lock, which is free in a child if another thread held it."""
+    """A reentrant lock that is reset in a forked child if another thread held it at the fork."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -41,7 +41,7 @@ class ProcessLock:
 
 
 class cached_property(functools.cached_property[Value]):
-    """Without the lock that Python 3.11 shares between all objects of a class."""
+    """A `functools.cached_property` without the lock that Python 3.11 shares between all objects of a class."""
 
     def __init__(self, function: Callable[[Any], Value]) -> None:
         super().__init__(function)
@@ -50,7 +50,7 @@ class cached_property(functools.cached_property[Value]):
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """For short work under locks that are not ours: an import, or a transaction of SQLite."""
+    """Make other threads' forks wait during short work under third-party locks: an import or an SQLite transaction."""
     thread = threading.get_ident()
     with _changed:
         _delaying[thread] += 1
@@ -65,10 +65,13 @@ def delaying_forks() -> Iterator[None]:
 
 
 def import_in_thread(name: str) -> ModuleType:
-    """For a module that stores ImportErrors, whose tracebacks would keep this thread's frames and tensors alive."""
+    """Import a module in a separate thread.
+
+    Some modules store ImportErrors, whose tracebacks would keep the importing thread's frames and tensors alive.
+    """
     if name not in sys.modules:
-        with delaying_forks(), ThreadPoolExecutor(1) as other:
-            other.submit(import_module, name).result()
+        with delaying_forks(), ThreadPoolExecutor(1) as importer:
+            importer.submit(import_module, name).result()
     return import_module(name)
 
 

@@ -1,4 +1,4 @@
-"""torch's layers, on the tuned operations.
+"""Drop-in replacements for torch's layers, which run the tuned operations.
 
 Each is a subclass with the same state dict. Where the operations do not take its tensors, it runs torch's `forward`.
 """
@@ -18,7 +18,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 _LAYERS = (LayerNorm, RMSNorm, GroupNorm, Conv2d)
 
 for _layer in (*_LAYERS, EmbeddingSiLU):
-    _layer.__module__ = __name__  # a model that is saved whole names its classes, and only this name will last
+    _layer.__module__ = __name__  # a pickled model names its classes, and only this module's name is stable
 
 
 def convert(model: _Model) -> _Model:
@@ -29,9 +29,9 @@ def convert(model: _Model) -> _Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    ours = {kind.__base__: kind for kind in _LAYERS}
+    replacements = {layer.__base__: layer for layer in _LAYERS}
     for module in model.modules():
-        if type(module) in ours:
-            module.__class__ = ours[type(module)]
+        if type(module) in replacements:
+            module.__class__ = replacements[type(module)]
     fuse_activations(model)
     return model

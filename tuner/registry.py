@@ -24,7 +24,7 @@ from tuner.workers.executor import Executor, device_locations
 
 ENTRY_POINTS = "instance_tuner.operations"
 
-_main_kernels: dict[str, DecoratedTarget] = {}  # those of the imported modules, as they are named when run as scripts
+_main_kernels: dict[str, DecoratedTarget] = {}  # imported kernels, under the names they have in a script
 
 
 @functools.cache
@@ -53,29 +53,29 @@ def include(name: str) -> None:
         raise ArgumentError(f"--import: {name} raised {type(error).__name__}: {error}") from None
     if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
-    within = (f"{each._target.function.__module__}.".startswith(f"{module.__name__}.") for each in before)
-    has_kernels = any(each not in before for each in kernels()) or any(within)
+    within = (f"{kernel._target.function.__module__}.".startswith(f"{module.__name__}.") for kernel in before)
+    has_kernels = any(kernel not in before for kernel in kernels()) or any(within)
     _add(dispatchers(), module, f"--import: {name}", may_be_empty=has_kernels)
-    for target in (each._target for each in kernels()):
+    for target in (kernel._target for kernel in kernels()):
         if target.function.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
             alias = target.renamed(target.name.replace(module.__name__, "__main__", 1))
             _main_kernels[alias.name] = alias
 
 
 def kernels() -> list[base.Decorated[Any]]:
-    """The decorated kernels and functions of this process, in order."""
-    for each in list(subclassed):
-        adopt(each)
+    """Return the decorated kernels and functions of this process, in the order of their decoration."""
+    for autotuner in list(subclassed):
+        adopt(autotuner)
     return list(base.all_decorated.values())
 
 
 def kernel_targets() -> dict[str, DecoratedTarget]:
-    """Of several with one name, the last."""
-    return _main_kernels | {each._target.name: each._target for each in kernels()}
+    """Return the targets of the decorated kernels by name. If several share a name, the last one wins."""
+    return _main_kernels | {kernel._target.name: kernel._target for kernel in kernels()}
 
 
 def targets() -> dict[str, OperationTarget]:
-    return {name: each._target for name, each in dispatchers().items()}
+    return {name: dispatcher._target for name, dispatcher in dispatchers().items()}
 
 
 def inspector(executor: Executor) -> Inspector:
@@ -84,13 +84,13 @@ def inspector(executor: Executor) -> Inspector:
 
 
 def find_operation(name: str) -> OperationTarget | None:
-    """Failing the registered ones, the last dispatcher of that name that this process has made."""
+    """Return the registered operation of that name, or else the latest one created in this process, or None."""
     named = (
-        each
-        for each in (*dispatchers().values(), *reversed(all_dispatchers))
-        if folded(each.operation.name) == folded(name)
+        dispatcher
+        for dispatcher in (*dispatchers().values(), *reversed(all_dispatchers))
+        if folded(dispatcher.operation.name) == folded(name)
     )
-    return next((each._target for each in named), None)
+    return next((dispatcher._target for dispatcher in named), None)
 
 
 def target_named(name: str) -> OperationTarget:
@@ -103,15 +103,15 @@ def target_named(name: str) -> OperationTarget:
 
 
 def _add(known: dict[str, Dispatcher], source: Any, origin: str, *, may_be_empty: bool = False) -> None:
-    found = [each for each in (source, *vars(source).values()) if isinstance(each, Dispatcher)]
+    found = [dispatcher for dispatcher in (source, *vars(source).values()) if isinstance(dispatcher, Dispatcher)]
     if not found and not may_be_empty and not any(map(is_kernel, vars(source).values())):
         raise ArgumentError(f"{origin} defines no tuner.Dispatcher, no decorated kernel and no @triton.jit function")
-    for each in found:
-        name = each.operation.name
+    for dispatcher in found:
+        name = dispatcher.operation.name
         same = next((other for taken, other in known.items() if folded(taken) == folded(name)), None)
         if same is None:
-            known[name] = each
-        elif same.operation is not each.operation:
+            known[name] = dispatcher
+        elif same.operation is not dispatcher.operation:
             raise ArgumentError(f"{origin} defines an operation {name!r}, and that name is taken")
 
 

@@ -1,4 +1,4 @@
-"""Settings: `configure` first, then the environment, then the defaults."""
+"""The settings, taken from `configure` first, then from the environment, then from the defaults."""
 
 import functools
 import os
@@ -37,7 +37,7 @@ def configure(
 
 
 def forget_overrides() -> None:
-    """In a copy of the process, which must do nothing that the original has yet to do."""
+    """Drop what `configure` set, so that a forked child does not act on its parent's settings."""
     _overrides.clear()
 
 
@@ -58,7 +58,7 @@ def on_miss(default: str) -> str:
 
 
 def may_tune() -> bool:
-    """False where the settings name a miss policy that never does."""
+    """Return whether a miss may start tuning, which it may unless the settings name a policy that never tunes."""
     return _setting("TUNER_ON_MISS").lower() not in ("predict", "default", "error")
 
 
@@ -82,7 +82,7 @@ def _setting(name: str) -> str:
 
 @functools.cache
 def _absolute(text: str) -> Path:
-    """Taken once, so that a process which changes its folder goes on with the same file."""
+    """Resolve a path once, so that a process keeps using the same file after it changes its directory."""
     return Path(text).expanduser().resolve()
 
 

@@ -3,15 +3,15 @@
 import re
 
 _MOST_CHARACTERS = 1000
-# Control characters but the line feed, those that turn the direction of text, and halves of surrogate pairs.
+# Control characters except the line feed, line separators, bidirectional controls, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With a space for each character that a terminal would act on or a database refuse. Lines and letters stay."""
+    """Replace with a space each character that a terminal would act on or a database refuse. Line feeds are kept."""
     return _UNSAFE.sub(" ", text)
 
 
 def one_line(text: str) -> str:
-    """Also cut to a length that fits a message."""
+    """Return the text as one printable line, cut to a length that fits a message."""
     return printable(text[:_MOST_CHARACTERS]).replace("\n", " ")

@@ -1,1 +1,1 @@
-"""`tuner bench`: the operations beside their peers and the ceilings, on this GPU."""
+"""The measurements of `tuner bench`: each operation against torch and against this GPU's ceilings."""

@@ -1,4 +1,4 @@
-"""A benchmark's figures, their CSV file, and the table that is made of them."""
+"""A benchmark's measurements, their CSV file, and the overview table built from them."""
 
 import math
 import statistics
@@ -24,11 +24,11 @@ SIDES = ("tuner", "eager", "compiled")
 
 
 class Figure(NamedTuple):
-    """One measurement. A rate of the hardware has no operation, and its name in the problem's place."""
+    """One measurement. For a hardware rate, `operation` is empty and `problem` holds the rate's name."""
 
     operation: str
     problem: str
-    implementation: str  # one of SIDES, "ceiling", or nothing for a fact of the problem
+    implementation: str  # one of SIDES, "ceiling", or empty for a property of the problem, such as its bytes
     measure: str
     value: float
     instance: str = ""
@@ -37,7 +37,7 @@ class Figure(NamedTuple):
 
 
 def write_figures(path: Path, figures: Iterable[Figure]) -> None:
-    rows = ([as_text(cell) if isinstance(cell, str) else _rounded(cell) for cell in each] for each in figures)
+    rows = ([as_text(cell) if isinstance(cell, str) else _rounded(cell) for cell in figure] for figure in figures)
     write_text(path, csv_text([Figure._fields, *rows]))
 
 
@@ -75,23 +75,23 @@ def _figure(line: int, operation: str, problem: str, side: str, measure: str, te
 
 
 def overview(figures: Iterable[Figure]) -> list[dict[str, Any]]:
-    """A row for each problem. Its speed-up is over the faster of its peers."""
+    """Return one row per problem, with the tuner's speed-up over the faster of eager torch and torch.compile."""
     problems: dict[tuple[str, ...], dict[tuple[str, str], Figure]] = {}
-    for each in figures:
-        key = each.operation, each.problem, each.device, each.toolchain
-        problems.setdefault(key, {})[each.implementation, each.measure] = each
+    for figure in figures:
+        key = figure.operation, figure.problem, figure.device, figure.toolchain
+        problems.setdefault(key, {})[figure.implementation, figure.measure] = figure
     rows = []
-    for (operation, problem, device, toolchain), own in problems.items():
-        value = {key: each.value for key, each in own.items()}
-        if ours := value.get(("tuner", "time_us")):
+    for (operation, problem, device, toolchain), by_measure in problems.items():
+        value = {key: figure.value for key, figure in by_measure.items()}
+        if tuner_us := value.get(("tuner", "time_us")):
             times = {f"{side}_us": value.get((side, "time_us")) for side in SIDES}
             peer = min(filter(None, (times["eager_us"], times["compiled_us"])), default=None)
             floor, size = value.get(("ceiling", "time_us")), value.get(("", "bytes"))
             rows.append(
                 {"operation": operation, "problem": problem, "mib": size and size / 2**20, **times}
-                | {"speedup_over_peers": peer and peer / ours, "share_of_ceiling": floor and floor / ours}
+                | {"speedup_over_peers": peer and peer / tuner_us, "share_of_ceiling": floor and floor / tuner_us}
                 | {"wrong": ", ".join(side for side in SIDES if (side, "wrong") in value) or None}
-                | {"instance": own["tuner", "time_us"].instance, "device": device, "toolchain": toolchain}
+                | {"instance": by_measure["tuner", "time_us"].instance, "device": device, "toolchain": toolchain}
             )
     return rows
 

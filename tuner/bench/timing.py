@@ -1,4 +1,4 @@
-"""Timing a tuned problem beside its peers, all in one way. docs/benchmarks.md gives the method."""
+"""Timing a tuned problem and its torch peers by one method, which docs/benchmarks.md describes."""
 
 import math
 import statistics
@@ -37,9 +37,9 @@ _HOST_CALLS = 500
 
 
 def fastest_triton(request: Request, tuned: Tuned) -> Instance:
-    """The winner, or where that is torch, the fastest of our own in the final. torch is timed as a peer anyway."""
-    finals = [each for each in tuned.trials if each.stage == "final"]
-    times = {each.instance: each.time_us for each in finals if each.instance != TORCH.name}
+    """Return the winner or, if torch won, the fastest Triton finalist, since torch is timed as a peer anyway."""
+    finals = [trial for trial in tuned.trials if trial.stage == "final"]
+    times = {trial.instance: trial.time_us for trial in finals if trial.instance != TORCH.name}
     ranked = sorted((time, name) for name, time in times.items() if time)
     return request.target.resolve(ranked[0][1]) if tuned.instance == TORCH and ranked else tuned.instance
 
@@ -53,7 +53,7 @@ def time_problem(
     compiled: bool,
     say: Callable[[str], None],
 ) -> Iterator[Figure]:
-    """Each side's result is checked first. A peer that cannot run is left out, and `say` is told why."""
+    """Verify, then time, the tuner and each peer. A peer that cannot run is left out, and `say` is told why."""
     checks, problem = request.target.checks, request.case.problem
     figure = partial(Figure, request.target.name, problem.label)
     count = copies_to_overflow_cache(problem.min_bytes, location) if device.is_gpu else 1
@@ -61,7 +61,7 @@ def time_problem(
     assert checks.reference is not None
     expected = as_tuple(checks.reference(problem, **copies[0]))
     tolerance = checks.tolerance_for(problem)
-    inputs = [as_passed(problem, each) for each in copies]
+    inputs = [as_passed(problem, copy) for copy in copies]
     calls = {}
     for side, function in _sides(request, instance, device, location, compiled).items():
         try:
@@ -71,7 +71,7 @@ def time_problem(
                 raise
             say(f"{problem.label}: {side} is left out, since it raised {type(error).__name__}: {str(error)[:300]}")
             continue
-        calls[side] = [partial(function, *each) for each in inputs]
+        calls[side] = [partial(function, *arguments) for arguments in inputs]
         order = 1 if outputs[0].is_floating_point() else -1  # a peer's argmax returns no value
         pairs = zip(outputs[::order], expected[::order], strict=False)
         if fault := next(filter(None, (mismatch(*pair, tolerance=tolerance) for pair in pairs)), None):
@@ -83,7 +83,7 @@ def time_problem(
         yield figure("ceiling", "time_us", floor)
         times = in_graphs(calls, math.ceil(_GRAPH_US / (max(floor, 1) * count)))
     else:
-        times = {side: WallClock(each[0]).sample(_FEW_ROUNDS) for side, each in calls.items()}
+        times = {side: WallClock(side_calls[0]).sample(_FEW_ROUNDS) for side, side_calls in calls.items()}
     for side, samples in times.items():
         name = instance.name if side == "tuner" else ""
         yield figure(side, "time_us", statistics.median(samples), name)
@@ -96,7 +96,7 @@ def _sides(
     target, problem = request.target, request.case.problem
 
     def launcher(instance: Instance) -> Expression:
-        """What a dispatcher would call."""
+        """Return a function that launches the instance as a dispatcher would."""
         executable = bind(problem, target.plan(problem, instance, device), device, location)
         return lambda *inputs: executable(inputs)
 
@@ -111,8 +111,8 @@ def _sides(
 
 def in_graphs(calls: Mapping[str, Sequence[Call]], turns: int) -> dict[str, list[float]]:
     # One call of `torch.cdist` outlasts the others' whole graphs, and would let the GPU cool between their replays.
-    long = [side for side, each in calls.items() if min(time_once(each[0]) for _ in range(2)) > _GRAPH_US]
-    clocks = {side: GraphClock([*each] * turns) for side, each in calls.items() if side not in long}
+    long = [side for side, side_calls in calls.items() if min(time_once(side_calls[0]) for _ in range(2)) > _GRAPH_US]
+    clocks = {side: GraphClock([*side_calls] * turns) for side, side_calls in calls.items() if side not in long}
     times = dict(zip(clocks, interleave(list(clocks.values()), _ROUNDS), strict=True))
     return times | {side: GraphClock(calls[side][:1]).sample(_FEW_ROUNDS) for side in long}
 
@@ -123,7 +123,7 @@ def time_ceilings(location: torch.device) -> Iterator[Figure]:
 
 
 def time_host(location: torch.device) -> Iterator[Figure]:
-    """What the CPU spends in a cached call. The GPU keeps up, so no call waits for it."""
+    """Measure the host time of a cached call and of `torch.sum`. The GPU keeps up, so no call waits for it."""
     x = torch.randn(64, 64, device=location)
     calls = {"tuner": lambda: ops.reduce(x, "sum", dims=(1,)), "eager": lambda: torch.sum(x, dim=(1,))}
     samples: dict[str, list[float]] = {side: [] for side in calls}
@@ -135,5 +135,5 @@ def time_host(location: torch.device) -> Iterator[Figure]:
             for _ in range(_HOST_CALLS):
                 call()
             samples[side].append(1e6 * (time.perf_counter() - start) / _HOST_CALLS)
-    for side, each in samples.items():
-        yield Figure("reduce", "sum 64x64 fp32 dims 1", side, "host_us", statistics.median(each))
+    for side, times in samples.items():
+        yield Figure("reduce", "sum 64x64 fp32 dims 1", side, "host_us", statistics.median(times))

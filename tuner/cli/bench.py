@@ -1,4 +1,4 @@
-"""`tuner bench`."""
+"""`tuner bench`: tune the built-in operations, and time them beside eager torch and torch.compile."""
 
 import tempfile
 from argparse import Namespace
@@ -47,17 +47,17 @@ def run_bench(arguments: Namespace) -> None:
         outcomes = tune(requests, default_executor(), [location], Database(database), options, quiet=False)
         settings.configure(db=database, on_miss="default")
         try:
-            for each in _measure(requests, outcomes, device, location, compiled=not arguments.no_compile):
-                figures.append(each._replace(device=device.name, toolchain=toolchain(device)))
+            for figure in _measure(requests, outcomes, device, location, compiled=not arguments.no_compile):
+                figures.append(figure._replace(device=device.name, toolchain=toolchain(device)))
         finally:
-            if out and overview(figures):  # after Ctrl-C too
+            if out and overview(figures):  # keep the figures measured so far, even after Ctrl-C
                 write_figures(out, figures)
     if arguments.json:
-        print_json([each._asdict() for each in figures])
+        print_json([figure._asdict() for figure in figures])
     else:
         _print(figures, device)
-    failures = [str(each) for each in outcomes if isinstance(each, TuningError)]
-    failures += [f"{each.problem}: our result is wrong" for each in figures if each[2:4] == ("tuner", "wrong")]
+    failures = [str(outcome) for outcome in outcomes if isinstance(outcome, TuningError)]
+    failures += [f"{figure.problem}: our result is wrong" for figure in figures if figure[2:4] == ("tuner", "wrong")]
     if failures:
         raise TuningError("\ntuner: ".join(failures))
 
@@ -66,10 +66,10 @@ def _requests(arguments: Namespace) -> list[Request]:
     requests = read_workload(Path(arguments.workload or SHAPES))
     chosen = list(map(target_named, arguments.operations))
     for target in chosen:
-        if all(each.target is not target for each in requests):
+        if all(request.target is not target for request in requests):
             source = arguments.workload or "the benchmark"
             raise ArgumentError(f"{source} has no problem of {target.name}; give some with --workload")
-    return [each for each in requests if not chosen or each.target in chosen]
+    return [request for request in requests if not chosen or request.target in chosen]
 
 
 def _measure(
@@ -93,30 +93,32 @@ def _measure(
             label = request.case.problem.label + f" ({seen[key]})" * (seen[key] > 1)  # two layouts can have one label
             say(f"[{number}/{len(requests)}] {label}: timing it beside its peers")
             instance = fastest_triton(request, tuned)
-            for each in list(time_problem(request, instance, device, location, compiled=compiled, say=say)):
-                yield each._replace(problem=label)
+            for figure in list(time_problem(request, instance, device, location, compiled=compiled, say=say)):
+                yield figure._replace(problem=label)
 
 
 def _print(figures: Sequence[Figure], device: Device) -> None:
     out, rows = console(), overview(figures)
     for operation in dict.fromkeys(row["operation"] for row in rows):
-        own = [row for row in rows if row["operation"] == operation]
+        operation_rows = [row for row in rows if row["operation"] == operation]
         table = compact_table(operation)
         table.columns[0].overflow = "fold"
         for heading in (*SIDES, "speed-up", "of ceiling"):
             table.add_column(heading, justify="right", no_wrap=True)
-        for row in own:
+        for row in operation_rows:
             times = (optional("{:,.1f}", row[f"{side}_us"]) for side in SIDES)
             ratios = optional("{:.2f}x", row["speedup_over_peers"]), optional("{:.0%}", row["share_of_ceiling"])
             table.add_row(row["problem"] + (f" (wrong: {row['wrong']})" if row["wrong"] else ""), *times, *ratios)
-        table.add_row("geometric mean", *[""] * len(SIDES), optional("{:.2f}x", mean_speedup(own)))
+        table.add_row("geometric mean", *[""] * len(SIDES), optional("{:.2f}x", mean_speedup(operation_rows)))
         out.print(table, soft_wrap=False)
     out.print(f"Microseconds on {device.name} ({toolchain(device)}). The speed-up is over the faster peer.")
     if device.is_gpu:
         rates = (
-            f"{each.problem} {each.value / 1e3:.3g} {_UNITS[each.measure]}" for each in figures if not each.operation
+            f"{figure.problem} {figure.value / 1e3:.3g} {_UNITS[figure.measure]}"
+            for figure in figures
+            if not figure.operation
         )
-        host = {each.implementation: each.value for each in figures if each.measure == "host_us"}
+        host = {figure.implementation: figure.value for figure in figures if figure.measure == "host_us"}
         out.print(f"Ceilings: {', '.join(rates)}.")
         out.print("A cached sum takes {tuner:.1f} us of the host, and torch.sum {eager:.1f}.".format(**host))
     else:

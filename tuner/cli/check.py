@@ -1,4 +1,4 @@
-"""`tuner check`."""
+"""`tuner check`: verify and time again the winners whose code or toolchain has changed."""
 
 from argparse import Namespace
 from collections import Counter
@@ -30,37 +30,44 @@ def run_check(arguments: Namespace) -> None:
     ):
         findings.append(finding)
         if not arguments.json and finding.verdict != "current":
-            say(_paragraph(finding))
+            say(_describe(finding))
     if arguments.json:
         print_json(list(map(_summary, findings)))
     else:
-        counts = ", ".join(f"{count:,} {word}" for word, count in Counter(each.verdict for each in findings).items())
+        counts = ", ".join(
+            f"{count:,} {word}" for word, count in Counter(finding.verdict for finding in findings).items()
+        )
         say(f"{database.name}: {counts or 'no winners'}")
-        if timed := [each for each in findings if each.best]:
+        if timed := [finding for finding in findings if finding.best]:
             say("The outcome is stored." if arguments.update else "Nothing is stored without --update.")
-        if any(each.key.device == INTERPRETER.name for each in timed):
+        if any(finding.key.device == INTERPRETER.name for finding in timed):
             say(INTERPRETER_NOTE)
     if failing := [
-        each for each in findings if each.verdict in FAILING or (arguments.strict and _is_in_doubt(each, inspector))
+        finding
+        for finding in findings
+        if finding.verdict in FAILING or (arguments.strict and _is_in_doubt(finding, inspector))
     ]:
         first = f"{title(failing[0].key)} ({failing[0].verdict})"
         raise TuningError(f"{len(failing):,} of {len(findings):,} entries did not pass, the first being {first}")
 
 
 def _is_in_doubt(finding: Finding, inspector: Inspector) -> bool:
-    """Unchecked, unless it is only for a GPU model that is not here and its source is known to be the same."""
+    """Return whether `--strict` fails a finding for being unchecked.
+
+    An entry is excused if its GPU model is not on this machine and its source is known to be unchanged.
+    """
     key = finding.key
     is_elsewhere = key.device not in inspector.devices and inspector.is_current(key, finding.winner)
     return finding.verdict == "unchecked" and not is_elsewhere
 
 
-def _paragraph(finding: Finding) -> str:
-    old, stale = finding.winner, f" (stale: {finding.stale})" if finding.stale else ""
+def _describe(finding: Finding) -> str:
+    winner, stale = finding.winner, f" (stale: {finding.stale})" if finding.stale else ""
     verdict = "not checkable here" if finding.verdict == "unchecked" else finding.verdict
     lines = [f"{verdict}: {title(finding.key)}{stale}", f"  {one_line(finding.reason)}"]
     if finding.time_us:
-        lines.append(f"  {old.time_us:,.1f} us then, {finding.time_us:,.1f} us now")
-    if finding.best not in (None, old.instance):
+        lines.append(f"  {winner.time_us:,.1f} us then, {finding.time_us:,.1f} us now")
+    if finding.best not in (None, winner.instance):
         lines.append(f"  the winner is now {finding.best}, with {finding.best_us:,.1f} us")
     return "\n".join(lines)
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For work that makes millions of objects and keeps them, which the garbage collector would visit many times."""
+    """Pause the garbage collector, which would repeatedly scan the millions of objects that bulk work keeps."""
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()  # these two move them to the oldest generation, or the next allocation would visit them all
+        gc.freeze()  # freeze and unfreeze move the objects to the oldest generation, so no allocation scans them
         gc.unfreeze()
         gc.enable()

@@ -19,7 +19,7 @@ from tuner.tuning.display import console, print_wrapped
 from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.flags import flags_of
 
-_SHOWN = 5  # neighbours, and ranked instances
+_SHOWN = 5  # how many neighbours, and how many ranked instances, `explain` shows
 
 
 def run_list(arguments: Namespace) -> None:
@@ -68,7 +68,7 @@ def run_explain(arguments: Namespace) -> None:
         space = Space(target, name, problem, device)
         counts = {"family": name, "combinations": space.combinations, "valid": space.size}
         space.narrow()
-        families.append(counts | {"preferred": space.size, "refused": [asdict(each) for each in space.refused]})
+        families.append(counts | {"preferred": space.size, "refused": [asdict(refusal) for refusal in space.refused]})
     about = {"operation": target.name, "problem": problem.label, "device": device.name}
     if arguments.json:
         picked = {"instance": selection.instance.name, "traits": selection.instance.traits}
@@ -83,7 +83,7 @@ def run_explain(arguments: Namespace) -> None:
         _print_evidence(out, evidence)
     for family in families:
         out.print("family {family}: {valid:,} of {combinations:,} valid, {preferred:,} searched".format(**family))
-        for refused in (each for each in family["refused"] if each["count"]):
+        for refused in (refusal for refusal in family["refused"] if refusal["count"]):
             out.print("  rule {rule} refuses {count:,}, for example:".format(**refused))
             print_wrapped(out, f"    {refused['example']}")
 
@@ -92,16 +92,20 @@ def _evidence(lookup: Lookup) -> dict[str, Any] | None:
     if not lookup.ranking.neighbours:
         return None
     neighbours = [
-        {"problem": each.tuned.label, "distance": each.distance, "instance": each.evidence.outcomes[0].instance}
-        for each in lookup.ranking.neighbours[:_SHOWN]
+        {
+            "problem": neighbour.tuned.label,
+            "distance": neighbour.distance,
+            "instance": neighbour.evidence.outcomes[0].instance,
+        }
+        for neighbour in lookup.ranking.neighbours[:_SHOWN]
     ]
     ranking = [
         {
-            "instance": each.instance.name,
-            "slowdown": each.slowdown,
-            "binary": "default" if each.is_default else "winner",
+            "instance": ranked.instance.name,
+            "slowdown": ranked.slowdown,
+            "binary": "default" if ranked.is_default else "winner",
         }
-        for each in itertools.islice(lookup.ranking, _SHOWN)
+        for ranked in itertools.islice(lookup.ranking, _SHOWN)
     ]
     return {"origin": lookup.origin, "neighbours": neighbours, "ranking": ranking}
 
@@ -109,10 +113,10 @@ def _evidence(lookup: Lookup) -> dict[str, Any] | None:
 def _print_evidence(out: Console, evidence: dict[str, Any]) -> None:
     reach = f"past a distance of {FAR:g} they do not count"
     out.print(f"the nearest {evidence['origin']} problems ({reach}), with their winners:")
-    for each in evidence["neighbours"]:
-        out.print("  {distance:4.1f}  {problem}  {instance}".format(**each))
+    for neighbour in evidence["neighbours"]:
+        out.print("  {distance:4.1f}  {problem}  {instance}".format(**neighbour))
     if evidence["ranking"]:
         out.print("the first in the ranking, with their expected time over the best, and whose binary they use:")
-    for each in evidence["ranking"]:
-        out.print("  {slowdown:4.2f}x  {binary:9}  {instance}".format(**each))
+    for ranked in evidence["ranking"]:
+        out.print("  {slowdown:4.2f}x  {binary:9}  {instance}".format(**ranked))
     out.print()

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from tuner.errors import ArgumentError
 from tuner.tuning.options import GPU_TRIALS, INTERPRETER_TRIALS, SAMPLERS, TIMEOUT_SECONDS
 
-_JOBS = {
+_DESCRIPTIONS = {
     "list": "List the built-in operations, or the parameters and rules of one.",
     "tune": "Find and store the fastest correct config for each call in a workload file, or for one shape.",
     "explain": "Say which config runs and why: for each key of your kernel, or for one shape of an operation.",
@@ -31,16 +31,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The whole command line's parser, and each command's."""
+    """Return the top-level parser, and each command's parser by name."""
     parser = _Parser(prog="tuner", description="Tune Triton kernels, and store the fastest correct configs.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {}
-    for name, job in _JOBS.items():
-        # Help waits until the operation is known, since it brings flags of its own.
-        commands[name] = subparsers.add_parser(name, help=job, description=job, add_help=False)
+    for name, description in _DESCRIPTIONS.items():
+        # --help is handled later, once the operation is known, since an operation adds its own flags.
+        commands[name] = subparsers.add_parser(name, help=description, description=description, add_help=False)
         _add_common(name, commands[name])
-    job = "Run a script with tuner.autotune in place of triton.autotune."
-    run = commands["run"] = subparsers.add_parser("run", help=job, description=job)
+    description = "Run a script with tuner.autotune in place of triton.autotune."
+    run = commands["run"] = subparsers.add_parser("run", help=description, description=description)
     run.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as for python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")

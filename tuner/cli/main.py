@@ -1,4 +1,4 @@
-"""From the command line to a command and its exit code. torch is not imported until a command needs it."""
+"""The entry point: parse the command line and run a command. torch is not imported until a command needs it."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from tuner.targets.patching import patch
 from tuner.text import printable
 from tuner.workers.helper import may_have_gpu, start_helpers
 
-# The others have a module of their own name.
+# The module of each command. A command that is not listed has a module of its own name.
 _MODULES = {
     "list": "commands",
     "explain": "commands",
@@ -24,11 +24,16 @@ _MODULES = {
     "export": "shipping",
     "import": "shipping",
 }
-_BULK = ("show", "export", "import")  # they keep nearly all that they make, from their import of torch on
+# These commands keep nearly every object that they create, from the import of torch on, so collecting only costs time.
+_RUN_WITHOUT_GC = ("show", "export", "import")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit 0 on success, 1 if tuning found no winner or a check failed, 2 on bad usage or input, 130 after Ctrl-C."""
+    """Run a command and return its exit code.
+
+    The code is 0 on success, 1 if tuning found no winner or a check failed, 2 on bad usage or input, 130 after Ctrl-C,
+    and 141 if the output pipe was closed.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         _run(words)
@@ -46,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _after_interruption(words: list[str]) -> str:
-    """What is left of the command's work."""
+    """Return the end of the Ctrl-C message, which says how much of the command's work was kept."""
     arguments = make_parsers()[0].parse_known_args(words)[0]
     goes_on = "; finished trials are stored, and the same command goes on from them"
     match arguments.command:
@@ -67,7 +72,7 @@ def _after_interruption(words: list[str]) -> str:
 
 
 def _without_passwords(message: str) -> str:
-    """A URL in the wrong place is quoted like any other word."""
+    """Mask the passwords in an error message, which may quote a database URL that was given in the wrong place."""
     return re.sub(r"(password=)\S+", r"\1***", re.sub(r"(:/+[^:/\s]*:)\S*@", r"\1***@", message))
 
 
@@ -82,7 +87,7 @@ def _run(argv: list[str]) -> None:
         return import_module("tuner.cli.script").run_script(parser.parse_args(argv))
     command = parsers[first.command]
     if first.command in ("tune", "bench", "moe") and not first.help and getattr(first, "ray", None) is None:
-        # Its import of torch takes seconds, so it starts beside ours. A wrong guess only loses that head start.
+        # A helper needs seconds to import torch, so start it now. A wrong guess of `interpret` only loses that time.
         start_helpers(interpret=not may_have_gpu() or os.environ.get("TRITON_INTERPRET") == "1")
 
     if first.command == "tune" and first.workload and first.seconds and os.path.isfile(first.workload):
@@ -95,7 +100,7 @@ def _run(argv: list[str]) -> None:
         import_module("tuner.registry").include(name)
     flags = []
     name = getattr(first, "operation", None)
-    # With no flags, `explain` may be of a kernel, which the database alone knows.
+    # With no flags, the name after `explain` may be a decorated kernel that only the database knows.
     is_stored = (
         first.command == "explain" and name and not rest and not import_module("tuner.registry").find_operation(name)
     )
@@ -115,7 +120,7 @@ def _run(argv: list[str]) -> None:
     arguments.started = started
     if is_stored:
         return import_module("tuner.cli.stored").explain_stored(arguments)
-    with without_garbage_collection() if first.command in _BULK else nullcontext():
+    with without_garbage_collection() if first.command in _RUN_WITHOUT_GC else nullcontext():
         module = import_module(f"tuner.cli.{_MODULES.get(first.command, first.command)}")
         getattr(module, f"run_{first.command}")(arguments)
 

@@ -1,4 +1,4 @@
-"""`tuner moe`: its files and its output. The tuning is in `tuner.recipes.moe`."""
+"""`tuner moe`: read and write the engine's config files, and print the results. `tuner.recipes.moe` tunes."""
 
 import json
 import os
@@ -25,13 +25,13 @@ from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optio
 
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 _MOST_TOKENS = 2**16
-_MOST_BYTES = 16 * 2**20  # of a model's config, and of an engine's file
+_MOST_BYTES = 16 * 2**20  # the size limit for a model's config and for an engine's config file
 
 
 def run_moe(arguments: Namespace) -> None:
     if not (arguments.config and arguments.engine and arguments.out):
         raise ArgumentError("moe takes a model's config.json, --for and --out")
-    if grouped := [each for each in arguments.tokens or () if re.fullmatch(r"\d{1,2},\d{3}", each)]:
+    if grouped := [text for text in arguments.tokens or () if re.fullmatch(r"\d{1,2},\d{3}", text)]:
         raise ArgumentError(
             f"--tokens: {grouped[0]} may be one count or two, so write it with no comma or with a space"
         )
@@ -45,29 +45,32 @@ def run_moe(arguments: Namespace) -> None:
     if arguments.db:
         settings.configure(db=arguments.db)
     engine, folder = ENGINES[arguments.engine](model), Path(arguments.out).expanduser().absolute()
-    files = _writable(engine.files(folder), arguments.config)
-    existing = _existing(engine, files)
-    tables = [dict(each) for each in next(iter(existing.values()), [{} for _ in files])]
+    files = _writable_files(engine.files(folder), arguments.config)
+    existing = _existing_tables(engine, files)
+    tables = [dict(table) for table in next(iter(existing.values()), [{} for _ in files])]
     rows = []
     try:
         moe = MoeTuner(engine, arguments.trials)
         for number, count in enumerate(tokens, 1):
-            start, baselines = time.monotonic(), {name: _nearest(own, count) for name, own in existing.items()}
+            start = time.monotonic()
+            baselines = {name: _nearest(source_tables, count) for name, source_tables in existing.items()}
             say(f"[{number}/{len(tokens)}] {count:,} tokens", stderr=True)
-            if any(each.get("USE_TMA") for each in next(iter(baselines.values()), ())):
+            if any(config.get("USE_TMA") for config in next(iter(baselines.values()), ())):
                 say("  is left as its file has it, since that uses TMA, which is not timed here", stderr=True)
                 continue
             baselines["default"] = (engine.default(count),) * len(files)
-            own = uniform_routing(model, count) if routing is None else routing[torch.arange(count) % len(routing)]
-            result = moe.tune(own, baselines, len(files))
-            for table, each in zip(tables, result.choice, strict=True):
-                table[count] = each
+            expert_ids = (
+                uniform_routing(model, count) if routing is None else routing[torch.arange(count) % len(routing)]
+            )
+            result = moe.tune(expert_ids, baselines, len(files))
+            for table, config in zip(tables, result.choice, strict=True):
+                table[count] = config
             rows.append(_row(count, result.winner, result.choice, result.times_us))
             say(f"  {rows[-1]['time_us']:,.1f} us, after {time.monotonic() - start:.1f} s", stderr=True)
     except torch.OutOfMemoryError:
         raise TuningError("the layer does not fit this GPU, so give a larger --tp or fewer --tokens") from None
     for path, table in zip(files, tables, strict=True):
-        write_text(path, json.dumps({str(count): each for count, each in sorted(table.items())}, indent=4) + "\n")
+        write_text(path, json.dumps({str(count): config for count, config in sorted(table.items())}, indent=4) + "\n")
     setting = f"{engine.variable}={shlex.quote(str(folder))}"
     if arguments.json:
         return print_json({"files": list(map(str, files)), "setting": setting, "tokens": rows})
@@ -79,7 +82,7 @@ def run_moe(arguments: Namespace) -> None:
 
 def _numbers(option: str, texts: list[str] | None) -> list[int]:
     words = re.split(r"[\s,x]+", " ".join(texts).strip("[] ")) if texts else []
-    if not all(re.fullmatch(r"[1-9]\d{0,5}", each) and int(each) <= _MOST_TOKENS for each in words):
+    if not all(re.fullmatch(r"[1-9]\d{0,5}", word) and int(word) <= _MOST_TOKENS for word in words):
         raise ArgumentError(f"{option}: expected whole numbers from 1 to {_MOST_TOKENS}, got {' '.join(words)!r:.60}")
     return list(map(int, words))
 
@@ -94,44 +97,52 @@ def _model(arguments: Namespace) -> Model:
         raise ArgumentError(f"{path}: {error}") from None
 
 
-def _writable(files: list[Path], config: str) -> list[Path]:
+def _writable_files(files: list[Path], config: str) -> list[Path]:
     try:
         files[0].parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ArgumentError(f"--out: {files[0].parent} cannot be made: {error.strerror}") from None
-    return [output_file("--out", str(each), {"the model's config": config}) for each in files]
+    return [output_file("--out", str(path), {"the model's config": config}) for path in files]
 
 
-def _existing(engine: Engine, files: list[Path]) -> dict[str, list[Table]]:
-    """The folder's tables and the engine's. With no file of its own the second product has the first's."""
-    own = [read_json(each, "a config file", _MOST_BYTES) if os.path.exists(each) else None for each in files]
+def _existing_tables(engine: Engine, files: list[Path]) -> dict[str, list[Table]]:
+    """Return the tables that exist already, in the output folder and in the installed engine.
+
+    If the second matrix product has no file of its own, it uses the table of the first.
+    """
+    in_folder = [read_json(path, "a config file", _MOST_BYTES) if os.path.exists(path) else None for path in files]
     found = {}
-    for name, tables, origin in (("folder", own, files[0].parent), ("installed", engine.installed(), engine.name)):
+    for name, tables, origin in (
+        ("folder", in_folder, files[0].parent),
+        ("installed", engine.installed(), engine.name),
+    ):
         if tables[0]:
-            found[name] = [_checked(each or tables[0], str(origin)) for each in tables]
+            found[name] = [_checked_table(table or tables[0], str(origin)) for table in tables]
     return found
 
 
-def _checked(table: Any, origin: str) -> Table:
+def _checked_table(table: Any, origin: str) -> Table:
     rows = (
-        {count: each for count, each in table.items() if count != "triton_version"} if isinstance(table, dict) else {}
+        {count: config for count, config in table.items() if count != "triton_version"}
+        if isinstance(table, dict)
+        else {}
     )
-    if not rows or not all(str(count).isdecimal() and _is_settings(each) for count, each in rows.items()):
+    if not rows or not all(str(count).isdecimal() and _is_settings(config) for count, config in rows.items()):
         raise ArgumentError(f"a config file of {origin} does not give {', '.join(NAMES[:4])} for each token count")
-    return {int(count): each for count, each in rows.items()}
+    return {int(count): config for count, config in rows.items()}
 
 
 def _is_settings(value: Any) -> bool:
     numbers = [(dict.fromkeys(NAMES[4:], 1) | value).get(name) for name in NAMES] if isinstance(value, dict) else [None]
-    return all(type(each) is int and 0 < each <= 1024 for each in numbers)
+    return all(type(number) is int and 0 < number <= 1024 for number in numbers)
 
 
 def _nearest(tables: list[Table], count: int) -> Choice:
-    return tuple(table[min(table, key=lambda each: abs(each - count))] for table in tables)
+    return tuple(table[min(table, key=lambda tokens: abs(tokens - count))] for table in tables)
 
 
 def _row(count: int, winner: str, choice: Choice, times: dict[str, float | None]) -> dict[str, Any]:
-    """Its gain is over the first of `times`, which runs today."""
+    """Return the output row for a token count. The gain is over the first of `times`, the config in use today."""
     time_us, before = times[winner], next(iter(times.values()))
     row = {"tokens": count, "winner": winner, "time_us": time_us, "gain": before and time_us and before / time_us}
     return row | {f"{name}_us": times.get(name) for name in ("default", "installed", "folder")} | {"configs": choice}

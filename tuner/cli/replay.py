@@ -1,4 +1,4 @@
-"""`tuner replay`, which needs neither torch nor a database."""
+"""`tuner replay`: run the search over recorded timings. It needs neither torch nor a database."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`tuner report`."""
+"""`tuner report`: summarise the stored results as HTML, Markdown, CSV or JSON."""
 
 import gc
 import sys
@@ -37,7 +37,7 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
 
 
 def run_report(arguments: Namespace) -> None:
-    gc.freeze()  # or the collector would go through all that the imports made, again and again as the tables grow
+    gc.freeze()  # otherwise the garbage collector rescans every imported object, many times, as the tables grow
     try:
         _report(arguments)
     finally:
@@ -50,20 +50,20 @@ def _report(arguments: Namespace) -> None:
         most_slowdown(arguments),
         registry.inspector(default_executor()),
     )
-    out = _out(arguments, database)
+    out = _output_path(arguments, database)
     is_page = out and out.suffix.lower() == ".html" and not arguments.json and arguments.optuna is None
     stored = load(database, inspector, arguments.only, MOST_LISTED if is_page else None)
-    further = []
+    extra_sections = []
     if arguments.against is not None:
-        further.append(comparison(stored, _other(arguments, inspector), allowed))
+        extra_sections.append(comparison(stored, _load_baseline(arguments, inspector), allowed))
     measured = [] if arguments.bench is None else overview(read_figures(Path(arguments.bench).expanduser()))
     if measured:
-        further.append(benchmark(measured))
+        extra_sections.append(benchmark(measured))
     exported = None if arguments.optuna is None else write_studies(stored, arguments.optuna)
     searched = searches(stored)
     sections = gains(stored), roofline(stored, inspector), searched, parameters(stored), failures(stored, inspector)
     steps, notice = next_steps(stored, searched.tables["searches"]), _notice(stored, arguments.only)
-    report = Report([*sections, *further], stored, headline(stored, measured), steps, notice)
+    report = Report([*sections, *extra_sections], stored, headline(stored, measured), steps, notice)
 
     def say(text: str) -> None:
         print(one_line(text), file=sys.stderr if arguments.json else sys.stdout)
@@ -84,17 +84,17 @@ def _report(arguments: Namespace) -> None:
         say(f"{counted(studies, 'search')} with {counted(added, 'new trial')} for: optuna-dashboard {storage}")
 
 
-def _out(arguments: Namespace, database: Database) -> Path | None:
+def _output_path(arguments: Namespace, database: Database) -> Path | None:
     if arguments.out is None and arguments.json:
         return None
     name = "report.html" if arguments.out is None else arguments.out
     if Path(name).suffix.lower() not in _FORMATS:
         raise ArgumentError(f"--out: expected a name that ends in one of {', '.join(_FORMATS)}, got {name!r}")
-    inputs = {f"that of --{each}": getattr(arguments, each) for each in ("against", "bench", "optuna")}
+    inputs = {f"that of --{option}": getattr(arguments, option) for option in ("against", "bench", "optuna")}
     return output_file("--out", name, {"the database": database.name, **inputs})
 
 
-def _other(arguments: Namespace, inspector: Inspector) -> Stored:
+def _load_baseline(arguments: Namespace, inspector: Inspector) -> Stored:
     other = load(Database(arguments.against), inspector, arguments.only, most_listed=0)
     if other.won.empty:
         which = f" that --only {arguments.only!r} keeps" if arguments.only else ", or does not exist"

@@ -1,4 +1,4 @@
-"""Which experts each token goes to: drawn, or read from a recording."""
+"""The routing of tokens to experts for `tuner moe`, drawn at random or read from a recording."""
 
 import re
 from pathlib import Path
@@ -13,17 +13,17 @@ from tuner.errors import ArgumentError
 from tuner.files import read_json, read_text
 from tuner.recipes.moe.model import Model
 
-_MOST_BYTES = 64 * 2**20  # of text
+_MOST_BYTES = 64 * 2**20  # the size limit for the text formats
 
 
 def uniform_routing(model: Model, tokens: int) -> torch.Tensor:
-    """The same in every run, so that a later one goes on from the stored results."""
+    """Draw each token's experts uniformly. The seed is fixed, so that a later run resumes from the stored results."""
     scores = torch.rand(tokens, model.experts, generator=torch.Generator().manual_seed(tokens))
     return scores.topk(model.top_k).indices
 
 
 def read_routing(path: Path, model: Model) -> torch.Tensor:
-    """[tokens, top_k]."""
+    """Read and validate a recorded routing, and return its expert numbers with the shape [tokens, top_k]."""
     try:
         ids = np.asarray(_read(path))
     except ArgumentError:

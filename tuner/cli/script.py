@@ -1,4 +1,4 @@
-"""`tuner run`: a script, as Python would run it, after `tuner.patch()`."""
+"""`tuner run`: call `tuner.patch()`, then run a script as Python would."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""What several commands need."""
+"""Helpers that several commands share."""
 
 import json
 import math
@@ -23,18 +23,18 @@ def database_of(arguments: Namespace) -> Database:
 
 
 def most_slowdown(arguments: Namespace) -> float:
-    """`--max-slowdown`, as a share."""
+    """Return `--max-slowdown` as a fraction: 0.1 for 10 percent."""
     if not 0 <= (percent := arguments.max_slowdown) <= math.inf:
         raise ArgumentError(f"--max-slowdown: expected a percentage from 0 up, got {percent:g}")
     return percent / 100
 
 
 def output_file(option: str, name: str, inputs: Mapping[str, str | None]) -> Path:
-    """A file that can be written, and that is none of the command's inputs, nor any database or table."""
+    """Return an output file's path. Refuse one that is unwritable, is among `inputs`, or is a database or table."""
     path = Path(name).expanduser()
     exists, is_pipe = os.path.exists(path), os.path.exists(path) and not os.path.isfile(path)
-    needed = [path] * exists + [path.resolve().parent] * (not is_pipe)  # the folder takes the file's replacement
-    if os.path.isdir(path) or not all(os.access(each, os.W_OK) for each in needed):
+    needed = [path] * exists + [path.resolve().parent] * (not is_pipe)  # the new file is written in the folder
+    if os.path.isdir(path) or not all(os.access(place, os.W_OK) for place in needed):
         raise ArgumentError(f"{option}: {path} cannot be written")
     for what, other in inputs.items():
         if other and path.resolve() == Path(other).expanduser().resolve():
@@ -48,7 +48,7 @@ def output_file(option: str, name: str, inputs: Mapping[str, str | None]) -> Pat
 
 
 def say(text: str, *, stderr: bool = False) -> None:
-    """All that a command prints goes through this or through `console`, since it may quote stored text."""
+    """Print text without control characters. Commands must use this or `console`, as they may quote stored text."""
     print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 

@@ -11,7 +11,7 @@ from tuner.storage.table import is_table
 from tuner.targets.decorated.exporting import export_module
 from tuner.workers.executor import default_executor
 
-_NAMED = 10
+_MOST_NAMED = 10  # unknown operations that `import` lists by name
 
 
 def run_export(arguments: Namespace) -> None:
@@ -37,8 +37,8 @@ def run_import(arguments: Namespace) -> None:
     if taken < len(entries):
         say("For the others it has a result that is as fast or as new, or has found their instance wrong.")
     if unknown:
-        more = f" and {len(unknown) - _NAMED:,} more" * (len(unknown) > _NAMED)
-        names = ", ".join(unknown[:_NAMED]) + more
+        more = f" and {len(unknown) - _MOST_NAMED:,} more" * (len(unknown) > _MOST_NAMED)
+        names = ", ".join(unknown[:_MOST_NAMED]) + more
         say(f"Entries of operations and kernels that are not known here are validated when they are used: {names}")
 
 

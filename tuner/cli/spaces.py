@@ -33,7 +33,7 @@ _CHUNK = 256  # rows at a time; holding many more keeps the garbage collector bu
 
 
 def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float | None]]) -> None:
-    """Each row is a family, a config and its microseconds. The family gets a column only if there are several."""
+    """Write rows of (family, config, microseconds) as CSV. The family gets a column only if there are several."""
     several = len({family for family, _, _ in rows}) > 1
     names = list(dict.fromkeys(name for _, config, _ in rows for name in config))
     lines = [[*[FAMILY] * several, *names, TIME]]
@@ -44,7 +44,7 @@ def write_space(path: Path, rows: Sequence[tuple[str, Mapping[str, Any], float |
 
 
 def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndarray]:
-    """Each family's pool with its times, in milliseconds, and NaN for a failure."""
+    """Read a recorded space, and return each family's pool with its times in milliseconds (NaN for a failure)."""
     with naming_file(path):
         header, rows = csv_rows(read_text(path, "a recorded space", MOST_BYTES), TIME)
         names = [field_name(name) if field_name(name) in (TIME, FAMILY) else name.strip() for name in header]
@@ -66,14 +66,14 @@ def read_space(path: Path, run_time: Collection[str] = ()) -> dict[Pool, np.ndar
         families, family_of = columns.pop(FAMILY, ([""], np.zeros(len(lines), dtype=np.int32)))
         recording = {}
         for number, family in enumerate(families):
-            own = np.flatnonzero(family_of == number)
-            own_columns = {name: (texts, codes[own]) for name, (texts, codes) in columns.items()}
-            pool, kept = _pool(family, own_columns, times[own], lines[own], run_time)
-            recording[pool] = times[own][kept]
+            family_rows = np.flatnonzero(family_of == number)
+            family_columns = {name: (texts, codes[family_rows]) for name, (texts, codes) in columns.items()}
+            pool, kept = _pool(family, family_columns, times[family_rows], lines[family_rows], run_time)
+            recording[pool] = times[family_rows][kept]
         return recording
 
 
-Column = tuple[list[str], np.ndarray]  # its distinct texts, and which of them each row has
+Column = tuple[list[str], np.ndarray]  # a column's distinct texts, and for each row the index of its text
 
 
 def _columns(names: list[str], rows: Iterator[tuple[int, list[str]]]) -> tuple[np.ndarray, dict[str, Column]]:
@@ -82,21 +82,21 @@ def _columns(names: list[str], rows: Iterator[tuple[int, list[str]]]) -> tuple[n
     while chunk := list(itertools.islice(rows, _CHUNK)):
         numbers, texts = zip(*chunk, strict=True)
         if set(map(len, texts)) != {len(names)}:
-            texts = tuple(_fitted(row, names, line) for line, row in chunk)
+            texts = tuple(_fit_to_header(row, names, line) for line, row in chunk)
         lines.extend(numbers)
         for column, known, cells in zip(codes, distinct, zip(*texts, strict=True), strict=True):
             column.fromlist(list(map(known.__getitem__, cells)))
-    return np.array(lines), dict(zip(names, map(_stripped, distinct, codes), strict=True))
+    return np.array(lines), dict(zip(names, map(_strip_column, distinct, codes), strict=True))
 
 
-def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
-    """Empty cells at a row's end may be missing or in excess."""
+def _fit_to_header(row: list[str], names: list[str], line: int) -> list[str]:
+    """Pad or trim a row to the header's length. Only empty cells may be trimmed."""
     if extra := "".join(row[len(names) :]).strip():
         raise BadLine(line, f"the cell {extra[:60]!r} has no heading; a decimal comma needs quotes or semicolons")
     return (row + [""] * len(names))[: len(names)]
 
 
-def _stripped(texts: Collection[str], codes: Sequence[int]) -> Column:
+def _strip_column(texts: Collection[str], codes: Sequence[int]) -> Column:
     numbers: dict[str, int] = {}
     merged = np.array([numbers.setdefault(text.strip(), len(numbers)) for text in texts], dtype=np.int32)
     return list(numbers), merged[np.array(codes, dtype=np.int32)]
@@ -127,7 +127,7 @@ def _times(texts: list[str], codes: np.ndarray, lines: np.ndarray) -> np.ndarray
 def _pool(
     family: str, columns: Mapping[str, Column], times: np.ndarray, lines: np.ndarray, run_time: Collection[str]
 ) -> tuple[Pool, np.ndarray]:
-    """A family's pool, and the rows that are in it: a row that is repeated counts once."""
+    """Return a family's pool and the indices of the rows in it. A repeated row counts once."""
     values, positions = {}, []
     for name, (texts, codes) in columns.items():
         empty = codes == (texts.index("") if "" in texts else -1)

@@ -33,12 +33,12 @@ _STALE = {
 
 
 def stored_name(database: Database, name: str) -> str:
-    """A kernel's may leave out its module, as long as one kernel is meant."""
+    """Return the stored name that `name` refers to. A kernel's module may be left out if only one kernel matches."""
     if database.keys_of(name):
         return name
     names = database.operations()
-    same = [each for each in names if registry.folded(each) == registry.folded(name)]
-    found = same or [each for each in names if registry.folded(each).endswith(f".{registry.folded(name)}")]
+    same = [stored for stored in names if registry.folded(stored) == registry.folded(name)]
+    found = same or [stored for stored in names if registry.folded(stored).endswith(f".{registry.folded(name)}")]
     if len(found) == 1:
         return found[0]
     if found:
@@ -76,7 +76,7 @@ def run_show(arguments: Namespace) -> None:
 
 
 def _invalidity(row: WinnerRow, inspector: Inspector) -> str | None:
-    """Return why calls ignore a row's stored winner, if the reason is that it is no candidate of theirs."""
+    """Return why calls ignore a row's stored winner, if it is no longer a valid candidate, and otherwise None."""
     if (ignored := row.displaced or (None if row.runs else row.winner)) is None:
         return None
     is_unlisted = row.displaced or (inspector.knows_code(row.key) and not inspector.staleness(row.key, ignored))
@@ -87,17 +87,17 @@ def _invalidity(row: WinnerRow, inspector: Inspector) -> str | None:
 
 def _print_totals(summaries: Sequence[Mapping[str, Any]]) -> None:
     groups = defaultdict(list)
-    for each in summaries:
-        groups[each["operation"], each["device"]].append(each)
+    for summary in summaries:
+        groups[summary["operation"], summary["device"]].append(summary)
     table = _table(["name", "device"], ["winners", "stale", "invalid", "vs default"])
-    for names, own in groups.items():
-        gains = [each["speedup_over_default"] for each in own if each["speedup_over_default"]]
-        counts = len(own), *(sum(bool(each.get(what)) for each in own) for what in ("stale", "invalid"))
+    for names, group in groups.items():
+        gains = [summary["speedup_over_default"] for summary in group if summary["speedup_over_default"]]
+        counts = len(group), *(sum(bool(summary.get(what)) for summary in group) for what in ("stale", "invalid"))
         mean = statistics.geometric_mean(gains) if gains else None
-        table.add_row(*names, *(f"{each:,}" for each in counts), optional("{:.2f}x", mean))
+        table.add_row(*names, *(f"{count:,}" for count in counts), optional("{:.2f}x", mean))
     console().print(table, soft_wrap=False)
     say(f"{len(summaries):,} winners in all. `tuner show NAME` lists those of one name.")
-    if any(each["interpreted"] for each in summaries):
+    if any(summary["interpreted"] for summary in summaries):
         say(INTERPRETER_NOTE)
 
 
@@ -108,14 +108,14 @@ def run_forget(arguments: Namespace) -> None:
     keys = database.keys_of(name := stored_name(database, arguments.name))
     if arguments.key is not None:
         words = re.compile(rf"(?<![\w.]){re.escape(arguments.key.strip())}(?![\w.])")
-        example, keys = keys[0].label, [each for each in keys if arguments.key.strip() and words.search(each.label)]
+        example, keys = keys[0].label, [key for key in keys if arguments.key.strip() and words.search(key.label)]
         if not keys:
             raise ArgumentError(
                 f"--key: no key of {name} has {arguments.key!r} in its label, which reads like {example!r}"
             )
     database.forget(keys)
     if arguments.json:
-        return print_json({"operation": name, "forgotten": [each.label for each in keys]})
+        return print_json({"operation": name, "forgotten": [key.label for key in keys]})
     say(f"deleted the results of {len(keys):,} key{'s' * (len(keys) > 1)} of {name} from {database.name}")
 
 
@@ -128,7 +128,7 @@ def explain_stored(arguments: Namespace) -> None:
     if target := inspector.targets.get(name):
         for problem in stored:
             translate(problem, target)
-    explained, configs = [_explained(row, inspector) for row in rows], database.overview.configs(name)
+    explained, configs = [_explain_row(row, inspector) for row in rows], database.overview.configs(name)
 
     def shown(trial: Mapping[str, Any]) -> str:
         return short_name(trial["instance"], None, lambda instance: configs[name, instance])
@@ -136,24 +136,27 @@ def explain_stored(arguments: Namespace) -> None:
     if arguments.json:
         return print_json({"operation": name, "keys": explained})
     out = console()
-    for each in explained:
-        print_wrapped(out, "{name} for {problem} on {device} ({toolchain})".format(name=name, **each))
+    for explanation in explained:
+        print_wrapped(out, "{name} for {problem} on {device} ({toolchain})".format(name=name, **explanation))
         print_wrapped(
-            out, f"picks {each['instance']}, because {each['reason']}" if each["instance"] else each["reason"]
+            out,
+            f"picks {explanation['instance']}, because {explanation['reason']}"
+            if explanation["instance"]
+            else explanation["reason"],
         )
         table = _table(["config"], ["search us", "final us", "registers", "spills", "shared bytes"])
-        for trial in (trial for trial in each["trials"] if not trial["reason"]):
+        for trial in (trial for trial in explanation["trials"] if not trial["reason"]):
             times = (optional("{:,.1f}", trial[stage]) for stage in ("search_us", "final_us"))
             used = (optional("{:,}", trial[what]) for what in ("registers", "spills", "shared_bytes"))
             table.add_row(shown(trial), *times, *used)
         out.print(table, soft_wrap=False)
-        for trial in (trial for trial in each["trials"] if trial["reason"]):
+        for trial in (trial for trial in explanation["trials"] if trial["reason"]):
             print_wrapped(out, f"refused {shown(trial)} as {trial['status']}: {trial['reason']}")
     if name not in inspector.targets:
         out.print("With --import of its module, this also says whether the kernel has changed since.")
 
 
-def _explained(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
+def _explain_row(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
     key, winner, tried = row.key, row.winner, row.stored.trials
     about = {"problem": key.label, "device": key.device, "toolchain": key.toolchain, "runs": row.runs}
     if winner is None:
@@ -162,10 +165,10 @@ def _explained(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
             "instance": None,
             "stale": None,
             "reason": f"it has no winner, since {why}",
-            "trials": _by_config(tried),
+            "trials": _rows_by_config(tried),
         }
     same_code = (trial for trial in tried if version_of(trial.fingerprint) == version_of(winner.fingerprint))
-    trials = _by_config([trial for trial in same_code if trial.call_id == winner.call_id or trial.reason])
+    trials = _rows_by_config([trial for trial in same_code if trial.call_id == winner.call_id or trial.reason])
     if winner not in row.stored.winners:
         reason = f"it is the fastest finalist that is left, with {winner.time_us:,.1f} us"
         return about | {
@@ -175,8 +178,9 @@ def _explained(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
             "trials": trials,
         }
     reason = f"it won the final with {winner.time_us:,.1f} us"
-    won = {stored.instance for stored in row.stored.winners}  # the others among these won with other lists of configs
-    if others := [each["final_us"] for each in trials if each["final_us"] and each["instance"] not in won]:
+    # Winners of other config lists did not run in this final, so none of them is the runner-up.
+    won = {stored.instance for stored in row.stored.winners}
+    if others := [trial["final_us"] for trial in trials if trial["final_us"] and trial["instance"] not in won]:
         reason += f", against {min(others):,.1f} for the next" + " (within the noise)" * (min(others) < winner.time_us)
     if winner.default_us:
         reason += f", and is {winner.default_us / winner.time_us:.2f}x as fast as the first config"
@@ -187,13 +191,13 @@ def _explained(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
     return about | {"instance": winner.instance, "stale": stale, "reason": reason, "trials": trials}
 
 
-def _by_config(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """The finalists, then the others by their times, then those that were refused."""
+def _rows_by_config(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Return one row per config: the finalists first, then the others by search time, then the refused ones."""
     rows: dict[str, dict[str, Any]] = {}
-    for each in trials:
-        used = {name: getattr(each, name) for name in ("registers", "spills", "shared_bytes")}
-        row = rows.setdefault(each.instance, {"instance": each.instance, "search_us": None, "final_us": None} | used)
-        row |= {f"{each.stage}_us": each.time_us, "status": each.status, "reason": each.reason}
+    for trial in trials:
+        used = {name: getattr(trial, name) for name in ("registers", "spills", "shared_bytes")}
+        row = rows.setdefault(trial.instance, {"instance": trial.instance, "search_us": None, "final_us": None} | used)
+        row |= {f"{trial.stage}_us": trial.time_us, "status": trial.status, "reason": trial.reason}
         row |= {name: value for name, value in used.items() if value is not None}
     return sorted(rows.values(), key=lambda row: (row["final_us"] or math.inf, row["search_us"] or math.inf))
 

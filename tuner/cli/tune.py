@@ -1,4 +1,4 @@
-"""`tuner tune`."""
+"""`tuner tune`: tune one problem or a workload, on this machine or on a Ray cluster."""
 
 import math
 import time
@@ -23,7 +23,7 @@ from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor, first_location
 from tuner.workloads.reading import read_workload
 
-_ALWAYS_READ = 2000  # lines of a workload
+_ALWAYS_READ = 2000  # lines of a workload that are read however small --seconds is
 
 
 def run_tune(arguments: Namespace) -> None:
@@ -41,11 +41,15 @@ def run_tune(arguments: Namespace) -> None:
     if arguments.save_space:
         _check_space_file(arguments, requests[0].target, database)
     options = options.with_seconds_left(arguments.started)
-    outcomes = (_here if arguments.ray is None else _on_ray)(arguments, requests, database, options) if requests else []
-    if left := sum(isinstance(each, NotReached) for each in outcomes):
+    outcomes = (
+        (_tune_locally if arguments.ray is None else _tune_on_cluster)(arguments, requests, database, options)
+        if requests
+        else []
+    )
+    if left := sum(isinstance(outcome, NotReached) for outcome in outcomes):
         later = "the same command takes those with no winner first"
         say(f"{left:,} of {len(outcomes):,} problems were not reached within --seconds; {later}", stderr=True)
-        outcomes = [each for each in outcomes if not isinstance(each, NotReached)]
+        outcomes = [outcome for outcome in outcomes if not isinstance(outcome, NotReached)]
     summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
     if arguments.json:
         print_json(summaries)
@@ -59,7 +63,10 @@ def run_tune(arguments: Namespace) -> None:
 
 @without_garbage_collection()
 def _workload(path: Path, until: float) -> list[Request]:
-    """No run has the time to tune as many lines as it can read, and a recording has the most called first."""
+    """Read the requests of a workload that need tuning, and stop reading at the time `until`.
+
+    A run can read far more lines than it can tune, and a recording lists the most frequent calls first.
+    """
 
     def go_on(line: int) -> bool:
         if line > _ALWAYS_READ and time.monotonic() > until:
@@ -68,7 +75,9 @@ def _workload(path: Path, until: float) -> list[Request]:
         return True
 
     requests = read_workload(path, go_on)
-    chosen = [each for each in requests if each.target.has_choice(each.case.problem) or each.case.skip_reason]
+    chosen = [
+        request for request in requests if request.target.has_choice(request.case.problem) or request.case.skip_reason
+    ]
     if len(chosen) < len(requests):
         say(
             f"{len(requests) - len(chosen):,} of {len(requests):,} keys have a single config, and need no tuning",
@@ -77,7 +86,9 @@ def _workload(path: Path, until: float) -> list[Request]:
     return chosen
 
 
-def _here(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
+def _tune_locally(
+    arguments: Namespace, requests: Sequence[Request], database: Database, options: Options
+) -> list[Summary]:
     executor = default_executor()
     locations = (executor.gpus() if arguments.workload else []) or [first_location(executor)]
     outcomes = tune(requests, executor, locations, database, options, quiet=False)
@@ -86,7 +97,9 @@ def _here(arguments: Namespace, requests: Sequence[Request], database: Database,
     return list(map(summary_of, outcomes))
 
 
-def _on_ray(arguments: Namespace, requests: Sequence[Request], database: Database, options: Options) -> list[Summary]:
+def _tune_on_cluster(
+    arguments: Namespace, requests: Sequence[Request], database: Database, options: Options
+) -> list[Summary]:
     if not find_spec("ray"):
         raise ArgumentError("--ray needs Ray: install instance-tuner's extra `ray`")
     from tuner.cluster.driver import tune_on_ray
@@ -105,8 +118,10 @@ def _check_space_file(arguments: Namespace, target: Target, database: Database) 
 
 
 def _save_space(path: Path, target: Target, tuned: Tuned) -> None:
-    """The search's times, which were all taken alike. An instance that failed in the final has none."""
+    """Save the search-stage times, which were all measured alike. An instance that failed the final gets no time."""
     times = {trial.instance: trial.time_us for trial in tuned.trials if trial.stage == "search"}
     times |= {trial.instance: None for trial in tuned.trials if trial.reason and trial.instance in times}
     instances = {name: target.existing(name) for name in sorted(times)}
-    write_space(path, [(each.family, each.config, times[name]) for name, each in instances.items() if each])
+    write_space(
+        path, [(instance.family, instance.config, times[name]) for name, instance in instances.items() if instance]
+    )

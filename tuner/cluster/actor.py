@@ -1,4 +1,4 @@
-"""What runs on the cluster: the usual pipeline on one GPU, with a database that is the driver's."""
+"""The Ray actor, which runs the usual tuning pipeline on one GPU and forwards database calls to the driver."""
 
 import os
 import pickle
@@ -34,13 +34,13 @@ from tuner.workers.executor import first_location, local_executor
 @dataclass(frozen=True)
 class ActorConfig:
     imports: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
-    folders: Sequence[str]  # from which the driver imported those, in case this node has them too
+    folders: Sequence[str]  # the folders that the driver imported from, in case this node has them too
     patch: bool
-    # A pickle, which needs those imports. For each request: its target's name, its problem or else its saved call and
-    # the name of that call's values, and its calls.
+    # The pickled requests, which can be loaded only after the imports. Each is a tuple of the target's name, the
+    # problem (or None), the saved call (or None), the name of its file in `values`, and the call count.
     requests: bytes
     values: Mapping[str, bytes]
-    database: str  # its name, for messages
+    database: str  # the database's name, for messages
     cores: int
 
 
@@ -49,18 +49,20 @@ class ActorInfo(NamedTuple):
     keys: Sequence[ProblemKey]
     fingerprints: Sequence[str]
     device: Device
-    gpu: str | None  # its UUID
+    gpu: str | None  # the GPU's UUID
 
 
 def default_fingerprint(request: Request, device: Device) -> str:
-    """Of each family's default. Where two machines agree on it, they have the same source."""
+    """Return the fingerprints of the families' defaults. Two machines that agree on them have the same source."""
     target, problem = request.target, request.case.problem
-    return " ".join(str(target.fingerprint(problem, each, device)) for each in target.family_defaults(problem, device))
+    return " ".join(
+        str(target.fingerprint(problem, instance, device)) for instance in target.family_defaults(problem, device)
+    )
 
 
 def assigned_location(gpus: Sequence[int | str]) -> torch.device:
-    """The GPU that Ray has given to this process, which must not have used one yet, or the interpreter if none."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))  # Ray can be told to leave it alone
+    """Return the GPU that Ray assigned to this process, or the interpreter's device. Call it before using any GPU."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))  # Ray can be configured not to set it
     location = first_location(local_executor)
     if gpus and not local_executor.device(location).is_gpu:
         cause = "TRITON_INTERPRET is set there" if location.type == "cuda" else "torch finds none there"
@@ -77,7 +79,7 @@ class DatabaseCall(NamedTuple):
 
 
 class _Relay:
-    """Stands for the database, or for one of its attributes."""
+    """A proxy for the driver's database or one of its attributes, which turns each call into a `DatabaseCall`."""
 
     def __init__(self, ask: Callable[[DatabaseCall], Any], *path: str) -> None:
         self._ask, self._path = ask, path
@@ -90,9 +92,10 @@ class _Relay:
 
 
 class TuningActor:
-    """A Ray actor cannot call the driver. So the run has a thread, whose database calls are the methods' results.
+    """A Ray actor that tunes in a background thread and hands that thread's database calls to the driver.
 
-    The search waits for each answer, and so never gets ahead of what is stored.
+    An actor cannot call the driver, so `start` and `answer` return the next database call, or the summaries at the
+    end. The search waits for each answer, and so never gets ahead of what is stored.
     """
 
     def __init__(self) -> None:
@@ -109,7 +112,7 @@ class TuningActor:
         local_executor.start(self._location)
         sys.path[:] = [self._folder.name, *sys.path, *config.folders]
         files = {name: Path(self._folder.name, name) for name, contents in config.imports if contents is not None}
-        for name, contents in config.imports:  # all before any is imported, since one may import another
+        for name, contents in config.imports:  # write all files before importing any, since one may import another
             if contents is not None:
                 files[name].write_bytes(contents)
         if config.patch:
@@ -133,8 +136,8 @@ class TuningActor:
         self._database.name, self._database.read_only = config.database, False
         return ActorInfo(
             f"process {os.getpid()} on {socket.gethostname()}",
-            [problem_key(each.target, each.case.problem, device) for each in self._requests],
-            [default_fingerprint(each, device) for each in self._requests],
+            [problem_key(request.target, request.case.problem, device) for request in self._requests],
+            [default_fingerprint(request, device) for request in self._requests],
             device,
             gpu_id(self._location) if device.is_gpu else None,
         )

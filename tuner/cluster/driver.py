@@ -30,14 +30,14 @@ from tuner.tuning.task import Request
 from tuner.workers.transport import dumps
 
 _CONNECT_SECONDS = 10
-_GATHER_SECONDS = 20  # that the first actor waits for the others, so that the shares are of the right size
-_MOST_LOSSES = 3  # of actors that were starting, and of those that had one problem
+_GATHER_SECONDS = 20  # how long the first actor waits for the others, so that the work is divided among all
+_MOST_LOSSES = 3  # give up after this many failed starts in a row, or this many actors lost on one problem
 
 
 def tune_on_ray(
     address: str, requests: Sequence[Request], imports: Sequence[str], patch: bool, database: Database, options: Options
 ) -> list[Summary]:
-    """The outcome of each request, in order, for each GPU model and toolchain."""
+    """Tune on a Ray cluster, and return each request's outcome, in order, for each GPU model and toolchain."""
     started = time.monotonic()
     with redirect_stdout(sys.stderr), _connected(address):  # Ray prints its notices to standard output
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -52,7 +52,7 @@ def tune_on_ray(
             [(files[name].name, files[name].read_bytes()) if name in files else (name, None) for name in imports],
             [os.getcwd(), *(str(path.parent) for path in files.values())],
             patch,
-            dumps([_sent(each) for each in requests]),
+            dumps([_packed_request(request) for request in requests]),
             {path.name: path.read_bytes() for path in {request.case.values_file for request in requests} if path},
             database.name,
             cores,
@@ -62,7 +62,7 @@ def tune_on_ray(
         return _Driver(actors, config, requests, database, options, started).run(count)
 
 
-def _sent(request: Request) -> tuple[Any, ...]:
+def _packed_request(request: Request) -> tuple[Any, ...]:
     case = request.case
     values = case.values_file and case.values_file.name
     return request.target.name, None if case.saved_call else case.problem, case.saved_call, values, request.calls
@@ -70,7 +70,7 @@ def _sent(request: Request) -> tuple[Any, ...]:
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
-    """Leaving ends the actors."""
+    """Connect to a Ray cluster, and disconnect on exit, which ends the actors."""
     try:
         if address != "auto":  # Ray itself would go on trying for many minutes
             place = urlsplit(f"//{address.removeprefix('ray://')}")
@@ -121,7 +121,7 @@ class _Driver:
         self._actors, self._config, self._requests = actors, config, requests
         self._database, self._options = database, options
         self._groups: dict[tuple[str, str], _Group] = {}
-        self._expected: dict[Any, _Actor] = {}  # each call that is under way
+        self._pending: dict[Any, _Actor] = {}  # the actor of each remote call in flight
         self._start_by = math.inf
         self._new_trials: Counter[ProblemKey] = Counter()
 
@@ -129,22 +129,22 @@ class _Driver:
         for _ in range(count):
             self._start_actor()
         while not self._groups or any(len(group.outcomes) < len(self._requests) for group in self._groups.values()):
-            if not self._expected:  # a lost actor's successor has another model of GPU
+            if not self._pending:  # a lost actor's successor has another model of GPU
                 self._start_actor()
-            for call in ray.wait(list(self._expected), timeout=1)[0]:
-                self._receive(call, self._expected.pop(call))
-            if not self._expected or time.monotonic() > self._start_by:
+            for call in ray.wait(list(self._pending), timeout=1)[0]:
+                self._receive(call, self._pending.pop(call))
+            if not self._pending or time.monotonic() > self._start_by:
                 self._start_by = -math.inf
                 for group in self._groups.values():
                     self._assign(group)
         for group in self._groups.values():
-            reached = (at for at, each in group.outcomes.items() if not isinstance(each, NotReached))
+            reached = (at for at, outcome in group.outcomes.items() if not isinstance(outcome, NotReached))
             self._database.finish([group.keys[at] for at in reached])
         return [group.outcomes[at] for _, group in sorted(self._groups.items()) for at in range(len(self._requests))]
 
     def _start_actor(self, failed_starts: int = 0) -> None:
         handle = self._actors.remote()
-        self._expected[handle.join.remote(self._config)] = _Actor(handle, failed_starts)
+        self._pending[handle.join.remote(self._config)] = _Actor(handle, failed_starts)
 
     def _receive(self, call: Any, actor: _Actor) -> None:
         try:
@@ -158,10 +158,10 @@ class _Driver:
         if actor.group is None:
             self._register(actor, message)
         elif isinstance(message, DatabaseCall):
-            self._expected[actor.handle.answer.remote(self._answer(message))] = actor
+            self._pending[actor.handle.answer.remote(self._answer(message))] = actor
         else:
             for at, outcome in zip(actor.share, message, strict=True):
-                if isinstance(outcome, dict):  # counting those of an actor that was lost
+                if isinstance(outcome, dict):  # include the trials of any actor that was lost
                     outcome["new_trials"] = self._new_trials[actor.group.keys[at]]
                 actor.group.outcomes[at] = outcome
             actor.share = ()
@@ -173,10 +173,10 @@ class _Driver:
         return operator.attrgetter(database_call.method)(self._database)(*database_call.args, **database_call.kwargs)
 
     def _register(self, actor: _Actor, info: ActorInfo) -> None:
-        for request, theirs in zip(self._requests, info.fingerprints, strict=True):
-            if theirs != default_fingerprint(request, info.device):
+        for request, fingerprint in zip(self._requests, info.fingerprints, strict=True):
+            if fingerprint != default_fingerprint(request, info.device):
                 raise ArgumentError(f"--ray: {info.name} has other source for {request.target.name} than this machine")
-        if info.gpu and any(info.gpu == each.gpu for group in self._groups.values() for each in group.actors):
+        if info.gpu and any(info.gpu == other.gpu for group in self._groups.values() for other in group.actors):
             raise ArgumentError(f"--ray: {info.name} is on GPU {info.gpu}, which another actor has too")
         key = info.keys[0].device, info.keys[0].toolchain
         if key not in self._groups:
@@ -187,14 +187,16 @@ class _Driver:
         self._start_by = min(self._start_by, time.monotonic() + _GATHER_SECONDS)
 
     def _assign(self, group: _Group) -> None:
-        """Neighbours in a file tend to share binaries, so they go together, in shares that shrink towards the end.
+        """Give each idle actor of a group a share of the waiting requests.
+
+        Neighbours in a file tend to share binaries, so they go together, in shares that shrink towards the end.
 
         With a time budget all are assigned at once, and each actor divides its time by the possible savings.
         """
         idle = [actor for actor in group.actors if not actor.share]
         while idle and group.waiting:
             options = replace(self._options, force=False).with_seconds_left(self._started)
-            if group.losses[group.waiting[0]] > 1:  # alone, since one of them may be what kills actors
+            if group.losses[group.waiting[0]] > 1:  # assign it alone, since it may be what kills the actors
                 part = slice(1)
             elif options.seconds:
                 part = slice(None, None, len(idle))
@@ -203,12 +205,12 @@ class _Driver:
             actor = idle.pop()
             actor.share = group.waiting[part]
             del group.waiting[part]
-            self._expected[actor.handle.start.remote(actor.share, options)] = actor
+            self._pending[actor.handle.start.remote(actor.share, options)] = actor
             for at in actor.share:
                 _say(f"[{at + 1}/{len(self._requests)}] {group.keys[at].label}: {actor.name}")
 
     def _replace(self, actor: _Actor, error: RayError) -> None:
-        ray.kill(actor.handle)  # it may be only out of reach
+        ray.kill(actor.handle)  # the actor may be unreachable but still running
         if (group := actor.group) is None:
             if actor.failed_starts + 1 == _MOST_LOSSES:
                 raise ArgumentError(f"--ray: an actor cannot start: {str(error).strip().splitlines()[-1]}")

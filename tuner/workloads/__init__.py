@@ -1,1 +1,1 @@
-"""Files of problems: reading them, and preparing a process for their calls."""
+"""Reading workload files, and warming a process up for the calls that they list."""

@@ -1,4 +1,4 @@
-"""From the text of flags or workload cells to a problem, by the signature of its `from_flags`."""
+"""Building a problem from command-line flags or workload cells, using the signature of its `from_flags`."""
 
 import functools
 import inspect
@@ -26,16 +26,21 @@ def _integer(text: str) -> int:
 
 
 def _integers(text: str) -> tuple[int, ...]:
-    """8,192 is two numbers. Beside another separator, or before a 0, such a comma may group digits, and is refused."""
+    """Parse a list of integers, such as 64x1000 or 8,192 (which is two numbers).
+
+    A comma or space that may group thousands is refused: in a list with mixed separators (4x8,192), or in 1,024.
+    """
     text = text.lower().removeprefix("torch.size").strip("()[] ,")
     separators = _SEPARATOR.findall(text)
-    if (groups := _DIGIT_GROUP.findall(text)) and (len(set(separators)) > 1 or any(each[0] == "0" for each in groups)):
+    if (groups := _DIGIT_GROUP.findall(text)) and (
+        len(set(separators)) > 1 or any(group[0] == "0" for group in groups)
+    ):
         raise ValueError(text)
     return tuple(map(_integer, _SEPARATOR.split(text)))
 
 
 def _number(text: str) -> float:
-    """With a decimal comma too, unless that could separate thousands."""
+    """Parse a float. A decimal comma is accepted, unless it could be a thousands separator."""
     return float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
 
 
@@ -45,14 +50,14 @@ def _dtype(text: str) -> torch.dtype:
     return dtype
 
 
-def _truth(text: str) -> bool:
+def _boolean(text: str) -> bool:
     return bool(("false", "true", "no", "yes", "0", "1").index(text.lower()) % 2)
 
 
 _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     tuple[int, ...]: (_integers, "whole numbers joined by x or commas, with no thousands separator"),
     torch.dtype: (_dtype, "a dtype such as fp16, bf16 or fp32"),
-    bool: (_truth, "true or false"),
+    bool: (_boolean, "true or false"),
     int: (_integer, "a whole number"),
     float: (_number, "a number"),
     str: (str.lower, "a name"),
@@ -80,7 +85,7 @@ class Flag:
 
 @functools.cache
 def flags_of(target: OperationTarget) -> list[Flag]:
-    """One for each parameter, which is annotated with its type or as `Annotated[type, "help"]`."""
+    """Return a flag for each parameter of `from_flags`, which is annotated with a type or `Annotated[type, "help"]`."""
     from_flags = getattr(target.operation.problem, "from_flags", None)
     if from_flags is None:
         return []
@@ -90,7 +95,7 @@ def flags_of(target: OperationTarget) -> list[Flag]:
         hint = hints.get(name)
         kind, text, *_ = typing.get_args(hint) if typing.get_origin(hint) is typing.Annotated else (hint, None)
         if typing.get_origin(kind) in (UnionType, typing.Union):
-            kind, *others = (each for each in typing.get_args(kind) if each is not NoneType)
+            kind, *others = (member for member in typing.get_args(kind) if member is not NoneType)
             kind = None if others else kind
         if kind not in _PARSERS:
             kinds = "tuple[int, ...], torch.dtype, bool, int, float or str"

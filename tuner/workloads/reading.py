@@ -1,4 +1,4 @@
-"""Reading a workload file. What is read is checked before anything is tuned."""
+"""Reading a workload file, and validating its rows before anything is tuned."""
 
 import json
 import re
@@ -31,7 +31,7 @@ Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its ce
 
 
 def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
-    """One request for each key, in the file's order. The calls of a repeated one add up."""
+    """Return one request per key, in file order. The call counts of a repeated key are added up."""
     best: dict[tuple[Target, str], Request] = {}
     calls: Counter[tuple[Target, str]] = Counter()
     for request in read_rows(path, go_on):
@@ -42,13 +42,16 @@ def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) 
 
 
 def _suitability(request: Request) -> tuple[bool, int, int]:
-    """Of a kernel's saved calls with one key, as the one to tune on."""
+    """Rank the saved calls of a kernel that share a key. The highest is the one to tune on."""
     listed = request.target.listed(request.case.problem)
     return not request.case.skip_reason, len(listed), request.calls if listed else 0
 
 
 def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
-    """A kernel's key has a row for each specialisation. It ends before the first line that `go_on` declines."""
+    """Return one request per row, stopping before the first line for which `go_on` returns False.
+
+    A kernel's key has one row for each specialisation.
+    """
     text, kernels, requests = read_text(path, "a workload", MOST_BYTES), kernel_targets(), []
     if text.count("\n") > MOST_LINES:
         raise ArgumentError(f"{path}: a workload may have at most {MOST_LINES:,} lines")
@@ -57,7 +60,11 @@ def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> l
             if not go_on(line):
                 break
             try:
-                requests.append(_recorded(cells, kernels, path.parent) if isinstance(cells, dict) else _request(cells))
+                requests.append(
+                    _request_from_record(cells, kernels, path.parent)
+                    if isinstance(cells, dict)
+                    else _request_from_cells(cells)
+                )
             except ArgumentError as error:
                 raise BadLine(line, error) from None
     if not requests:
@@ -68,14 +75,14 @@ def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> l
 def _csv_rows(text: str) -> Rows:
     header, rows = csv_rows(text, "operation")
     for line, row in rows:
-        if is_header(row, "operation"):  # of a joined file with other columns
+        if is_header(row, "operation"):  # the header of a concatenated file with other columns
             header = row
         else:
             yield line, list(zip(header + [""] * len(row), row, strict=False))
 
 
 def _json_rows(text: str) -> Rows:
-    """Objects one after another, as in JSON Lines, or in arrays."""
+    """Yield the rows of JSON text, whose objects follow one another (as in JSON Lines) or stand in arrays."""
     decoder, number, start, end = json.JSONDecoder(), 1, 0, 0
     while (gap := _BETWEEN_OBJECTS.match(text, end)) and gap.end() < len(text):
         number, start = number + text.count("\n", start, gap.end()), gap.end()
@@ -85,10 +92,13 @@ def _json_rows(text: str) -> Rows:
             row = None
         if not isinstance(row, dict):
             raise BadLine(number, "expected one JSON object on each line, or an array of them")
-        yield number, row if is_record(row) else [(name, "" if v is None else str(v)) for name, v in row.items()]
+        yield (
+            number,
+            row if is_record(row) else [(name, "" if value is None else str(value)) for name, value in row.items()],
+        )
 
 
-def _recorded(row: dict[str, Any], kernels: Mapping[str, DecoratedTarget], folder: Path) -> Request:
+def _request_from_record(row: dict[str, Any], kernels: Mapping[str, DecoratedTarget], folder: Path) -> Request:
     record, calls = parse_record(row)
     if record.call is None:
         operation = target_named(record.operation)
@@ -101,7 +111,7 @@ def _recorded(row: dict[str, Any], kernels: Mapping[str, DecoratedTarget], folde
     )
 
 
-def _request(cells: Cells) -> Request:
+def _request_from_cells(cells: Cells) -> Request:
     fields: dict[str, str] = {}
     for heading, cell in cells:
         name, text = field_name(heading), cell.strip()
@@ -115,7 +125,7 @@ def _request(cells: Cells) -> Request:
 
 
 def _count(text: str) -> int:
-    """Also as a spreadsheet writes it, 25,0 or 1.2E+07. Not 1.000, which may be one or a thousand."""
+    """Parse a call count, also in spreadsheet form (25,0 or 1.2E+07). Refuse 1.000, which may be one or a thousand."""
     if not re.fullmatch(r"[1-9]\d{0,17}([.,]0{1,2})?|[1-9]([.,]\d+)?[eE]\+?[01]?\d", text):
         raise ArgumentError(f"calls: expected a whole number from 1 up, with no separators, got {text[:60]!r}")
     return round(float(text.replace(",", ".")))

@@ -1,4 +1,4 @@
-"""Doing, before the first call, all that would make a workload's calls wait."""
+"""Choosing, compiling and loading a workload's kernels ahead of time, so that its first calls do not wait."""
 
 import os
 import time
@@ -28,7 +28,8 @@ from tuner.tuning.task import Request
 from tuner.workers.executor import default_executor
 from tuner.workloads.reading import read_rows
 
-# About what starting the workers costs. Binaries that Triton's cache holds are loaded well within it.
+# How long this process loads binaries alone before it starts compile workers, which costs about as much.
+# Binaries that are already in Triton's cache load well within this time.
 _ALONE_SECONDS = 5.0
 
 
@@ -47,9 +48,9 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     location, by_name = current_location(), defaultdict(list)
     for kernel in kernels():
         by_name[kernel._target.name].append(kernel)
-    # A key is tuned on its first row, so those that can be come first.
-    rows = sorted(read_rows(Path(workload)), key=lambda each: bool(each.case.skip_reason))
-    left = deque(step for each in rows for step in _steps(each, by_name[each.target.name], location))
+    # A key is tuned on its first row, so the rows that can be tuned come first.
+    rows = sorted(read_rows(Path(workload)), key=lambda row: bool(row.case.skip_reason))
+    left = deque(step for row in rows for step in _steps(row, by_name[row.target.name], location))
     deadline, device = time.monotonic() + _ALONE_SECONDS, running_device(location)
     while left and time.monotonic() < deadline:
         left.popleft().load()
@@ -57,12 +58,15 @@ def warmup(workload: str | os.PathLike[str]) -> None:
         database = configured_database()
         choices = [(target, problem, select(target, problem, device, database).instance) for target, problem, _ in left]
         compile_all(choices, device)
-    for each in left:
-        each.load()
+    for step in left:
+        step.load()
 
 
 def _steps(request: Request, named: Sequence[Decorated[Any]], location: torch.device) -> Iterator[_Step]:
-    """One for each object that may get the call. It keeps to its choice, though the predictions may change."""
+    """Yield a load step for each kernel or dispatcher that may receive the request's call.
+
+    Each of them then keeps the config that it chose, even if the predictions change later.
+    """
     case = request.case
     if isinstance(case, CallCase) and case.saved_call:
         for kernel in named:
@@ -81,7 +85,7 @@ def _load(dispatcher: Dispatcher, call: OperationCall) -> None:
 
 
 def compile_all(choices: Sequence[tuple[Target, Problem, Instance]], device: Device) -> None:
-    """Leave the binaries in Triton's cache, on all cores. One that fails here is reported when it is loaded."""
+    """Compile the choices into Triton's cache, on all cores. A failure is reported later, when the binary is loaded."""
     with default_executor().pool({target for target, _, _ in choices}) as pool:
         plans = [(problem, target.try_plan(problem, instance, device)) for target, problem, instance in choices]
         wait([future for problem, plan in plans if plan for future in pool.compile(problem, plan, device)])
