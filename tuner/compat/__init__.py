@@ -1,1 +1,1 @@
-"""Reads what earlier releases stored in another form than today's. Only the code that loads rows imports it."""
+"""Readers for the formats that earlier releases stored. Only the code that loads rows imports this package."""

@@ -28,7 +28,7 @@ def fingerprint(*roots: Any) -> str:
 
 
 def shallow_fingerprint(*roots: Any) -> str:
-    """For host code, which may lead into whole libraries. It follows a few calls, and none into this package."""
+    """Hash host code, which may lead into whole libraries, only a few calls deep and never into this package."""
     return _digest(_Describer(depth=_SHALLOW).describe(roots))
 
 
@@ -59,7 +59,7 @@ class _Describer:
             return f"[{','.join(map(self.describe, value))}]"
         if isinstance(value, set | frozenset):
             sets = frozenset(step for step in self._within if step[1] == _IN_SET)
-            digests = (_digest(_Describer(sets, self._depth).describe((each,))) for each in value)
+            digests = (_digest(_Describer(sets, self._depth).describe((member,))) for member in value)
             return f"{{{','.join(sorted(digests))}}}"
         if isinstance(value, Mapping):
             return self.describe(list(value.items()))
@@ -111,7 +111,7 @@ def _opaque(module: str | None) -> bool:
 
 
 def _unwrapped(value: Any) -> Any:
-    """What a decorator or a Triton constant holds."""
+    """Return what a decorator or a Triton constant wraps, or else the value itself."""
     if isinstance(value, property):
         return value.fget
     if isinstance(value, functools.cached_property):
@@ -124,7 +124,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _written_by_hand(name: str, member: Any) -> bool:
-    """False for what Python and `dataclass` add to a class, which differs between versions."""
+    """Return False for members that Python or `dataclass` generate, which differ between versions."""
     if not name.startswith("__"):
         return name not in _CLASS_BOOKKEEPING
     function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
@@ -147,7 +147,7 @@ def _functions_by_line(source: str) -> dict[int, list[ast.AST]]:
 
 
 def _syntax(function: FunctionType) -> ast.AST | None:
-    """The function's tree, or None if it has no source. Lambdas that share a line come together."""
+    """Return a function's syntax tree, or None if it has no source. Lambdas that share a line share a tree."""
     code = function.__code__
     if code.co_filename == "<string>":
         return None
@@ -163,9 +163,11 @@ def _syntax(function: FunctionType) -> ast.AST | None:
 
 
 def _without_tuners(node: Any) -> Any:
-    """The decorators above `jit` hold a kernel's configs, and are no part of its code."""
+    """Drop the decorators above `jit`, which hold a kernel's configs and are not part of its code."""
     decorators = getattr(node, "decorator_list", ())
-    names = [ast.unparse(getattr(each, "func", each)) for each in decorators] if len(decorators) > 1 else []
+    names = (
+        [ast.unparse(getattr(decorator, "func", decorator)) for decorator in decorators] if len(decorators) > 1 else []
+    )
     first = next((at for at, name in enumerate(names) if name.endswith("jit")), 0)
     return type(node)(**dict(ast.iter_fields(node)) | {"decorator_list": decorators[first:]}) if first else node
 
@@ -189,7 +191,7 @@ def _is_text_only(node: Any) -> bool:
 
 
 def _free_names(tree: ast.AST) -> list[list[str]]:
-    """The dotted names that the code reads from outside itself, sorted."""
+    """Return the sorted dotted names that the code reads from outside itself."""
     nodes = list(ast.walk(tree))
     local = {node.arg for node in nodes if isinstance(node, ast.arg)}
     local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -206,7 +208,7 @@ def _dotted(node: ast.AST) -> Iterator[str]:
 
 
 def _look_up(path: list[str], scope: Mapping[str, Any]) -> Any:
-    """What `name`, `module.name` or `settings.name` refers to."""
+    """Return the value that `name`, `module.name` or `settings.name` refers to."""
     value = scope.get(path[0], _MISSING)
     for name in path[1:]:
         if value is _MISSING or isinstance(value, type) or (isinstance(value, ModuleType) and _opaque(value.__name__)):
@@ -220,6 +222,6 @@ def _attribute(value: Any, name: str) -> Any:
 
 
 def _bytecode(code: CodeType) -> str:
-    """For a function typed at a prompt. Unlike a syntax tree, this depends on the Python version."""
-    constants = [_bytecode(each) if isinstance(each, CodeType) else fingerprint(each) for each in code.co_consts]
+    """Describe a function with no source by its bytecode, which depends on the Python version."""
+    constants = [_bytecode(const) if isinstance(const, CodeType) else fingerprint(const) for const in code.co_consts]
     return f"{code.co_code.hex()}{code.co_names}{constants}"

@@ -40,7 +40,7 @@ _fingerprints: weakref.WeakKeyDictionary[Target, set[str]] = weakref.WeakKeyDict
 
 
 def fingerprints(target: Any) -> set[str]:
-    """Return the fingerprints of an operation's families, or the one of a kernel. That release tuned no functions."""
+    """Return the 0.1 fingerprints of an operation's families or of a kernel. Release 0.1 tuned no functions."""
     if target not in _fingerprints:
         if isinstance(target.definition, Operation):
             _fingerprints[target] = operation_fingerprints(target.definition)
@@ -72,7 +72,7 @@ def _kernel_fingerprint(target: Any) -> str:
 
 
 def has_code_in_key(problem: Any) -> bool:
-    """Return whether a problem's key has the digest of a function or an object, which that release made otherwise."""
+    """Return whether a problem's key has the digest of a function or object, which release 0.1 computed differently."""
     if hasattr(problem, "key_values"):
         return any(callable(value) or " at 0x" in str(value) for value in problem.key_values.values())
     return any(map(callable, problems.key_fields(problem).values()))
@@ -91,6 +91,6 @@ def function_key(function: Any) -> str:
 
 
 def todays_names(instances: Iterable[Instance]) -> dict[str, str]:
-    """Map that release's names of listed configs to today's, for configs that name a function, an object or a file."""
+    """Map the 0.1 names of listed configs to today's, for configs that name a function, an object or a file."""
     namer = Namer(shallow_fingerprint, files=False)
     return {namer.named(instance.user_config).name: instance.name for instance in instances if "@" in instance.name}

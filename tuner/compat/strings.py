@@ -20,6 +20,6 @@ def values_in_name(name: str) -> dict[str, Any]:
 
 
 def names_in_list(digest: str, names: Mapping[str, str]) -> frozenset[str]:
-    """Find which known configs a list of CRCs had. `names` maps each name that may be in it to today's."""
+    """Return today's names of the configs in a list of CRCs. `names` maps each possible old name to today's."""
     crcs = set(re.findall(".{8}", digest.removeprefix(CRC_LIST)))
     return frozenset(today for name, today in names.items() if f"{zlib.crc32(name.encode()):08x}" in crcs)

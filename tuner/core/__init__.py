@@ -1,1 +1,1 @@
-"""What the pipeline passes around: targets, cases, spaces, plans, devices and fingerprints. Nothing here launches."""
+"""The pipeline's data types: targets, cases, spaces, plans, devices and fingerprints. None launches a kernel."""

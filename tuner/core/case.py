@@ -53,14 +53,14 @@ class CaseWorkers(Protocol):
 
 
 class Case(ABC):
-    """Each kind of target has its own subclass. The defaults suit a case whose plans list their launches."""
+    """One call to tune on, subclassed for each kind of target. The defaults suit plans that list their launches."""
 
     problem: Problem
     checks: Checks
     skip_reason: str | None = None  # why the case cannot be run
-    saved_call: str | None = None  # as JSON, from which `Target.stored_case` makes the case again
-    values_file: Path | None = None  # with the integer tensors of the saved call
-    is_live = False  # it has the values of a call that is waiting for its winner
+    saved_call: str | None = None  # the call as JSON, from which `Target.stored_case` makes the case again
+    values_file: Path | None = None  # holds the integer tensors of the saved call
+    is_live = False  # the case has the values of a call that is waiting for its winner
     needs_sample = False  # a sample of the candidates must run first, to settle the right result or the clock
     allocates = True  # its candidates allocate memory, so running out of it is their failure and not the case's
     has_fresh_inputs = False  # each set-up draws new inputs, so the final can verify on other values

@@ -30,7 +30,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range)
 
 @dataclass
 class Code:
-    """What reading some code has found."""
+    """The digest of some code, and what was found while reading it."""
 
     digest: str = ""
     kernels: set[str] = field(default_factory=set)  # the digests of the device functions in it
@@ -47,7 +47,10 @@ def code_digest(*values: Any, members_of: type | None = None) -> str:
 
 
 def read_code(*values: Any, members_of: type | None = None) -> Code:
-    """`members_of` is the class of an argument that the functions get. Those of its methods that they use count."""
+    """Digest the values and all the code that they refer to.
+
+    `members_of` is the class of an argument that the functions get. Its methods count if the functions use them.
+    """
     usage = _Usage()
     while True:  # which values are state shows only once all the code has been read
         reader, before = _Reader(usage, members_of), usage.size()
@@ -58,7 +61,7 @@ def read_code(*values: Any, members_of: type | None = None) -> Code:
 
 @functools.lru_cache(maxsize=4096)
 def _read_kernel(function: FunctionType, options: str) -> Code:
-    """Device code changes nothing on the host, so it is read once."""
+    """Digest a device function. The result is cached, since device code changes no state on the host."""
     reader = _Reader(_Usage(), None, function)
     reader.code.digest = digest(options + reader.describe_function(function, on_device=True))
     reader.code.kernels.add(reader.code.digest)
@@ -66,7 +69,7 @@ def _read_kernel(function: FunctionType, options: str) -> Code:
 
 
 def device_code(kernel: Any) -> Code:
-    """Of a `@triton.jit` function, compiled or interpreted."""
+    """Digest a `@triton.jit` function, whether it is compiled or interpreted."""
     return _read_kernel(kernel.fn, _jit_options(kernel))
 
 
@@ -74,8 +77,8 @@ def _jit_options(kernel: Any) -> str:
     options = vars(kernel).get("kwargs", vars(kernel))
     return repr(
         [
-            list(each) if isinstance(each, list | tuple) else each
-            for each in (options.get(n) or None for n in _JIT_OPTIONS)
+            list(option) if isinstance(option, list | tuple) else option
+            for option in (options.get(name) or None for name in _JIT_OPTIONS)
         ]
     )
 
@@ -87,9 +90,9 @@ def _is_device_function(value: Any) -> bool:
 
 @dataclass
 class _Usage:
-    changed: dict[int, Any] = field(default_factory=dict)  # containers, by id
+    changed: dict[int, Any] = field(default_factory=dict)  # the containers that the code mutates, by id
     changed_attributes: set[str] = field(default_factory=set)
-    attributes: set[str] = field(default_factory=set)  # that are read, of any object
+    attributes: set[str] = field(default_factory=set)  # the attribute names that the code reads, on any object
 
     def size(self) -> int:
         return len(self.changed) + len(self.changed_attributes) + len(self.attributes)
@@ -100,7 +103,7 @@ class _Reader:
         self.code = Code()
         self._usage, self._members_of, self._in_kernel = usage, members_of, kernel is not None
         self._open: list[int] = [id(kernel)] if kernel else []  # the values that are being described
-        self._packages: list[str] = []  # of the host functions among those
+        self._packages: list[str] = []  # the package of each host function in `_open`
         self._known: dict[int, tuple[Any, str]] = {}
 
     def describe(self, value: Any) -> str:
@@ -119,7 +122,7 @@ class _Reader:
     def _parts(self, value: Any) -> str:
         if isinstance(value, enum.Enum):
             return self.describe([value.name, value.value])
-        if isinstance(value, (*_PLAIN, numbers.Number)):  # NumPy's too
+        if isinstance(value, (*_PLAIN, numbers.Number)):  # including NumPy's numbers
             return str(value)
         if isinstance(value, tuple | list):
             return f"{getattr(value, '_fields', '')}[{','.join(map(self.describe, value))}]"
@@ -143,12 +146,16 @@ class _Reader:
 
     def _object(self, value: Any) -> str:
         kind = type(value)
-        if any(each.__name__ == "dtype" for each in kind.__mro__):
+        if any(base.__name__ == "dtype" for base in kind.__mro__):
             return str(value)
         if kind.__name__ == "constexpr":
             return f"constexpr {self.describe(value.value)}"
         if dataclasses.is_dataclass(value):
-            names = [each.name for each in dataclasses.fields(value) if _is_set(getattr(value, each.name, None), each)]
+            names = [
+                member.name
+                for member in dataclasses.fields(value)
+                if _is_set(getattr(value, member.name, None), member)
+            ]
         elif _is_library_class(kind):
             inner = _unwrapped(value)
             return self._library_name(value) if inner is value else self.describe(inner)
@@ -158,7 +165,7 @@ class _Reader:
         return self.describe([kind, settings])
 
     def _library_name(self, value: Any) -> str:
-        """Loggers, locks and tensors have only their type's: their state is not code."""
+        """Name a library's object. A logger, lock or tensor is named by its type, since its state is not code."""
         named = value if isinstance(getattr(value, "__name__", None), str) else type(value)
         module = str(getattr(named, "__module__", ""))
         if module.startswith("triton."):
@@ -167,7 +174,7 @@ class _Reader:
         return f"{module.partition('.')[0]}:{'extra.' * ('.extra.' in module)}{named.__name__}"
 
     def _device_function(self, kernel: Any) -> str:
-        if self._in_kernel:  # it may call back, so it is read with the others
+        if self._in_kernel:  # the callee may call its caller, so this reader reads both
             if id(kernel.fn) in self._open:
                 return "@kernel"
             return _jit_options(kernel) + self.describe_function(kernel.fn, on_device=True)
@@ -179,7 +186,7 @@ class _Reader:
 
     def _host_function(self, function: FunctionType) -> str:
         self._packages.append(str(function.__globals__.get("__name__")).partition(".")[0])
-        foreign = sum(each != self._packages[0] for each in self._packages)
+        foreign = sum(package != self._packages[0] for package in self._packages)
         text = function.__name__ if foreign > _MOST_FOREIGN_CALLS else self.describe_function(function, on_device=False)
         self._packages.pop()
         return text
@@ -193,20 +200,20 @@ class _Reader:
         return text + self.describe([function.__defaults__, function.__kwdefaults__])
 
     def _bytecode(self, code: CodeType, outer: Mapping[str, Any]) -> str:
-        """For a function typed at a prompt. Unlike a syntax tree, this depends on the Python version."""
-        constants = [self._bytecode(each, outer) if isinstance(each, CodeType) else each for each in code.co_consts]
+        """Describe a function with no source by its bytecode, which depends on the Python version."""
+        constants = [self._bytecode(const, outer) if isinstance(const, CodeType) else const for const in code.co_consts]
         used = [outer.get(name) for name in (*code.co_names, *code.co_freevars)]
         return self.describe([code.co_code, code.co_names, constants, used])
 
     def _class(self, kind: type) -> str:
-        members = {name: each for name, each in vars(kind).items() if _is_written_by_hand(name, each)}
-        settings = {name: each for name, each in members.items() if name not in self._usage.changed_attributes}
+        members = {name: member for name, member in vars(kind).items() if _is_written_by_hand(name, member)}
+        settings = {name: member for name, member in members.items() if name not in self._usage.changed_attributes}
         return self.describe([[base for base in kind.__bases__ if not _is_library_class(base)], settings])
 
-    # What `Source` asks
+    # The `Resolver` interface, which `Source` calls
 
     def reference(self, value: Any, attributes: Sequence[str]) -> str:
-        """What `name`, `module.name` or `settings.name` refers to."""
+        """Describe what `name`, `module.name` or `settings.name` refers to."""
         if isinstance(value, ModuleType) and _is_library(vars(value)) and value.__name__.partition(".")[0] != "tuner":
             self.code.triton_names.update(attributes[-1:] if value.__name__.startswith("triton") else ())
             return ".".join([value.__name__, *attributes])
@@ -218,7 +225,7 @@ class _Reader:
 
     def attribute(self, name: str) -> str:
         self._usage.attributes.add(name)
-        if name.startswith("atomic_"):  # also methods of pointers and descriptors
+        if name.startswith("atomic_"):  # atomics are also methods of pointers and descriptors
             self.code.triton_names.add(name)
         for kind in self._members_of.__mro__ if self._members_of else ():
             member = vars(kind).get(name)
@@ -240,7 +247,7 @@ class _Reader:
 
 
 def _is_set(value: Any, field: dataclasses.Field[Any]) -> bool:
-    """A field that a library adds in a later version has its default, or is empty."""
+    """Return whether a field is neither its default nor empty, as one added by a later library version would be."""
     return not (type(value) in (*_PLAIN, list) and value in (field.default, []))
 
 
@@ -251,7 +258,7 @@ def _member(value: Any, name: str) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    """The function that a library's decorator holds."""
+    """Return the function that a library's decorator wraps, or else the value itself."""
     if isinstance(value, property):
         return value.fget
     if isinstance(value, functools.cached_property):
@@ -262,7 +269,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _is_library(names: Mapping[str, Any]) -> bool:
-    """Of a module's globals. A user's module may have the name of one in the standard library."""
+    """Return whether these globals are a library module's. A user's module may share a standard module's name."""
     name, file = f"{names.get('__name__')}.", str(names.get("__file__") or _STANDARD_LIBRARY)
     package = name.partition(".")[0]
     if package in sys.stdlib_module_names:
@@ -275,7 +282,7 @@ def _is_library_class(kind: type) -> bool:
 
 
 def _is_written_by_hand(name: str, member: Any) -> bool:
-    """False for what Python, `NamedTuple` and `dataclass` add to a class, which differs between versions."""
+    """Return False for members that Python, `NamedTuple` or `dataclass` generate, which differ between versions."""
     if not name.startswith("__"):
         return name not in ("_abc_impl", "_is_protocol", "_make", "_replace", "_asdict")
     function = inspect.unwrap(member) if isinstance(member, FunctionType) else None

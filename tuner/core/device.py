@@ -1,4 +1,4 @@
-"""What rules and plans may know of the hardware."""
+"""The description of the hardware that rules and plans are given."""
 
 from dataclasses import dataclass
 

@@ -14,7 +14,7 @@ Config = Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """A named predicate. `check(problem, config, device)` returns None, or a sentence that refuses."""
+    """A named condition. `check(problem, config, device)` returns None to pass, or the reason for refusing."""
 
     name: str
     check: Callable[[Any, Config, Device], str | None]
@@ -30,7 +30,7 @@ class Instance:
 
     @property
     def traits(self) -> Mapping[str, Any]:
-        """What the family reports of this config, beyond its parameters."""
+        """The facts that the family derives from this config, beyond its parameters."""
         return self._traits(self.config) if self._traits else {}
 
     @property
@@ -40,7 +40,7 @@ class Instance:
 
     @property
     def values(self) -> Config:
-        """The config as it is stored: JSON's own values as they are, and any other as its text."""
+        """The config as it is stored: values that JSON can hold stay as they are, and others become text."""
         return {name: json_value(value, str(value)) for name, value in self.config.items()}
 
     @property
@@ -91,7 +91,7 @@ class Family:
                 raise ArgumentError(f"family {self.name}: {name} needs distinct values that print without a comma")
 
     def instance(self, config: Config) -> Instance:
-        """The instance with these values, each given as itself or as its text."""
+        """Return the instance with this config. Each value may be given as itself or as its text."""
         given = {**self.implied, **config}
         if unknown := [name for name in given if name not in self.parameters]:
             raise ArgumentError(f"instance: family {self.name} has no parameter {unknown[0]!r}")

@@ -1,4 +1,4 @@
-"""What a stored trial or winner rests on. While its fingerprint is the present one, it still holds."""
+"""The fingerprint of a stored trial or winner. The result is valid for as long as its fingerprint is unchanged."""
 
 import hashlib
 import os
@@ -30,7 +30,7 @@ class Fingerprint:
 
     @classmethod
     def parse(cls, text: str, device_name: str = "") -> Self | None:
-        """None for a text of another form, such as an earlier release's."""
+        """Parse a stored fingerprint. Return None if the text has another form, such as an earlier release's."""
         if not (found := _TEXT.fullmatch(text)):
             return None
         code, checks, launches, backend, arch, processors, warp_size = found.groups()
@@ -45,12 +45,12 @@ class Fingerprint:
 
 
 def version_of(text: str) -> str:
-    """The part of a stored fingerprint that is the same for the candidates of one kernel: its code and its checks."""
+    """Return the code and checks digests of a stored fingerprint, which all candidates of one kernel share."""
     return ":".join(text.split(":")[:2])
 
 
 def named_files(options: Mapping[str, Any]) -> dict[str, str]:
-    """For each of Triton's options that names files to compile, a digest of their contents."""
+    """Return a digest of the files' contents for each Triton option that names files to compile."""
     if options.keys().isdisjoint(("ir_override", "extern_libs")):
         return {}
     paths = {
@@ -58,6 +58,7 @@ def named_files(options: Mapping[str, Any]) -> dict[str, str]:
         "extern_libs": dict(options.get("extern_libs") or {}).values(),
     }
     contents = {
-        name: [Path(each).read_bytes() for each in own if each and os.path.isfile(each)] for name, own in paths.items()
+        name: [Path(file).read_bytes() for file in files if file and os.path.isfile(file)]
+        for name, files in paths.items()
     }
-    return {name: hashlib.sha256(b"".join(own)).hexdigest()[:8] for name, own in contents.items() if own}
+    return {name: hashlib.sha256(b"".join(blobs)).hexdigest()[:8] for name, blobs in contents.items() if blobs}

@@ -13,7 +13,7 @@ from tuner.errors import ArgumentError
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class ListedInstance(Instance):
-    """A `triton.Config` as a candidate. Its `config` has only the parameters that it sets, as they stand in names."""
+    """A `triton.Config` as a candidate. `config` has only the parameters that it sets, in the form used in names."""
 
     _name: str
     _values: Config
@@ -55,7 +55,7 @@ class ListedFamily(Family):
         return cls(name=name, parameters=parameters, listed=listed, **fields)
 
     def points(self) -> np.ndarray:
-        """Return a matrix with a row for each instance, of each value's position among its parameter's values."""
+        """Return a matrix with a row per instance, holding each value's index in its parameter's list of values."""
         positions = {
             key: {str(value): at for at, value in enumerate(values)} for key, values in self.parameters.items()
         }

@@ -35,15 +35,15 @@ def json_value(value: Any, otherwise: Any) -> Any:
 
 class NamedConfig(NamedTuple):
     name: str
-    settings: dict[str, Any]  # as they stand in the name
-    values: dict[str, Any]  # as they are stored
+    settings: dict[str, Any]  # the values as they appear in the name
+    values: dict[str, Any]  # the values as they are stored
 
 
 class Namer:
     """Gives a `triton.Config`, or a value in a key, a name that is the same in every process."""
 
     def __init__(self, digest: Callable[..., str] = code_digest, *, files: bool = True) -> None:
-        """`digest` hashes functions and objects. With `files`, a file that a config names counts by its contents."""
+        """Hash functions and objects with `digest`. With `files`, also hash the files that a config names."""
         self._digest, self._files = digest, files
         self._configs: dict[Any, NamedConfig] = {}
         self._functions: dict[int, tuple[Any, str]] = {}

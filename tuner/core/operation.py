@@ -14,7 +14,7 @@ from tuner.errors import ArgumentError
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation:
-    """What is computed, and the families that compute it.
+    """The definition of an operation: what it computes, and the families that compute it.
 
     reference: `(problem, **inputs)` -> the outputs in float64 (or their own dtype, if integers).
     families: the first whose default passes its rules gives the operation's default.
@@ -27,7 +27,7 @@ class Operation:
         bound is too tight (TF32, fp8). A function of the problem may give it, or None.
     arithmetic: `(problem)` -> the least work, where that can take longer than moving the bytes:
         `("fp32", instructions)`, or `(unit, flops)` on the matrix units "tf32", "fp16" or "bf16".
-    settings: `()` -> the global settings that `from_call` reads. A cached call holds while they stay.
+    settings: `()` -> the global settings that `from_call` reads. A change invalidates cached calls.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""An instance bound to a problem, as data."""
+"""Plans: the launches of one instance on one problem, as plain data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from tuner.core.tensors import TensorSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer:
-    """Stands, in a launch's arguments, for the input, output or workspace tensor of this name."""
+    """A placeholder, in a launch's arguments, for the input, output or workspace tensor of this name."""
 
     name: str
 
@@ -29,7 +29,7 @@ class Plan:
     """Launches in order, and the scratch tensors that they need.
 
     Each call gets a workspace of its own, with arbitrary contents, so calls on different streams
-    and graph replays cannot meet in it.
+    and graph replays never share one.
     """
 
     launches: Sequence[Launch]
@@ -46,7 +46,7 @@ class ConfigPlan(Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class FunctionPlan(Plan):
-    """The plan of a decorated function's config: what it adds to the call. Its launches show only when it runs."""
+    """The plan of a decorated function's config: the values that it passes. Its launches are found by running it."""
 
     launches: Sequence[Launch] = ()
     name: str

@@ -34,7 +34,7 @@ class Problem(ABC):
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        """The tensors that are read, named as in `from_call`. By default, the other `TensorSpec` fields."""
+        """The tensors that are read, named as in `from_call`. By default, all `TensorSpec`s but the outputs."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         outputs = self.outputs
         return {name: value for name, value in values.items() if isinstance(value, TensorSpec) and name not in outputs}
@@ -68,7 +68,7 @@ class Problem(ABC):
                 tensor.random_(0, 2 if tensor.dtype == torch.bool else 100)
 
     def exact_fills(self) -> Sequence[Fill]:
-        """Functions like `fill_random` whose values make fp32 arithmetic exact, in any order.
+        """Return functions like `fill_random` whose values make fp32 arithmetic exact, in any order.
 
         On such inputs a candidate must match the reference exactly, which finds errors that no
         tolerance can, such as one row missing from a long sum.
@@ -76,7 +76,7 @@ class Problem(ABC):
         return ()
 
     def make_inputs(self, device: torch.device | str) -> dict[str, torch.Tensor]:
-        """Random inputs with this problem's strides and alignment."""
+        """Return random inputs with this problem's strides and alignment."""
         inputs = {}
         for name, spec in self.inputs.items():
             storage = torch.empty(spec.span + first_element(spec), dtype=spec.dtype, device=device)
@@ -86,7 +86,7 @@ class Problem(ABC):
 
 
 def first_element(spec: TensorSpec) -> int:
-    """The storage offset that gives a tensor exactly its alignment in an aligned allocation."""
+    """Return the storage offset that gives a tensor exactly its alignment in an aligned allocation."""
     return spec.alignment % 16 // spec.dtype.itemsize
 
 
@@ -95,14 +95,14 @@ def fill_inputs(problem: Problem, inputs: Mapping[str, torch.Tensor], fill: Fill
 
 
 def destinations(problem: Problem) -> tuple[str, ...]:
-    """The outputs that a caller may supply."""
+    """Return the names of the outputs that a caller may supply."""
     return tuple(name for name in problem.outputs if name in inspect.signature(problem.from_call).parameters)
 
 
-def key_fields(value: Any) -> dict[str, Any]:
-    """Of a dataclass. Defaults are left out, so that a field added later does not orphan the stored entries."""
-    values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
-    return {field.name: each for field, each in values.items() if each != field.default}
+def key_fields(record: Any) -> dict[str, Any]:
+    """Return a dataclass's key fields. Defaults are left out, so that adding a field keeps stored keys valid."""
+    values = {field: getattr(record, field.name) for field in fields(record) if field.compare}
+    return {field.name: value for field, value in values.items() if value != field.default}
 
 
 def function_key(function: Any, digest: Callable[[Any], str] = code_digest) -> str:
@@ -110,7 +110,7 @@ def function_key(function: Any, digest: Callable[[Any], str] = code_digest) -> s
 
 
 def key_text(key: Any, digest: Callable[[Any], str] = code_digest) -> str:
-    """A problem or its key fields as canonical JSON, in which a function is its name and the digest of its code."""
+    """Return a problem or its key fields as canonical JSON. A function becomes its name and its code's digest."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -125,16 +125,16 @@ def key_text(key: Any, digest: Callable[[Any], str] = code_digest) -> str:
 
 
 def problem_from_key(kind: type[Problem], key: str) -> Problem:
-    """The inverse of `key_text`, for fields that are not functions. It checks nothing, and may raise anything."""
+    """Rebuild a problem from its `key_text`, except for functions. A bad key is not checked and may raise anything."""
     return _restore(kind, json.loads(key))
 
 
 def _restore(kind: Any, value: Any) -> Any:
     kinds = typing.get_args(kind) or (kind,)
     if isinstance(value, dict):
-        kind = next(each for each in kinds if isinstance(each, type) and is_dataclass(each))
+        kind = next(option for option in kinds if isinstance(option, type) and is_dataclass(option))
         hints = type_hints(kind)
-        return kind(**{name: _restore(hints[name], each) for name, each in value.items()})
+        return kind(**{name: _restore(hints[name], item) for name, item in value.items()})
     if isinstance(value, list):
-        return tuple(_restore(kinds[0], each) for each in value)
+        return tuple(_restore(kinds[0], item) for item in value)
     return (dtype_named(value) or value) if torch.dtype in kinds and isinstance(value, str) else value

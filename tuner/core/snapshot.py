@@ -47,6 +47,6 @@ class Snapshot:
     regions: Sequence[Region]
     views: Mapping[str, View]
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
-    # For regions with no source: the least and the most that each floating tensor held, and a file with the others.
+    # To fill regions with no source: each floating tensor's min and max, and a file with the other tensors' values.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     values: str | None = None

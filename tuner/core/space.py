@@ -24,7 +24,7 @@ _CHUNK = 4096  # instances that iteration makes at a time
 
 @dataclass(frozen=True)
 class Refused:
-    """How many instances a rule refused, of those that the rules before it passed."""
+    """The number of instances that a rule refused, among those that passed the rules before it."""
 
     rule: str
     count: int
@@ -34,11 +34,11 @@ class Refused:
 @dataclass(frozen=True, eq=False)
 class _Table:
     names: tuple[str, ...]
-    rows: np.ndarray  # [row, name]: the position of each value among its parameter's
+    rows: np.ndarray  # [row, name]: each value's index in its parameter's list of values
 
 
 class _NotJoined(BaseException):
-    """A rule read this parameter, which is not in its table yet. No `except Exception` in a rule hides it."""
+    """A rule read a parameter that has not been joined yet. As a `BaseException`, it passes `except Exception`."""
 
 
 class _PartialConfig(Mapping[str, Any]):
@@ -58,7 +58,7 @@ class _PartialConfig(Mapping[str, Any]):
 
 
 class Space:
-    """One family's valid instances for a problem. `rules` take the place of the target's own."""
+    """One family's valid instances for a problem. If `rules` are given, they replace the target's rules."""
 
     def __init__(
         self, target: Target, family: str, problem: Problem, device: Device, rules: Sequence[Rule] | None = None
@@ -87,7 +87,7 @@ class Space:
                 self._tables = before
 
     def points(self, indices: np.ndarray) -> np.ndarray:
-        """[index, parameter]: for the instances at these indices, each value's position among its parameter's."""
+        """Return a row for each of these instances, holding each value's index in its parameter's list of values."""
         names = list(self._values)
         points = np.empty((len(indices), len(names)), dtype=np.int32, order="F")
         for table in reversed(self._tables):
@@ -135,7 +135,7 @@ class Space:
         return Refused(rule.name, before - self.size, example)
 
     def _join(self, tables: list[_Table], rule: Rule, reads: list[str]) -> tuple[_Table, str | None]:
-        """The product of the tables, less what the rule refuses. It is asked once for each choice of what it reads."""
+        """Join the tables and drop the rows that the rule refuses. The rule runs once per distinct value of `reads`."""
         distinct = [self._distinct(table, reads) for table in tables]
         known: dict[str, Any] = {}
         config = known if len(reads) == len(self._values) else _PartialConfig(self._values, known)
@@ -153,11 +153,11 @@ class Space:
             return _Table((), np.empty((0 if example else 1, 0), dtype=np.int32)), example
         passes = np.fromiter(map(operator.not_, verdicts), dtype=bool).reshape([len(values) for values, _ in distinct])
         kept = np.nonzero(passes[np.ix_(*(choice for _, choice in distinct))])
-        rows = np.hstack([table.rows[each] for table, each in zip(tables, kept, strict=True)])
+        rows = np.hstack([table.rows[indices] for table, indices in zip(tables, kept, strict=True)])
         return _Table(sum((table.names for table in tables), ()), rows), example
 
     def _distinct(self, table: _Table, reads: list[str]) -> tuple[list[tuple[Any, ...]], np.ndarray]:
-        """A table's distinct choices of `reads`, as (name, value) pairs, and which of them each row has."""
+        """Return a table's distinct choices of `reads` as (name, value) pairs, and the index of each row's choice."""
         columns = {name: table.rows[:, at] for at, name in enumerate(table.names) if name in reads}
         codes = np.ravel_multi_index(tuple(columns.values()), [len(self._values[name]) for name in columns])
         _, first, choice = np.unique(codes, return_index=True, return_inverse=True)
@@ -187,7 +187,7 @@ class ValidInstances(Sequence[Instance]):
     def __getitem__(self, index: slice) -> list[Instance]: ...
     def __getitem__(self, index: int | slice) -> Instance | list[Instance]:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
+            return [self[at] for at in range(len(self))[index]]
         position = range(len(self))[index]
         for space in self._spaces:
             if position < space.size:

@@ -1,4 +1,4 @@
-"""A function's source as text in which only what it does is left.
+"""Normalise a function's source into text that changes only when its behaviour may change.
 
 Comments, docstrings, layout, the names of the function and of its locals, and the Python version do not show.
 Each name from outside is replaced by a description of what it refers to.
@@ -43,7 +43,7 @@ def outer_names(function: FunctionType) -> ChainMap[str, Any]:
 
 
 def tree_of(function: FunctionType) -> Any:
-    """None if it has no source."""
+    """Return a function's syntax tree, or None if it has no source."""
     code = function.__code__
     if code.co_filename == "<string>":
         return None
@@ -53,7 +53,7 @@ def tree_of(function: FunctionType) -> Any:
     except SyntaxError:  # the file is being edited
         return None
     nodes = [node for node in by_line.get(code.co_firstlineno, ()) if getattr(node, "name", "<lambda>") == code.co_name]
-    if len(nodes) > 1:  # lambdas that share a line. Of nested ones the inner comes later
+    if len(nodes) > 1:  # lambdas that share a line. If they are nested, the inner one comes later
         nodes = [node for node in nodes if _has_instructions(node.body, code)][-1:]
     return nodes[0] if nodes else None
 
@@ -83,7 +83,7 @@ class _Local:
 
 
 class Source:
-    """One function's text. Its defaults are left to the caller, who has their values."""
+    """Builds the normalised text of one function. The caller describes the values of its defaults."""
 
     def __init__(self, function: FunctionType, resolver: Resolver, *, on_device: bool) -> None:
         self._function, self._resolver, self._on_device = function, resolver, on_device
@@ -93,23 +93,23 @@ class Source:
 
     def text(self, tree: Any) -> str:
         function, arguments = self._function, tree.args
-        names = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+        names = [parameter.arg for parameter in (*arguments.posonlyargs, *arguments.args)]
         defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
         # A kernel's decorators hold its configs and options, which are read from the objects that they made.
         decorators = [] if self._on_device else getattr(tree, "decorator_list", [])
         return self._dump(decorators) + self._definition(tree, defaults | (function.__kwdefaults__ or {}))
 
     def _definition(self, node: Any, defaults: dict[str, Any]) -> str:
-        own = node.args
-        groups = own.posonlyargs, own.args, [own.vararg], own.kwonlyargs, [own.kwarg]
-        parameters = [each for group in groups for each in group if each]
-        kinds = self._dump([each.annotation for each in parameters]) if self._on_device else ""
+        arguments = node.args
+        groups = arguments.posonlyargs, arguments.args, [arguments.vararg], arguments.kwonlyargs, [arguments.kwarg]
+        parameters = [param for group in groups for param in group if param]
+        kinds = self._dump([param.annotation for param in parameters]) if self._on_device else ""
         body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
-        given = {each.arg: _Local(True, defaults.get(each.arg, MISSING)) for each in parameters}
+        given = {param.arg: _Local(True, defaults.get(param.arg, MISSING)) for param in parameters}
         self._scope = self._scope.new_child(self._bindings(body) | given)
         for local in given.values():
             self._number(local)
-        text = f"{[[each.arg for each in group if each] for group in groups]}{kinds}{self._dump(body)}"
+        text = f"{[[param.arg for param in group if param] for group in groups]}{kinds}{self._dump(body)}"
         self._scope = self._scope.parents
         return text
 
@@ -170,8 +170,8 @@ class Source:
             outside = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
             return f"Function({name},{self._dump(outside)},{self._definition(node, {})})"
         if isinstance(node, _COMPREHENSIONS):
-            first = self._dump(node.generators[0].iter)  # it alone is evaluated outside
-            self._scope = self._scope.new_child(self._bindings([each.target for each in node.generators]))
+            first = self._dump(node.generators[0].iter)  # only the first iterable belongs to the outer scope
+            self._scope = self._scope.new_child(self._bindings([generator.target for generator in node.generators]))
             text = first + self._fields(node)
             self._scope = self._scope.parents
             return text
@@ -204,7 +204,7 @@ class Source:
         return self._outer.get(name, MISSING)
 
     def _note_change(self, node: ast.AST) -> None:
-        """What a constructor assigns is a setting, and what any other function changes is state."""
+        """Tell the resolver if a node mutates a value. What a constructor assigns counts as a setting, not as state."""
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS:
             changed = node.func.value
         elif isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
@@ -219,7 +219,7 @@ class Source:
 
 
 def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes and all below them, but not the insides of nested scopes."""
+    """Yield the nodes and their descendants, without entering nested scopes."""
     for node in nodes:
         yield node
         if not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):

@@ -1,4 +1,4 @@
-"""Anything that can be tuned, and the questions about its candidates that need no launch."""
+"""The base class of all that can be tuned, with the queries about candidates that need no launch."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -30,12 +30,12 @@ class Target(ABC):
     table: Path | None = None  # an exported table of winners that comes with the target
 
     def __init__(self, name: str, source: CodeType | None) -> None:
-        """Warnings point at `source`."""
+        """Create a target whose warnings point at `source`."""
         self.name, self._source = name, source
         self._warned: set[str] = set()
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """Once for each text or topic."""
+        """Issue a warning, once for each topic, or once for each text if there is no topic."""
         if (topic or text) not in self._warned:
             self._warned.add(topic or text)
             place = (self._source.co_filename, self._source.co_firstlineno) if self._source else (self.name, 0)
@@ -44,14 +44,14 @@ class Target(ABC):
     # The key
 
     def key_fields(self, problem: Problem) -> dict[str, Any]:
-        """What tells this problem from others."""
+        """Return the fields that distinguish this problem from others."""
         return key_fields(problem)
 
     def key(self, problem: Problem) -> str:
         return key_text(self.key_fields(problem))
 
     def restore(self, key: str) -> Problem | None:
-        """The problem with a stored key, if the key alone gives it back."""
+        """Rebuild the problem from a stored key, or return None if the key alone is not enough."""
         return None
 
     def call_id(self, problem: Problem) -> str:
@@ -67,7 +67,7 @@ class Target(ABC):
 
     @abstractmethod
     def split_key(self, key: str) -> tuple[Any, list[int]]:
-        """Of a stored key: the part that decides the binary or the result, and its run-time lengths."""
+        """Split a stored key into the part that decides the binary or the result, and its run-time lengths."""
 
     # The candidates
 
@@ -95,7 +95,7 @@ class Target(ABC):
         return self.families[family].rules
 
     def resolve(self, instance: Instance | str) -> Instance:
-        """The instance that an object or a name stands for."""
+        """Return the instance that an `Instance` or a name refers to."""
         if not isinstance(instance, Instance | str):
             raise ArgumentError(f"instance: expected an Instance or its name, got {type(instance).__name__}")
         family, _, settings = str(instance).partition(":")
@@ -108,19 +108,19 @@ class Target(ABC):
         return self.families[family].instance(config)
 
     def existing(self, name: str) -> Instance | None:
-        """The instance with a stored name, unless its family has changed so that it has none."""
+        """Return the instance with a stored name, or None if it no longer exists."""
         try:
             return self.resolve(name)
         except ArgumentError:
             return None
 
     def refusal(self, problem: Problem, instance: Instance, device: Device) -> str | None:
-        """The sentence of the first rule that refuses the instance."""
+        """Return the reason given by the first rule that refuses the instance, or None if it is valid."""
         refusals = (rule.check(problem, instance.config, device) for rule in self.rules(instance.family))
         return next(filter(None, refusals), None)
 
     def usable(self, name: str, problem: Problem, device: Device) -> Instance | None:
-        """The instance with a stored name, if it still exists and is still valid."""
+        """Return the instance with a stored name, if it still exists and is still valid."""
         instance = self.existing(name)
         return None if instance is None or self.refusal(problem, instance, device) else instance
 
@@ -134,21 +134,21 @@ class Target(ABC):
         raise ArgumentError(f"{self.name} has no valid default for {problem.label} ({'; '.join(refusals)})")
 
     def family_defaults(self, problem: Problem, device: Device) -> Iterator[Instance]:
-        """Each family's, where it is valid."""
+        """Yield the default instance of each family, if it is valid for the problem."""
         for family in self.families.values():
             with suppress(Exception):  # the default of a family that does not apply may never have been asked for
                 if not self.refusal(problem, instance := family.instance(family.default(problem, device)), device):
                     yield instance
 
     def unmeasured(self, problem: Problem, instance: Instance, device: Device) -> Instance:
-        """What runs in the place of an instance that has not been timed on the problem."""
+        """Return the instance to run in place of one that has not been timed on this problem."""
         return instance
 
     def plan(self, problem: Problem, instance: Instance, device: Device) -> Plan | TorchPlan:
         return self.families[instance.family].plan(problem, instance.config, device)
 
     def try_plan(self, problem: Problem, instance: Instance, device: Device) -> Plan | TorchPlan | None:
-        """None if the plan raises. The instance's own trial is the place to report that."""
+        """Return the instance's plan, or None if planning raises. The instance's trial reports that error."""
         try:
             return self.plan(problem, instance, device)
         except Exception:
@@ -159,20 +159,20 @@ class Target(ABC):
     @property
     @abstractmethod
     def definition(self) -> Hashable:
-        """It differs between two targets of one name unless a worker that has imported one can run the other."""
+        """The identity of the target's code. Targets with the same name and definition can share a worker."""
 
     @abstractmethod
     def fingerprint(self, problem: Problem, instance: Instance, device: Device) -> Fingerprint: ...
 
     @property
     def version(self) -> tuple[str, str] | None:
-        """The digests of the code and of the checks, if all its fingerprints have the same."""
+        """The digests of the code and of the checks, if all of the target's fingerprints share them."""
         return None
 
     def change(
         self, stored: str, problem: Problem, instance: Instance, device_name: str, *, any_launches: bool = False
     ) -> str | None:
-        """What has changed since an instance got this fingerprint: "source", "checks" or nothing.
+        """Return what has changed since an instance got the `stored` fingerprint: "source", "checks" or None.
 
         With `any_launches`, the fingerprint may be that of another problem or candidate.
         """
@@ -184,8 +184,10 @@ class Target(ABC):
         return None if now.checks == then.checks else "checks"
 
     def is_retired(self, name: str, stored: str, problem: Problem, device_name: str) -> bool:
-        """Of a stored winner that is no longer valid: whether it is of other source, and not simply a bad entry."""
+        """Return whether an invalid stored winner comes from another version of the source, rather than a bad entry."""
         if (then := Fingerprint.parse(stored, device_name)) is None:
             return stored != CURRENT
         similar = filter(None, [self.existing(name), *self.family_defaults(problem, then.device)])
-        return all(self.change(stored, problem, each, device_name, any_launches=True) == "source" for each in similar)
+        return all(
+            self.change(stored, problem, instance, device_name, any_launches=True) == "source" for instance in similar
+        )

@@ -1,4 +1,4 @@
-"""A tensor without its contents."""
+"""The description of a tensor without its contents: shape, strides, dtype and alignment."""
 
 import math
 from collections.abc import Sequence
@@ -38,11 +38,11 @@ class TensorSpec:
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
-        """A row-major, aligned tensor."""
+        """Return the spec of a row-major, aligned tensor."""
         return _dense(cls, tuple(shape), dtype)  # type: ignore[arg-type]  # mypy doubts that a class is hashable
 
     def broadcast_to(self, shape: Sequence[int], *, name: str) -> Self:
-        """This tensor as `Tensor.expand` would see it; `name` is the argument that an error names."""
+        """Broadcast this spec as `Tensor.expand` would. `name` is the argument that an error message names."""
         missing = len(shape) - len(self.shape)
         if missing < 0 or any(n not in (1, full) for n, full in zip(self.shape, shape[missing:], strict=True)):
             raise ArgumentError(f"{name}: shape {self.shape} does not broadcast to {tuple(shape)}")
@@ -50,13 +50,13 @@ class TensorSpec:
 
     @property
     def label(self) -> str:
-        """Such as `8192x4096 bf16`, and `(view)` after it unless the tensor is dense and aligned."""
+        """A short name such as `8192x4096 bf16`, followed by `(view)` unless the tensor is dense and aligned."""
         layout = "" if self == self.dense(self.shape, self.dtype) else " (view)"
         return f"{'x'.join(map(str, self.shape)) or 'scalar'} {dtype_name(self.dtype)}{layout}"
 
     @property
     def span(self) -> int:
-        """Elements from the first to the last, gaps included."""
+        """The number of elements from the first to the last, gaps included."""
         if 0 in self.shape:
             return 0
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
@@ -64,12 +64,12 @@ class TensorSpec:
 
 @lru_cache(maxsize=1024)
 def _dense(kind: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """Rules ask a problem for its outputs hundreds of times in one miss."""
+    """Build a dense spec. It is cached, since rules ask a problem for its outputs hundreds of times in one miss."""
     return kind(shape=shape, strides=tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), dtype=dtype)
 
 
 def stored_shape(spec: TensorSpec) -> tuple[int, ...]:
-    """The shape with each broadcast dim counted once."""
+    """Return the shape with each broadcast dim counted once."""
     return tuple(n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides, strict=True))
 
 
@@ -82,14 +82,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype | None:
-    """The dtype that `bf16`, `bfloat16` or `torch.bfloat16` stands for."""
+    """Return the dtype for a name such as `bf16`, `bfloat16` or `torch.bfloat16`, or None if there is none."""
     short = {text: dtype for dtype, text in _SHORT_NAMES.items()}
     dtype = short.get(name) or vars(torch).get(name.removeprefix("torch."))
     return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def layout(strides: Sequence[int]) -> str:
-    """The order of the dims in memory, and whether the innermost has gaps. It does not depend on the lengths."""
+    """Describe the order of the dims in memory and whether the innermost has gaps, regardless of the lengths."""
     dims = [dim for dim, stride in enumerate(strides) if stride]
     order = sorted(dims, key=lambda dim: -strides[dim])
     text = "" if order == dims else f" order {','.join(map(str, order))}"

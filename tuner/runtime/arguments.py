@@ -14,22 +14,23 @@ from tuner.core.plan import Buffer
 Change = Callable[[str, Any], Any]
 
 _PLAIN = (int, float, bool, str, type(None), torch.Tensor, Buffer)
-_MEMBERS = ("_parameters", "_buffers", "_modules")  # of a module, whose items are named as its attributes
+_MEMBERS = ("_parameters", "_buffers", "_modules")  # a module's dicts, whose items are named like attributes
 
 
 class TunedMethod:
-    """A class with one of these among its members has objects whose tensors are those of a call."""
+    """Marks a tuned method. Tensors in the attributes of an object with such a method count as a call's arguments."""
 
 
 def is_tensor_wrapper(value: Any) -> bool:
-    """Whether it is a tensor descriptor or a reinterpreted tensor. Both keep their tensor as `base`."""
+    """Return whether a value is a tensor descriptor or a reinterpreted tensor. Both keep their tensor as `base`."""
     return hasattr(value, "base") and (hasattr(value, "block_shape") or hasattr(value, "data_ptr"))
 
 
 def map_leaves(arguments: Mapping[str, Any], change: Change) -> dict[str, Any]:
-    """The arguments with `change(name, leaf)` for each leaf. What holds a changed leaf is copied, and so are wrappers.
+    """Return the arguments with each leaf replaced by `change(name, leaf)`.
 
-    A leaf's name is the way to it, such as `x[0]` or `self.weight`.
+    Tensor wrappers and the containers of a changed leaf are copied. A leaf's name is its path, such as `x[0]` or
+    `self.weight`.
     """
     return {name: _mapped(name, value, change, ()) for name, value in arguments.items()}
 
@@ -60,8 +61,8 @@ def _mapped(name: str, value: Any, change: Change, around: tuple[int, ...]) -> A
         return type(value)(value | new) if new else value
     if is_tensor_wrapper(value):
         clone, base = copy.copy(value), change(name, value.base)
-        for field, each in vars(value).items():
-            setattr(clone, field, base if field in ("base", "data") else list(each) if type(each) is list else each)
+        for field, attr in vars(value).items():
+            setattr(clone, field, base if field in ("base", "data") else list(attr) if type(attr) is list else attr)
         return clone
     if not (hasattr(value, "__dict__") and _has_mapped_attributes(cast(Hashable, type(value)))):
         return change(name, value)
@@ -77,10 +78,10 @@ def _changed(items: Mapping[Any, Any], names: Mapping[Any, str], change: Change,
 
 @functools.lru_cache(maxsize=1024)
 def _has_mapped_attributes(kind: type) -> bool:
-    """Whether the tensors in its objects' attributes count as arguments."""
-    members = (each for base in kind.__mro__ for each in vars(base).values())
+    """Return whether the tensors in the attributes of this class's objects count as arguments."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
     return (
         issubclass(kind, torch.nn.Module)
         or dataclasses.is_dataclass(kind)
-        or any(isinstance(each, TunedMethod) for each in members)
+        or any(isinstance(member, TunedMethod) for member in members)
     )

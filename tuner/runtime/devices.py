@@ -13,7 +13,7 @@ from tuner.runtime.triton_api.kernels import interpreting
 
 
 def running_device(location: torch.device) -> Device:
-    """What runs a call on tensors at `location` in this process."""
+    """Return the device that runs a call on tensors at `location` in this process."""
     if location.type not in ("cuda", "cpu"):
         raise ArgumentError(f"expected tensors on a GPU or the CPU, got {location}")
     if interpreting():
@@ -22,7 +22,7 @@ def running_device(location: torch.device) -> Device:
 
 
 def tuning_device(location: torch.device) -> Device:
-    """What a tuning run for tensors at `location` times on. Its workers can interpret where this process cannot."""
+    """Return the device that tunes for tensors at `location`. Workers can interpret even if this process cannot."""
     device = running_device(location)
     return INTERPRETER if device is CPU else device
 
@@ -32,22 +32,22 @@ def default_location() -> torch.device:
 
 
 def current_location() -> torch.device:
-    """Where Triton would launch now."""
+    """Return the torch device on which Triton would launch now."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def gpu_id(location: torch.device) -> str:
-    """The same in every process, whichever GPUs that can see."""
+    """Return a GPU's UUID, which is the same in every process, whichever GPUs are visible to it."""
     return str(torch.cuda.get_device_properties(location).uuid)
 
 
 def is_capturing(location: torch.device) -> bool:
-    """Whether launches now go into a CUDA graph."""
+    """Return whether launches are being captured into a CUDA graph."""
     return location.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def toolchain(device: Device) -> str:
-    """The software, and the settings of the compiler, whose change can move a timing."""
+    """Describe the software versions and compiler settings that can affect a timing."""
     parts = [f"triton {triton.__version__}", f"torch {torch.__version__}"]
     if device.backend == "cuda":
         parts.append(f"driver {_driver_version()}")

@@ -24,7 +24,7 @@ Run = Callable[[Tensors], Tensors]
 
 
 def plan_specs(problem: Problem, plan: Plan) -> dict[str, TensorSpec]:
-    """Every tensor that a plan's launches can name: inputs, then outputs, then workspace."""
+    """Return the spec of every tensor that a plan's launches can name: inputs, then outputs, then workspace."""
     return {**problem.inputs, **problem.outputs, **plan.workspace}
 
 
@@ -44,7 +44,7 @@ def load(problem: Problem, plan: Plan | TorchPlan, device: Device, location: tor
 
 
 class Resources(NamedTuple):
-    """The most that any of a plan's binaries uses. They are the fields of a `Trial`."""
+    """The most registers, spills and shared memory that any of a plan's binaries uses, named as in `Trial`."""
 
     registers: int | None = None
     spills: int | None = None
@@ -55,28 +55,28 @@ def resources(problem: Problem, plan: Plan | TorchPlan, device: Device, location
     if not (device.is_gpu and isinstance(plan, Plan)):
         return Resources()
     binaries = (Binary(launch, plan_specs(problem, plan), device) for launch in nonempty_launches(plan))
-    return Resources(*map(max, zip(*(each.resources(location.index) for each in binaries), strict=True)))
+    return Resources(*map(max, zip(*(binary.resources(location.index) for binary in binaries), strict=True)))
 
 
 def bind(
     problem: Problem, plan: Plan | TorchPlan, device: Device, location: torch.device, given: Sequence[str] = ()
 ) -> "Executable":
-    """`given` names the outputs that each call brings along, after its inputs."""
+    """Build the executable of a plan. `given` names the outputs that each call supplies after its inputs."""
     if isinstance(plan, TorchPlan):
         return TorchCall(problem, plan, location, given)
     return (CompiledLaunches if device.is_gpu else InterpretedLaunches)(problem, plan, device, location, given)
 
 
 class Executable:
-    """Holds no state of a call, so threads and streams can share it."""
+    """A plan that is ready to call. It keeps no per-call state, so threads and streams can share it."""
 
-    def __init__(self, brought: Sequence[str], allocated: Mapping[str, TensorSpec], location: torch.device) -> None:
-        self._names = [*brought, *allocated]
+    def __init__(self, supplied: Sequence[str], allocated: Mapping[str, TensorSpec], location: torch.device) -> None:
+        self._names = [*supplied, *allocated]
         self._location = location
         self._layouts = [(spec.shape, _allocation_strides(spec), spec.dtype) for spec in allocated.values()]
 
     def _complete(self, tensors: Tensors) -> list[torch.Tensor]:
-        """A tensor for each of `_names`."""
+        """Return the supplied tensors followed by newly allocated ones, in the order of `_names`."""
         complete = list(tensors)
         for shape, strides, dtype in self._layouts:
             complete.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._location))
@@ -143,12 +143,12 @@ class CompiledLaunches(Launches):
         def source(buffer: Buffer) -> Given | int:
             return Given(self._names.index(buffer.name), torch.Tensor) if buffer.name in self._names else 0
 
-        values = {name: source(each) if isinstance(each, Buffer) else each for name, each in launch.args.items()}
+        values = {name: source(value) if isinstance(value, Buffer) else value for name, value in launch.args.items()}
         compiled = Binary(launch, self._specs, device).loaded(self._location.index)
         return native_launch(compiled, defaults_of(launch.kernel.fn) | values, launch.grid)
 
     def _step(self, launch: Launch, device: Device) -> tuple[Callable[..., None], list[Any], list[tuple[int, int]]]:
-        """A launcher, its arguments, and which of a call's addresses go where among them."""
+        """Return a launcher, its arguments, and the (position, source) slots for a call's addresses and stream."""
         with torch.cuda.device(self._location):
             run, arguments, positions = Binary(launch, self._specs, device).load(self._location.index, launch.grid)
         slots = [(positions[""], len(self._names))]
@@ -163,7 +163,7 @@ class CompiledLaunches(Launches):
         if current_device() != self._location.index:
             with torch.cuda.device(self._location):
                 return self(tensors)
-        # torch's allocator orders memory by stream, so the workspace can be let go as soon as it is launched on.
+        # torch's allocator orders memory by stream, so the workspace can be freed right after the launch.
         complete = list(tensors)
         for layout in self._layouts:
             complete.append(empty_on_current_device(*layout))
@@ -171,7 +171,7 @@ class CompiledLaunches(Launches):
         return [complete[at] for at in self._outputs]
 
     def launch(self, tensors: Tensors) -> None:
-        """The tensors' device must be the current one."""
+        """Launch every step on these tensors, whose device must be the current one."""
         stream = current_stream(self._location.index)
         done = self._launch_all(self._native_steps, tensors if type(tensors) is list else list(tensors), stream)
         if done == len(self._steps):
@@ -188,7 +188,7 @@ class CompiledLaunches(Launches):
 def bind_launch(
     launch: Launch, tensors: Mapping[str, torch.Tensor], device: Device, location: torch.device
 ) -> Callable[[], None]:
-    """One launch on these very tensors, which tuples and descriptors among its arguments may hold."""
+    """Return a function that runs one launch on these tensors, which may be nested in tuples and descriptors."""
     if not device.is_gpu:
         return lambda: interpret(launch, tensors)
     specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
@@ -204,6 +204,6 @@ def bind_launch(
 
 
 def _allocation_strides(spec: TensorSpec) -> tuple[int, ...]:
-    """The spec's strides, with those that it leaves open as in `torch.empty`."""
+    """Return the spec's strides, with each zero stride replaced by the one that `torch.empty` would give."""
     dense = (math.prod(max(n, 1) for n in spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))
     return tuple(stride or other for stride, other in zip(spec.strides, dense, strict=True))

@@ -15,7 +15,7 @@ import torch
 from tuner.core.snapshot import ALIGNMENT, GpuMemory
 
 _LAZY_PEER_ACCESS = 1
-_LEAST_COPIED = 2**20  # bytes. Fewer go faster through a file
+_LEAST_COPIED = 2**20  # bytes. A smaller tensor is sent faster through a file
 
 _copies = True
 
@@ -29,7 +29,7 @@ class _Handle(ctypes.Structure):
 
 
 def share(memory: torch.Tensor) -> GpuMemory:
-    """It has no handle on AMD, or if it is virtual memory, as under `expandable_segments`."""
+    """Export GPU memory. The result has no IPC handle on AMD or for virtual memory, as under `expandable_segments`."""
     address, base, handle = memory.data_ptr(), ctypes.c_uint64(), _Handle()
     with suppress(CannotShare, OSError), torch.cuda.device(memory.device):
         torch.cuda.current_stream().query()  # this gives the thread its context
@@ -40,20 +40,20 @@ def share(memory: torch.Tensor) -> GpuMemory:
 
 
 def share_for_copy(memory: torch.Tensor, size: int) -> GpuMemory | None:
-    """None if the `size` bytes from its start are to go through a file."""
+    """Export GPU memory for a worker to copy `size` bytes of, or return None if they should go through a file."""
     source = share(memory) if _copies and memory.is_cuda and size >= _LEAST_COPIED else None
     return source if source and source.handle else None
 
 
 def stop_copying() -> bool:
-    """For a host on which a handle cannot be opened. True if that is a change."""
+    """Send copies through files from now on, since a handle failed to open. Return whether that is a change."""
     global _copies
     before, _copies = _copies, False
     return before
 
 
 def open_shared(source: GpuMemory, size: int, location: torch.device) -> torch.Tensor:
-    """Its bytes, in a storage that starts at an aligned address. It stays open while a view of it is alive."""
+    """Open shared GPU memory as a byte tensor whose storage is aligned. It stays open while any view of it is alive."""
     array, address = _Array(), source.address
     if source.owner != os.getpid():
         if source.handle is None:

@@ -22,14 +22,14 @@ _built: list[Any] = []
 
 
 class Given(NamedTuple):
-    """A parameter whose value each call has at this position, always of this type."""
+    """A kernel parameter whose value each call supplies at this position, always with this type."""
 
     position: int
     kind: type
 
 
 def native_module() -> Any:
-    """None where it cannot be built or used, as on AMD. Launches then take the Python path."""
+    """Return the C launcher module, or None where it cannot be built or used (as on AMD) and Python must launch."""
     with _lock:
         if not _built:
             try:
@@ -41,30 +41,35 @@ def native_module() -> Any:
 
 
 def connected(launch: int | None, device: Callable[[], int], stream: Callable[[int], int]) -> Any:
-    """`launch` is the address of `cuLaunchKernelEx`."""
-    source = f"// torch {torch.__version__}\n{Path(__file__).with_suffix('.c').read_text()}"  # its header may change
+    """Build the C module and connect it to torch and to `launch`, the address of `cuLaunchKernelEx`."""
+    source = f"// torch {torch.__version__}\n{Path(__file__).with_suffix('.c').read_text()}"  # rebuild for a new torch
     module = build_c_module("tuner_native", source, str(Path(torch.__file__).with_name("include")))
     module.connect(launch, torch.Tensor.__dlpack_c_exchange_api__, *PLAIN_TENSORS, device, stream)
     return module
 
 
 def native_launch(compiled: Any, values: Mapping[str, Any], grid: Sequence[int] = ()) -> bytes | None:
-    """A `Launch` of native.c, or None if only Triton's launcher can make it. Each value is `Given` or a constant."""
+    """Pack a `Launch` struct of native.c, or return None if the launch needs Triton's launcher.
+
+    Each of the `values` is a `Given` or a constant.
+    """
     if (launch := plain_launch(compiled)) is None:
         return None
-    passed = [each for name, kind in launch.types.items() for each in _passed(kind, values.get(name))]
+    passed = [parameter for name, kind in launch.types.items() for parameter in _passed(kind, values.get(name))]
     if None in passed or len(passed) > _MOST_PARAMETERS:
         return None
     head = launch.function, launch.threads, launch.shared_bytes, launch.is_dependent, *(*grid, 1, 1, 1)[:3], len(passed)
-    return array("q", [*head, *(word for each in passed for word in each or ())]).tobytes()
+    return array("q", [*head, *(word for parameter in passed for word in parameter or ())]).tobytes()
 
 
 def _passed(kind: Any, value: Any) -> Iterator[tuple[int, int] | None]:
-    """For each parameter that an argument becomes, its source and its constant, or None if native.c lacks it."""
+    """Yield (position, constant) for each parameter that an argument becomes, or None if native.c cannot pass it."""
     if isinstance(kind, tuple):
         is_constant = isinstance(value, tuple) and not isinstance(value, Given)
         yield from (
-            (each for pair in zip(kind, value, strict=True) for each in _passed(*pair)) if is_constant else [None]
+            (parameter for pair in zip(kind, value, strict=True) for parameter in _passed(*pair))
+            if is_constant
+            else [None]
         )
     elif kind != "constexpr":
         fitting = PLAIN_TENSORS if kind.startswith("*") else (_SCALARS.get(kind),)

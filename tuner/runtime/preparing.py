@@ -1,4 +1,4 @@
-"""What a first launch would wait for, each in a thread of its own. Whoever needs a result waits on its lock."""
+"""Start the slow set-up of a first launch in background threads. Code that needs a result waits on its lock."""
 
 import functools
 import threading
@@ -12,7 +12,7 @@ from tuner.runtime.triton_api.kernels import interpreting
 
 
 def prepare_compiles() -> None:
-    """It starts no CUDA."""
+    """Start hashing Triton's files in the background, without starting CUDA."""
     if not interpreting():
         _start(triton_hash, is_left_at_exit=True)
 

@@ -1,4 +1,4 @@
-"""Which tensors a launch may write, from the pointers that its TTIR stores through. A doubt counts as a write."""
+"""Find the tensors that a launch may write, from the stores in its TTIR. If in doubt, a tensor counts as written."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,7 +10,7 @@ from tuner.runtime.arguments import leaves
 from tuner.runtime.triton_api.binary import Binary, IrOperation
 
 _LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
-_STORES = ("store", "atomic", "scatter", "descriptor_reduce")  # through their first operand
+_STORES = ("store", "atomic", "scatter", "descriptor_reduce")  # these write through their first operand
 _OPAQUE = ("tt.call", "tt.elementwise_inline_asm", "tt.extern_elementwise")
 _KNOWN_DIALECTS = ("tt.", "arith.", "math.", "scf.", "ub.", "builtin.")
 
@@ -18,8 +18,8 @@ _known: dict[Hashable, list[bool] | None] = {}
 
 
 def written_tensors(launch: Launch, specs: Mapping[str, TensorSpec], device: Device) -> set[str]:
-    """All of them on the interpreter, and for Gluon, which have no TTIR."""
-    names = [each.name for each in leaves(launch.args).values() if isinstance(each, Buffer)]
+    """Return the names of the tensors that a launch may write: all if there is no TTIR (the interpreter, Gluon)."""
+    names = [leaf.name for leaf in leaves(launch.args).values() if isinstance(leaf, Buffer)]
     if not device.is_gpu:
         return set(names)
     binary = Binary(launch, specs, device)
@@ -35,25 +35,25 @@ def written_tensors(launch: Launch, specs: Mapping[str, TensorSpec], device: Dev
 def _are_written(pointers: Sequence[int], operations: Sequence[IrOperation]) -> list[bool]:
     origins: dict[Hashable, list[Hashable]] = defaultdict(list)  # the values that each is computed from
     written: list[Hashable] = []
-    for each in operations:
-        if each.name in _OPAQUE or not each.name.startswith(_KNOWN_DIALECTS):
-            written += each.operands
-        elif any(word in each.name for word in _STORES):
-            written += each.operands[:1]
-        elif each.carried:
+    for operation in operations:
+        if operation.name in _OPAQUE or not operation.name.startswith(_KNOWN_DIALECTS):
+            written += operation.operands
+        elif any(word in operation.name for word in _STORES):
+            written += operation.operands[:1]
+        elif operation.carried:
             # A loop's or a branch's operands, block arguments, yields and results correspond when counted from the end.
-            for values in (each.operands, each.results, *each.carried):
+            for values in (operation.operands, operation.results, *operation.carried):
                 for place, value in enumerate(reversed(values)):
-                    origins[id(each), place].append(value)
-            for values in (each.results, *each.carried[::2]):
+                    origins[id(operation), place].append(value)
+            for values in (operation.results, *operation.carried[::2]):
                 for place, value in enumerate(reversed(values)):
-                    origins[value].append((id(each), place))
-        elif each.name not in _LOADS:
-            for value in each.results:
-                origins[value] += each.operands
+                    origins[value].append((id(operation), place))
+        elif operation.name not in _LOADS:
+            for value in operation.results:
+                origins[value] += operation.operands
     reached = set(written)
     while written:
         new = set(origins[written.pop()]) - reached
         reached |= new
         written += new
-    return [each in reached for each in pointers]
+    return [pointer in reached for pointer in pointers]

@@ -31,14 +31,14 @@ os.register_at_fork(after_in_child=lambda: _inherited.append(_process_group()))
 
 
 def job_store() -> Any:
-    """The key-value store of this process's job, or None if it has no other rank."""
+    """Return the key-value store of this process's distributed job, or None if there is no other rank."""
     if (group := _process_group()) is None or group in _inherited or group.size() < 2:
         return None
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 class DispatchMode(TorchDispatchMode):
-    """Its first use does not import Dynamo, which takes seconds."""
+    """A `TorchDispatchMode` whose first use does not import Dynamo, which takes seconds."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -46,7 +46,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """Whether its values are at its address. A DTensor's are not, nor those of a fake, batched or lazy zero tensor."""
+    """Return whether a tensor's values are at its address, unlike a DTensor or a fake, batched or lazy zero tensor."""
     if type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     wrapped = _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
@@ -54,12 +54,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether forward-mode AD or a `torch.func` transform is active."""
+    """Return whether forward-mode AD or a `torch.func` transform is active."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_eager() -> bool:
-    """Whether no compiler, tracer, dispatch mode or transform is active. Those see operators, not direct launches."""
+    """Return whether no compiler, tracer, dispatch mode or transform is active. None of them sees direct launches."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
@@ -69,26 +69,26 @@ def is_eager() -> bool:
 
 
 def constant_in_graphs(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without its import of Dynamo."""
+    """Mark a function as `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def version_of(tensor: Tensor) -> object:
-    """It changes when torch writes the tensor. An inference tensor keeps none, and so always seems to have changed."""
+    """Return a value that changes when torch writes the tensor, and on every call for an inference tensor."""
     return object() if tensor.is_inference() else tensor._version
 
 
 @contextmanager
 def outside_modes() -> Iterator[None]:
-    """What runs here is no part of the caller's program: no mode, transform or autograd graph records it."""
+    """Hide the enclosed code from the caller's torch modes, transforms and autograd graph."""
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableFuncTorch(), torch.no_grad():
         yield
 
 
 @contextmanager
 def keeping_global_state(location: torch.device) -> Iterator[None]:
-    """Fresh random numbers inside. Afterwards the caller's go on as if none had been drawn, with its cuDNN setting."""
+    """Reseed torch for the enclosed code, then restore the caller's random state and `cudnn.benchmark`."""
     gpus, benchmark = [location.index] * (location.type == "cuda"), torch.backends.cudnn.benchmark
     with torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)):

@@ -1,1 +1,1 @@
-"""The processes in which candidates are compiled and run, so that a bad one costs only itself."""
+"""The processes that compile and run candidates, so that one that crashes or hangs does not affect the others."""

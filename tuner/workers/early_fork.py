@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from tuner import settings
 from tuner.workers.helper import TIMING_JOBS, Helper, has_helper, may_have_gpu, use_helper
 
-_UNUSED_SECONDS = 600  # then it ends, since its pages become a second copy as the caller writes its own
+_UNUSED_SECONDS = 600  # an unused helper then exits, since the caller's writes gradually duplicate their shared pages
 _MOST_KIB = 2 * 2**20  # of the caller's memory, all of which the copy would keep alive
 _KEPT = ("tuner", "torch", "triton", "numpy")
 
@@ -30,7 +30,7 @@ _has_tried = False
 
 
 def start_early() -> None:
-    """Begin what a first tuning would wait for, so that it overlaps with the program's own loading.
+    """Start the slow set-up of a first tuning, so that it overlaps with the program's own loading.
 
     It imports neither torch nor Triton, since a script may set their environment variables first.
     """
@@ -42,7 +42,7 @@ def start_early() -> None:
 
 
 def fork_helper() -> None:
-    """Once, as soon as torch has been imported."""
+    """Fork the helper from this process if that is safe. Only the first call after torch's import tries."""
     global _has_tried
     torch, interpret = sys.modules.get("torch"), os.environ.get("TRITON_INTERPRET") == "1"
     if _has_tried or torch is None or _is_being_imported(torch):
@@ -50,22 +50,22 @@ def fork_helper() -> None:
     _has_tried = True
     if has_helper() or not (interpret or may_have_gpu()) or not settings.may_tune() or not _is_plain(torch):
         return
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs, suppress(OSError):
+    caller_end, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with helper_end, suppress(OSError):
         caller = os.getpid()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             pid = os.fork()
         if not pid:
-            _wait_and_serve(theirs.fileno(), caller, interpret)
+            _wait_and_serve(helper_end.fileno(), caller, interpret)
         # BLAS ends its threads for a fork. Any other, such as CUDA's or OpenMP's, leaves the copy unusable.
         if len(os.listdir("/proc/self/task")) == 1:
-            return use_helper(_CopiedHelper(_Child(pid), ours), interpret)
-        Helper(_Child(pid), ours).close()
-    ours.close()
+            return use_helper(_CopiedHelper(_Child(pid), caller_end), interpret)
+        Helper(_Child(pid), caller_end).close()
+    caller_end.close()
 
 
 def _is_plain(torch: Any) -> bool:
-    """Whether a worker would find torch as a new Python has it."""
+    """Return whether this process is small and single-threaded, with torch in the state that a new Python gives it."""
     return (
         threading.current_thread() is threading.main_thread()
         and threading.active_count() == 1
@@ -134,7 +134,7 @@ def _wait_and_serve(descriptor: int, caller: int, interpret: bool) -> NoReturn:
 
 
 def _detach(kept: int) -> None:
-    """It must hold none of the caller's pipes, sockets and locks, and run none of its handlers and finalizers."""
+    """Drop the caller's pipes, sockets, locks, handlers and finalizers in the fork, except the descriptor `kept`."""
     gc.freeze()
     os.setsid()
     sys.settrace(None)
@@ -143,13 +143,13 @@ def _detach(kept: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for each in {0, 1, 2, *map(int, os.listdir("/proc/self/fd"))} - {kept, nothing}:
-        os.dup2(nothing, each, inheritable=each < 3)
+    devnull = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {0, 1, 2, *map(int, os.listdir("/proc/self/fd"))} - {kept, devnull}:
+        os.dup2(devnull, descriptor, inheritable=descriptor < 3)
 
 
 def _forget_the_program(interpret: bool) -> None:
-    """Workers import its modules for themselves, since those may be half imported now, or be edited later."""
+    """Drop the program's modules and settings. Workers import them anew, as they may be half imported or edited."""
     _forgotten.append((dict(sys.modules), sys.stdout, sys.stderr))
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     os.environ.update(TRITON_INTERPRET=str(int(interpret)), TUNER_ON_MISS="predict")
@@ -178,5 +178,5 @@ def _is_being_imported(module: object) -> bool:
 
 
 def _attribute(module: object, name: str) -> Any:
-    """Without running the code of a module that loads lazily."""
+    """Read a module's attribute without triggering a lazy import."""
     return object.__getattribute__(module, "__dict__").get(name) if issubclass(type(module), ModuleType) else None

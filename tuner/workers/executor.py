@@ -1,4 +1,4 @@
-"""Where trials run. A run is given its executor, and asks it for the devices and the workers."""
+"""Executors, which supply a tuning run with its devices and its workers."""
 
 import os
 import threading
@@ -17,20 +17,20 @@ from tuner.workers.helper import import_path, start_helpers
 from tuner.workers.pool import WorkerPool
 from tuner.workers.worker import worker_environment
 
-IDLE_SECONDS = 30.0  # then the workers end, and the timing worker's CUDA context with them
+IDLE_SECONDS = 30.0  # idle workers then exit, which frees the timing worker's CUDA context
 
 
 class Executor(Protocol):
     def gpus(self) -> list[torch.device]: ...
 
     def device(self, location: torch.device) -> Device:
-        """What times the candidates for tensors at `location`."""
+        """Return the device that times the candidates for tensors at `location`."""
 
     def memory(self, location: torch.device) -> tuple[int, int]:
-        """A GPU's free bytes, and all of them."""
+        """Return a GPU's free bytes and its total bytes."""
 
     def start(self, location: torch.device) -> None:
-        """Begin what the workers will need, and do not wait for it."""
+        """Start what the workers will need, without waiting for it."""
 
     def pool(self, targets: Collection[Target]) -> AbstractContextManager[WorkerPool]:
         """Provide the workers for a run on these targets. Other runs may submit to them meanwhile."""
@@ -43,7 +43,7 @@ class LocalExecutor:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        """Also called in a forked child, which must leave its parent's workers alone."""
+        """Reset to having no pool. A forked child also calls this, since it must leave its parent's workers alone."""
         self._lock = threading.Lock()  # held only while runs are counted
         self._shared: _SharedPool | None = None
 
@@ -62,7 +62,7 @@ class LocalExecutor:
 
     @contextmanager
     def pool(self, targets: Collection[Target]) -> Iterator[WorkerPool]:
-        """Runs share one pool. It is replaced after an error, and when a target's code or the environment changes."""
+        """Provide the shared pool. It is replaced after an error, or if a target's code or the environment changes."""
         definitions = {target.name: target.definition for target in targets}
         with self._lock:
             if self._shared and not self._shared.serves(definitions):
@@ -107,7 +107,7 @@ class LocalExecutor:
 
 
 class InProcessExecutor(LocalExecutor):
-    """Threads of this process, for a case that cannot be sent to another."""
+    """An executor whose workers are threads of this process, for a case that cannot be sent to another process."""
 
     def start(self, location: torch.device) -> None:
         pass
@@ -143,7 +143,7 @@ _executors: list[Executor] = [local_executor]
 
 
 def default_executor() -> Executor:
-    """The one that the commands and calls give to their runs."""
+    """Return the executor that commands and tuned calls use for their runs."""
     return _executors[-1]
 
 
@@ -161,5 +161,5 @@ def first_location(executor: Executor) -> torch.device:
 
 
 def device_locations(executor: Executor) -> dict[Device, torch.device]:
-    """The first GPU of each model, and the interpreter."""
-    return {executor.device(each): each for each in (*reversed(executor.gpus()), torch.device("cpu"))}
+    """Map each GPU model to its first GPU, and the interpreter to the CPU."""
+    return {executor.device(location): location for location in (*reversed(executor.gpus()), torch.device("cpu"))}

@@ -29,7 +29,7 @@ def import_path() -> list[str]:
 
 
 def may_have_gpu() -> bool:
-    """Without importing torch or starting CUDA."""
+    """Return whether this host has a GPU driver, without importing torch or starting CUDA."""
     return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
 
 
@@ -46,20 +46,20 @@ class Process(Protocol):
 class Helper:
     """The caller's end of a helper process. Threads may share it."""
 
-    is_copy = False  # of the caller, and no new Python
+    is_copy = False  # whether the process is a fork of the caller rather than a new Python
 
     def __init__(self, process: Process, connection: socket.socket) -> None:
         self._process, self._socket, self._lock = process, connection, threading.Lock()
         self._used = False
 
     def start(self) -> bool:
-        """Have it import what it lacks, and do not wait for that. False if it can serve no more."""
+        """Have the helper import what it lacks, without waiting. Return False if it can no longer serve."""
         return self._process.poll() is None
 
     def retire(self) -> None:
-        """Later workers come from another."""
+        """Stop using this helper for new workers."""
         with _helpers_lock:
-            for key in [key for key, each in _helpers.items() if each is self]:
+            for key in [key for key, registered in _helpers.items() if registered is self]:
                 del _helpers[key]
 
     def fork(self, descriptors: Sequence[int]) -> int:
@@ -88,12 +88,12 @@ class Helper:
 
 
 _helpers: dict[tuple[int, bool, str], Helper] = {}  # by the caller, whether they interpret, and their jobs
-_started: list[tuple[int, Helper]] = []  # all, with their callers
+_started: list[tuple[int, Helper]] = []  # every helper started, with its caller's process id
 _helpers_lock = ProcessLock()
 
 
 def helper(interpret: bool, jobs: str = TIMING_JOBS) -> Helper:
-    """This process's helper for timing compiled or interpreted kernels. Starting one does not wait for it."""
+    """Return this process's helper for a module of jobs, interpreted or not. Start one if needed, without waiting."""
     key = os.getpid(), interpret, jobs
     with _helpers_lock:
         if key not in _helpers or not _helpers[key].start():
@@ -103,7 +103,7 @@ def helper(interpret: bool, jobs: str = TIMING_JOBS) -> Helper:
 
 
 def compile_helper() -> Helper:
-    """It imports no torch, so the first compiles do not wait for that."""
+    """Return the helper for compile workers. It does not import torch, so the first compiles start sooner."""
     return helper(False, _COMPILE_JOBS)
 
 
@@ -118,27 +118,27 @@ def has_helper() -> bool:
 
 
 def use_helper(given: Helper, interpret: bool) -> None:
-    """For all jobs."""
+    """Register a running helper for both timing and compile jobs."""
     _helpers.update({(os.getpid(), interpret, jobs): given for jobs in (TIMING_JOBS, _COMPILE_JOBS)})
     _started.append((os.getpid(), given))
 
 
 def _new_python(interpret: bool, jobs: str) -> Helper:
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
+    caller_end, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with helper_end:
         process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), jobs, *import_path()],
+            [sys.executable, "-c", _START, str(helper_end.fileno()), str(os.getpid()), jobs, *import_path()],
             env={**os.environ, "TRITON_INTERPRET": str(int(interpret)), "TUNER_ON_MISS": "predict"},
-            pass_fds=[theirs.fileno()],
+            pass_fds=[helper_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the caller
         )
-    return Helper(process, ours)
+    return Helper(process, caller_end)
 
 
 @atexit.register
 def _close_helpers() -> None:
-    for owner, each in _started:
+    for owner, started in _started:
         if owner == os.getpid():
-            each.close()
+            started.close()

@@ -1,4 +1,4 @@
-"""What every worker has, and the jobs of a compile worker. It imports no torch, so compile workers start sooner.
+"""The state that every worker has, and the compile jobs. This imports no torch, so compile workers start sooner.
 
 What a compile makes is left in Triton's cache on disk, where other processes find it.
 """
@@ -13,7 +13,7 @@ from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.shared_memory import TooLarge, compile_if_it_fits
 
 UNSENT = "unsent"  # the status of a job that its worker could not load
-UNSHARED = "unshared"  # of one whose worker could not open the caller's GPU memory
+UNSHARED = "unshared"  # the status of a job whose worker could not open the caller's GPU memory
 TIMING_THREAD = "tuner-time"
 _TRACEBACK_CHARACTERS = 8000
 
@@ -23,13 +23,13 @@ Sent = Source | bytes  # a source that the timing worker has found travels throu
 
 
 def in_timing_thread() -> bool:
-    """Whether a reference or a hook is calling, for a case that is tuned in this process."""
+    """Return whether this is the in-process timing thread, in which a case's reference and hooks run."""
     return threading.current_thread().name.startswith(TIMING_THREAD)
 
 
 class WorkerState:
     def exclusive(self) -> AbstractContextManager[None]:
-        """What a job waits for before its timeout starts."""
+        """Return the lock that a job must hold. Its timeout starts only once it has the lock."""
         return nullcontext()
 
     def keeping_global_state(self) -> AbstractContextManager[None]:

@@ -29,21 +29,21 @@ from tuner.workers.timing_jobs import Needed, TimingState
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
 
 _COMPILE_SECONDS = 120.0
-_MOST_BINARIES = 256  # of one config of a function. Any more are compiled where they are launched
+_MOST_BINARIES = 256  # per config of a function. Any more are compiled by the process that launches them
 
 Compiling = Future[TooLarge | None]
 
 
 class WorkerPool:
-    """Unless `isolated`, the workers are threads of this process, and nothing contains a crash or a hang."""
+    """The compile and timing workers. Unless `isolated`, they are threads, with no protection from crashes or hangs."""
 
     def __init__(self, cores: int, *, isolated: bool) -> None:
         self.cores, self._isolated, self.closed = cores, isolated, False
-        # What has been tried on any problem, since its binaries may serve the next.
+        # The instances tried on any problem so far, whose binaries the next problem may reuse.
         self.tried: dict[Family, dict[Instance, None]] = defaultdict(dict)
         self._workers: list[Worker | InProcessWorker] = []
         self._timers: dict[torch.device, TimingWorker] = {}
-        self._compile_threads, self._own = ThreadPoolExecutor(cores, "tuner-compile"), threading.local()
+        self._compile_threads, self._thread_local = ThreadPoolExecutor(cores, "tuner-compile"), threading.local()
         self._binaries: dict[Hashable, list[Compiling]] = {}
         self._launchers: dict[Hashable, Compiling] = {}
         self._known: dict[Device, dict[str, TooLarge | None]] = defaultdict(dict)  # the binaries of functions
@@ -57,7 +57,7 @@ class WorkerPool:
             return CaseTimer(self._timers[location], case)
 
     def compile(self, problem: Problem, plan: Plan | TorchPlan, device: Device) -> list[Compiling]:
-        """A future for each binary and launcher that the plan needs. None is made twice."""
+        """Start building each binary and launcher that a plan needs, once only, and return their futures."""
         if not device.is_gpu or not isinstance(plan, Plan):
             return []
         specs, futures = plan_specs(problem, plan), []
@@ -70,8 +70,9 @@ class WorkerPool:
         return futures
 
     def compile_function(self, timer: CaseTimer, device: Device, plan: FunctionPlan, timeout: float) -> Compiling:
-        """The timing worker runs the config up to a launch with no binary, a compile worker makes that, and so on.
+        """Compile the binaries that a function's config launches, one after another.
 
+        The timing worker runs the config up to a launch with no binary, a compile worker builds that, and so on.
         A compile that fails is left to fail again in the function, which may expect that.
         """
         done: Compiling = Future()
@@ -106,7 +107,7 @@ class WorkerPool:
         return done
 
     def _start_compile(self, source: Sent | None, launcher_key: Hashable) -> list[Compiling]:
-        """The binary, and beside it the launcher that its first launch would otherwise wait for."""
+        """Start compiling a binary, and in parallel the launcher that its first launch would otherwise wait for."""
         submit, job = self._compile_threads.submit, compile_alone if self._isolated else compile_in_thread
         if launcher_key is not None and launcher_key not in self._launchers:
             self._launchers[launcher_key] = submit(self._compile, build_launcher, source)
@@ -114,14 +115,14 @@ class WorkerPool:
         return [binary, *([] if launcher_key is None else [self._launchers[launcher_key]])]
 
     def has_binary(self, problem: Problem, plan: Plan, launch: Launch, device: Device) -> bool:
-        """Whether a launch's binary has already been asked for."""
+        """Return whether a launch's binary has already been requested."""
         return (device, Binary(launch, plan_specs(problem, plan), device).key) in self._binaries
 
     def forget_failures(self) -> None:
         """Let a compile that has failed be tried again by a later run."""
         with self._lock:
             failed = [
-                key for key, own in self._binaries.items() if any(each.done() and each.exception() for each in own)
+                key for key, jobs in self._binaries.items() if any(job.done() and job.exception() for job in jobs)
             ]
             for key in failed:
                 del self._binaries[key]
@@ -131,33 +132,33 @@ class WorkerPool:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-        threads = [self._compile_threads, *(each.thread for each in self._timers.values())]
-        for each in threads:
-            each.shutdown(wait=False, cancel_futures=True)
+        thread_pools = [self._compile_threads, *(timer.thread for timer in self._timers.values())]
+        for thread_pool in thread_pools:
+            thread_pool.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.stop()
-        for each in threads:
-            each.shutdown()
+        for thread_pool in thread_pools:
+            thread_pool.shutdown()
 
     def _timing_worker(self, interpret: bool, isolated: bool) -> Worker | InProcessWorker:
-        return self._own_worker(
+        return self._register_worker(
             Worker(helper(interpret), TimingState, interprets=interpret) if isolated else InProcessWorker(TimingState)
         )
 
-    def _own_worker(self, worker: Worker | InProcessWorker) -> Worker | InProcessWorker:
+    def _register_worker(self, worker: Worker | InProcessWorker) -> Worker | InProcessWorker:
         with self._lock:
             if not self.closed:
-                self._workers = [*(each for each in self._workers if not each.stopped), worker]
+                self._workers = [*(other for other in self._workers if not other.stopped), worker]
                 return worker
         worker.stop()
         raise TuningError("the run has ended")
 
     def _compile(self, job: Callable[..., TooLarge | None], source: Sent | None) -> TooLarge | None:
         def attempt() -> TooLarge | None:
-            worker = getattr(self._own, "worker", None)
+            worker = getattr(self._thread_local, "worker", None)
             if worker is None or worker.stopped:
                 worker = Worker(compile_helper()) if self._isolated else InProcessWorker(WorkerState)
-                self._own.worker = self._own_worker(worker)
+                self._thread_local.worker = self._register_worker(worker)
             return worker.call(_COMPILE_SECONDS, job, source)
 
         try:

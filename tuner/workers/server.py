@@ -1,4 +1,4 @@
-"""What runs in the helper process, and in each worker that it forks."""
+"""The main loops of the helper process and of each worker that it forks."""
 
 import ctypes
 import faulthandler

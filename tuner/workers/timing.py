@@ -27,7 +27,7 @@ from tuner.workers.jobs import TIMING_THREAD
 from tuner.workers.worker import Failure, InProcessWorker, Result, Worker, once_more_if_killed
 
 _SET_UP_SECONDS = 600.0
-_LOAD_SECONDS = 10.0  # that a function may spend on loading its binaries, beyond its timeout
+_LOAD_SECONDS = 10.0  # the time that a function may spend on loading its binaries, beyond its timeout
 _OUT_OF_MEMORY = ("OutOfMemoryError:", "AcceleratorError: CUDA error: out of memory")  # torch's errors
 
 AnyPlan = Plan | TorchPlan
@@ -70,7 +70,7 @@ class TimingWorker:
 class CaseTimer:
     """One case's jobs on a timing worker. They wait in a queue until it is the case's turn, which lasts until `close`.
 
-    Each method returns at once, with a future. Those that take a plan are `TrialRunner`'s.
+    Each method returns at once, with a future. Most that take a plan run the `TrialRunner` method of that name.
     """
 
     def __init__(self, timing: TimingWorker, case: Case) -> None:
@@ -78,7 +78,7 @@ class CaseTimer:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._turn: Future[None] | None = None
         self._lock, self._is_closed, self.is_aborted = threading.RLock(), False, False
-        # Only the thread changes these.
+        # Only the timing worker's thread changes these.
         self._worker: AnyWorker | None = None  # the one that has this case's inputs
         self._consensus: tuple[Sequence[AnyPlan], Consensus] | None = None
         self._uses_graphs = self._is_set_up = False
@@ -122,18 +122,18 @@ class CaseTimer:
         return self._on_runner(_SET_UP_SECONDS, TrialRunner.load, plan)
 
     def missing_binary(self, plan: FunctionPlan, known: Known, timeout: float) -> Future[Any]:
-        """Find the first binary that a function's config lacks. There is none once the case is closed."""
+        """Find the first binary that a function's config lacks. The result is None once the case is closed."""
 
         def find() -> Any:
             if self._is_closed:
                 return None
-            self._ready_worker()  # which decides whether it is isolated
+            self._ready_worker()  # starting the worker settles `self.isolated`
             return self._call(timeout + _LOAD_SECONDS, timing_jobs.missing_binary, plan, known, self.isolated)
 
         return self._submit(find)
 
     def use_graphs(self, sample: Sequence[AnyPlan], timeout: float) -> Future[None]:
-        """Time a function in graphs if it can be. A capture that fails damages its process, so a thread tries none."""
+        """Time a function with CUDA graphs if possible. A failed capture damages its process, so threads never try."""
 
         def capture() -> None:
             with suppress(Failure):

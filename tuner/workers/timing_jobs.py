@@ -24,7 +24,7 @@ from tuner.workers.transport import dumps
 
 
 class TimingState(WorkerState):
-    """What it keeps between jobs."""
+    """The state that a timing worker keeps between jobs."""
 
     runner: TrialRunner
 
@@ -33,7 +33,7 @@ class TimingState(WorkerState):
         self.gpu: str | None = None
 
     def exclusive(self) -> AbstractContextManager[None]:
-        """All work on a GPU takes its lock: verifying would disturb another run's timing too."""
+        """Return the GPU's lock. Every job takes it, since even verifying would disturb another run's timing."""
         return host_lock(self.gpu) if self.gpu else nullcontext()
 
     def keeping_global_state(self) -> AbstractContextManager[None]:
@@ -71,12 +71,12 @@ def missing_binary(state: TimingState, plan: FunctionPlan, known: Known, isolate
 
 
 def attach(state: TimingState, gpu: str) -> None:
-    """Make this the timing worker of the GPU with this UUID. Its number may be another here than in the caller."""
+    """Make this the timing worker of the GPU with this UUID, whose index may differ from that in the caller."""
     locations = (torch.device("cuda", at) for at in range(torch.cuda.device_count()))
-    if (location := next((each for each in locations if gpu_id(each) == gpu), None)) is None:
+    if (location := next((visible for visible in locations if gpu_id(visible) == gpu), None)) is None:
         raise LookupError(f"it sees no GPU {gpu}")
     torch.cuda.set_device(location)
-    torch.cuda.mem_get_info()  # this opens it
+    torch.cuda.mem_get_info()  # this creates the CUDA context
     state.location, state.gpu = location, gpu
 
 

@@ -29,9 +29,9 @@ def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """A kernel is made again on arrival, since the worker may interpret what the caller compiles.
+    """A pickler that rebuilds each kernel on arrival, since the worker may interpret what the caller compiles.
 
-    One that cannot be imported by name travels with all that it calls, which spares each worker the
+    A kernel that cannot be imported by name is sent with all that it calls, which spares each worker the
     import of its package.
     """
 
@@ -69,14 +69,14 @@ def _calls_itself(function: FunctionType) -> bool:
 
 
 def _header_globals(function: FunctionType, source: list[str]) -> dict[str, Any]:
-    """The globals in defaults and annotations. Triton looks them up, and the function's code does not."""
+    """Return the globals in a function's defaults and annotations, which Triton looks up but the bytecode does not."""
     text = "".join(source[function.__code__.co_firstlineno - 1 :][:500])
     header = re.search(rf"def\s+{function.__name__}\s*\((.*?)\)\s*(->[^\n]*)?:\s*(#[^\n]*)?\n", text, re.DOTALL)
     names = re.findall(r"[:=]\s*(\w+)", header[1]) if header else []
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
-# The same kernel arrives with each job, and what Triton and the binaries know of it hangs on its identity.
+# The same kernel arrives with each job, and Triton's caches and ours are keyed by its identity.
 @functools.lru_cache(maxsize=256)
 def _arrived(pickled: bytes) -> Any:
     return pickle.loads(pickled)

@@ -22,7 +22,7 @@ from tuner.workers.transport import dumps
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # no candidate's fault raises these
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # a faulty candidate never causes these
 
 
 class Failure(Exception):
@@ -39,12 +39,12 @@ class Failure(Exception):
 
 
 def worker_environment() -> dict[str, str]:
-    """A function or a reference may call tuned code, which must find the caller's winners."""
+    """Return a worker's environment. It names the caller's database, for tuned code that a job may call."""
     return {**os.environ, "TUNER_DB": settings.named_database()}
 
 
 def once_more_if_killed(attempt: Callable[[], Result]) -> Result:
-    """`attempt` must start a new worker in the place of one that has stopped."""
+    """Call `attempt`, and retry once if its worker was killed. `attempt` must replace a worker that has stopped."""
     try:
         return attempt()
     except Failure as failure:
@@ -60,11 +60,11 @@ class Worker:
         self._helper = helper
         self._lock = threading.Lock()
         self._exit_code: int | None = None
-        self._connection, theirs = Pipe()
+        self._connection, worker_end = Pipe()
         # What a worker prints is noise, unless it is the last thing before a crash.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            self._pid = helper.fork([theirs.fileno(), self._log.fileno()])
+        with worker_end:
+            self._pid = helper.fork([worker_end.fileno(), self._log.fileno()])
         self._connection.send((import_path(), worker_environment(), None if interprets else triton_hash(), state))
 
     @property
@@ -97,7 +97,10 @@ class Worker:
         return details[0]
 
     def replace_if_copy(self, reason: str) -> None:
-        """What a copy of the caller has inherited may be the cause of a failure, so a new Python gets the next try."""
+        """If the helper is a fork of the caller, retire it and raise `Failure`, so that a new Python gets the retry.
+
+        State inherited from the caller may be what caused the failure.
+        """
         if self._helper.is_copy:
             self._helper.retire()
             self.stop()
@@ -132,7 +135,7 @@ class Worker:
 
 
 class InProcessWorker:
-    """Does the jobs in the thread that asks, for what cannot be sent. It has no timeout, and nothing is isolated."""
+    """A worker that runs jobs in the calling thread, for cases that cannot be sent. It has no timeout or isolation."""
 
     stopped = False
 

@@ -1,1 +1,1 @@
-"""The only package that touches Triton's private interfaces. They are the same from 3.6 to 3.9."""
+"""The only package that touches Triton's private interfaces, which are the same from Triton 3.6 to 3.9."""

@@ -1,4 +1,4 @@
-"""What Triton's own `Autotuner` holds of a decorator's arguments."""
+"""Read the decorator's arguments back from Triton's own `Autotuner`."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ __all__ = ["Autotuner", "Heuristics", "triton_autotune"]
 
 
 def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
-    """The user's `do_bench`, or the one that Triton makes of `warmup`, `rep` and `use_cuda_graph`."""
+    """Return the user's `do_bench`, or the one that Triton builds from `warmup`, `rep` and `use_cuda_graph`."""
     return autotuner._do_bench
 
 
@@ -20,18 +20,18 @@ def benchmark_options(autotuner: Autotuner) -> tuple[Any, ...]:
 
 
 def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    own = copy.copy(autotuner)  # it keeps a call's arguments on itself
-    own.nargs = dict(zip(own.arg_names, args, strict=False))
-    if isinstance(share := own.configs_top_k, float) and share <= 1:
-        own.configs_top_k = max(int(len(own.configs) * share), 1)
-    return list(own.prune_configs({**kwargs, "grid": grid, "warmup": False}))
+    clone = copy.copy(autotuner)  # an autotuner stores a call's arguments on itself
+    clone.nargs = dict(zip(clone.arg_names, args, strict=False))
+    if isinstance(share := clone.configs_top_k, float) and share <= 1:
+        clone.configs_top_k = max(int(len(clone.configs) * share), 1)
+    return list(clone.prune_configs({**kwargs, "grid": grid, "warmup": False}))
 
 
 def tritons_key(autotuner: Autotuner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """That of its `cache`."""
+    """Return Triton's cache key for this call."""
     names = autotuner.arg_names
-    named = dict(zip(names, args, strict=False)) | {name: each for name, each in kwargs.items() if name in names}
-    dtypes = (str(each.dtype) for each in named.values() if hasattr(each, "dtype"))
+    named = dict(zip(names, args, strict=False)) | {name: value for name, value in kwargs.items() if name in names}
+    dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
     return *(named[name] for name in autotuner.keys if name in named), *dtypes
 
 
@@ -40,7 +40,7 @@ def has_own_benchmark(autotuner: Autotuner) -> bool:
 
 
 def own_hooks(autotuner: Autotuner) -> list[Any]:
-    """The `pre_hook` and `post_hook` that its user or its subclass gave. None where it only resets and restores."""
+    """Return the user's or subclass's `pre_hook` and `post_hook`, with None for one that only resets or restores."""
     resets = autotuner.reset_to_zero or autotuner.restore_value
     hooks = [
         (autotuner.pre_hook, autotuner.user_defined_pre_hook),

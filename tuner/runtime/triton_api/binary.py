@@ -1,4 +1,4 @@
-"""A launch as the binary that it needs."""
+"""Specialise, compile and load the binary that a launch needs."""
 
 import functools
 import tempfile
@@ -26,7 +26,7 @@ _loaded: dict[tuple[Any, int], Any] = {}
 
 @dataclass(frozen=True)
 class _Pointer:
-    """What Triton asks of a tensor when it specialises a kernel."""
+    """A stand-in for a tensor, with only what Triton reads when it specialises a kernel."""
 
     spec: TensorSpec
 
@@ -42,7 +42,7 @@ class _Pointer:
 
 
 class IrOperation(NamedTuple):
-    """Values are known by their ids."""
+    """One TTIR operation, with its values given by their ids."""
 
     name: str
     operands: list[int]
@@ -60,8 +60,10 @@ class Binary:
         self._options = {"enable_fp_fusion": True, **launch.options}
         arguments = with_tensors(launch.args, {name: _Pointer(spec) for name, spec in specs.items()})
         positional, parameters = [], self._kernel.signature.parameters
-        if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
-            *before, rest = (arguments.pop(name) for name, each in parameters.items() if each.kind < each.KEYWORD_ONLY)
+        if any(param.kind is param.VAR_POSITIONAL for param in parameters.values()):
+            *before, rest = (
+                arguments.pop(name) for name, param in parameters.items() if param.kind < param.KEYWORD_ONLY
+            )
             positional = [*before, *rest]
         self._bound, self._specialisation, _ = _binder(self._kernel, self._target)(*positional, **arguments)
         # Two functions can print alike, so those passed as arguments stand in the key as themselves.
@@ -70,9 +72,9 @@ class Binary:
 
     @property
     def name(self) -> str:
-        """Like `key`, but the same in every process."""
+        """A digest that identifies the binary like `key`, but is the same in every process."""
         functions, *rest = self.key
-        return digest(repr([*(each.cache_key for each in functions), *rest]))
+        return digest(repr([*(function.cache_key for function in functions), *rest]))
 
     @property
     def source(self) -> Source:
@@ -85,7 +87,7 @@ class Binary:
         return self.source.compile()
 
     def ttir(self) -> tuple[list[int], list[IrOperation]] | None:
-        """The kernel's pointer and descriptor arguments in order, and all operations. None if it has no TTIR."""
+        """Return the ids of the pointer and descriptor arguments in order, and all operations, or None with no TTIR."""
         compiled, context = self.compile(), ir.context()
         if "ttir" not in compiled.asm:
             return None
@@ -98,29 +100,29 @@ class Binary:
         operations: list[IrOperation] = []
         blocks: dict[int, dict[int, list[list[int]]]] = {}  # by region
 
-        def visit(each: Any) -> None:  # it comes to an operation after those inside it
-            operands = [each.get_operand(at).id() for at in range(each.get_num_operands())]
-            results = [each.get_result(at).id() for at in range(each.get_num_results())]
-            inside = (blocks.get(each.get_region(at).id(), {}) for at in range(each.get_num_regions()))
+        def visit(op: Any) -> None:  # `walk` visits an operation after those nested in it
+            operands = [op.get_operand(at).id() for at in range(op.get_num_operands())]
+            results = [op.get_result(at).id() for at in range(op.get_num_results())]
+            inside = (blocks.get(op.get_region(at).id(), {}) for at in range(op.get_num_regions()))
             carried = [values for region in inside for pair in region.values() for values in pair]
-            operations.append(IrOperation(each.get_name(), operands, results, carried))
-            if block := each.get_block():
+            operations.append(IrOperation(op.get_name(), operands, results, carried))
+            if block := op.get_block():
                 arguments = [block.get_argument(at).id() for at in range(block.get_num_arguments())]
                 blocks.setdefault(block.get_parent().id(), {})[block.id()] = [arguments, operands]
 
         module.walk(visit)
         entry = module.get_function(module.get_entry_func_name())
         arguments = map(entry.args, range(entry.get_num_args()))
-        pointers = [each.id() for each in arguments if str(each.get_type()).startswith(("!tt.ptr", "!tt.tensordesc"))]
-        return pointers, [each for each in operations if each.name not in ("tt.func", "builtin.module")]
+        pointers = [arg.id() for arg in arguments if str(arg.get_type()).startswith(("!tt.ptr", "!tt.tensordesc"))]
+        return pointers, [op for op in operations if op.name not in ("tt.func", "builtin.module")]
 
     def resources(self, index: int) -> tuple[int, int, int]:
-        """Its registers, spills and bytes of shared memory, on the current GPU, whose index is given."""
+        """Return the registers, spills and bytes of shared memory used on GPU `index`, which must be current."""
         compiled = self.loaded(index)
         return compiled.n_regs, compiled.n_spills, compiled.metadata.shared
 
     def load(self, index: int, grid: tuple[int, ...]) -> tuple[Callable[..., None], list[Any], dict[str, int]]:
-        """Load onto the current GPU, whose index is given.
+        """Load the binary onto GPU `index`, which must be current.
 
         Returns a function, its arguments, and the positions among them that the caller fills in: one
         for each kernel parameter, by name, and the stream's under "".

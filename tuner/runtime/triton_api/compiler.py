@@ -34,21 +34,21 @@ class Source:
     target: GPUTarget
 
     def compile(self) -> Any:
-        """Or fetch it from Triton's cache on disk."""
+        """Compile the kernel, or fetch it from Triton's cache on disk."""
         triton_hash()
-        return triton.compile(self._tritons(), target=self.target, options=dict(self.options))
+        return triton.compile(self._ast_source(), target=self.target, options=dict(self.options))
 
     @property
     def launcher_key(self) -> Hashable:
-        """Triton 3.6 builds a C launcher for each such key. None where there is none, or only a binary tells which."""
+        """The key for which Triton 3.6 builds a C launcher, or None if it builds none or the key needs the binary."""
         is_built = self.target.backend == "cuda" and hasattr(nvidia_driver, "make_launcher")
         return tuple(self.signature.values()) if is_built and "tensordesc" not in str(self.signature) else None
 
     def build_launcher(self) -> None:
-        """Into Triton's cache on disk."""
-        nvidia_driver.CudaLauncher(self._tritons(), _NoMetadata())
+        """Build the kernel's C launcher into Triton's cache on disk."""
+        nvidia_driver.CudaLauncher(self._ast_source(), _NoMetadata())
 
-    def _tritons(self) -> ASTSource:
+    def _ast_source(self) -> ASTSource:
         kind = ASTSource
         if is_gluon(self.kernel):
             from triton.experimental.gluon._runtime import GluonASTSource
@@ -63,7 +63,7 @@ class _NoMetadata:
 
 
 def triton_hash() -> str:
-    """Of Triton's own files. It is part of each binary's name in the cache, and takes most of a second, once."""
+    """Return the hash of Triton's own files, which is part of each cache key. The first call takes most of a second."""
     with _hash_lock, delaying_forks():
         return cache.triton_key()
 
@@ -73,16 +73,16 @@ def assume_triton_hash(known: str) -> None:
 
 
 def load_driver() -> None:
-    """Triton builds its module for the GPU's driver if its cache has none."""
+    """Load Triton's module for the GPU driver, which Triton builds first if it is not cached."""
     with _driver_lock:
         triton.runtime.driver.active  # noqa: B018
 
 
 def build_c_module(name: str, source: str, headers: str) -> ModuleType:
-    """Or fetch it from Triton's cache. It may include `cuda.h`."""
+    """Build a C extension module, or fetch it from Triton's cache. The source may include `cuda.h`."""
     return compile_module_from_src(source, name, include_dirs=[headers, *nvidia_driver.include_dirs])
 
 
 def compiler_settings() -> dict[str, str]:
-    """The environment variables that are set and change what Triton compiles, but not those that only print."""
+    """Return the set environment variables that change what Triton compiles, except those that only print."""
     return {name: value for name, value in get_cache_invalidating_env_vars().items() if not _PRINTING.search(name)}

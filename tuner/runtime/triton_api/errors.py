@@ -1,4 +1,4 @@
-"""The errors by which a config is passed over, and what is shown of an error."""
+"""The errors that make the tuner skip a config, and one-line summaries of errors."""
 
 import traceback
 
@@ -9,10 +9,10 @@ __all__ = ["OutOfResources"]
 
 
 class CannotRun(Exception):
-    """An earlier run of a config has raised one of the errors below."""
+    """An earlier run of this config raised one of the `UNFIT` errors."""
 
 
-# The errors by which Triton's own autotuner passes a config over.
+# The errors on which Triton's own autotuner skips a config.
 UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError, CannotRun)
 
 
@@ -29,7 +29,7 @@ def error_summary(error: BaseException) -> str:
 
 
 def is_unfit(error: BaseException) -> bool:
-    """Whether it is one of `UNFIT`, or what the interpreter makes of a `static_assert`."""
+    """Return whether an error is one of `UNFIT`, or a `static_assert` that failed on the interpreter."""
     cause = error
     while cause.__cause__:
         cause = cause.__cause__

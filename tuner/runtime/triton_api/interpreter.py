@@ -31,7 +31,7 @@ class _MemoryAccess(BaseException):
 
 
 def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> None:
-    """The interpreter's nearest to a compile: it runs one program up to its first access to memory."""
+    """Check the static asserts by interpreting one program up to its first memory access, in place of a compile."""
     from unittest.mock import Mock, patch
 
     from triton.runtime.interpreter import interpreter_builder
@@ -44,14 +44,14 @@ def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> Non
             launch.kernel[(1,)](**with_tensors(launch.args, tensors))
     except _MemoryAccess:
         pass
-    except Exception as error:  # any other is left to the real launch
+    except Exception as error:  # errors that are not `is_unfit` are left to the real launch
         if is_unfit(error):
             raise CompileTimeAssertionFailure(None, None, error_summary(error).partition(": ")[2]) from error
 
 
 @contextmanager
 def corrected_interpreter() -> Iterator[None]:
-    """For one launch."""
+    """Lock the interpreter and patch its known errors, for the duration of one launch."""
     from unittest.mock import patch
 
     from triton.runtime import interpreter
@@ -73,7 +73,7 @@ def corrected_interpreter() -> Iterator[None]:
 
     def dot_of_values(a: Any, b: Any, *rest: Any) -> Any:
         # The interpreter multiplies the bits of bf16 operands as integers.
-        return dot(*(cast(each, tl.float32) if each.dtype.scalar == tl.bfloat16 else each for each in (a, b)), *rest)
+        return dot(*(cast(tile, tl.float32) if tile.dtype.scalar == tl.bfloat16 else tile for tile in (a, b)), *rest)
 
     def maximum_of_numbers(a: Any, b: Any) -> Any:
         # A GPU's maximum skips NaN, and the interpreter's returns it.
@@ -88,7 +88,7 @@ def corrected_interpreter() -> Iterator[None]:
         # The interpreter patches the whole language again for each call of a device function, which is half its time.
         if id(function.__globals__) not in seen_globals:
             seen_globals.add(id(function.__globals__))
-            languages = {each for each in function.__globals__.values() if each is tl or each is tl.core}
+            languages = {value for value in function.__globals__.values() if value is tl or value is tl.core}
             if not languages or languages - patched_languages:
                 patched_languages.update(languages)
                 return patch_language(function)

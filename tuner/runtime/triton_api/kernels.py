@@ -1,4 +1,4 @@
-"""What a kernel is, and its parameters."""
+"""Recognise Triton kernels and inspect their parameters."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ def is_interpreted(kernel: Any) -> bool:
 
 
 def decorator_of(value: Any) -> Callable[[Any], Any] | None:
-    """What makes a kernel, a device function or a compile-time function again from its `fn`. None for other values."""
+    """Return the decorator that rebuilds a jit or constexpr function from its `fn`, or None for any other value."""
     if isinstance(value, ConstexprFunction):
         return triton.constexpr_function
     if not is_kernel(value):
@@ -41,43 +41,43 @@ def is_gluon(kernel: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """Those of a kernel's `fn`. An interpreted kernel keeps no list of them."""
+    """Return the parameters of a function, such as a kernel's `fn`. An interpreted kernel keeps no list of them."""
     return inspect.signature(function).parameters
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    return {name: each.default for name, each in parameters_of(function).items() if each.default is not each.empty}
+    return {name: param.default for name, param in parameters_of(function).items() if param.default is not param.empty}
 
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in parameters_of(function).values())
+    return any(param.kind is param.VAR_KEYWORD for param in parameters_of(function).values())
 
 
 def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
-    """Positional arguments by name. A `*args` parameter gets a tuple of the rest."""
+    """Map positional arguments to their parameters' names. A `*args` parameter gets a tuple of the rest."""
     named: dict[str, Any] = {}
-    for at, (name, each) in enumerate(parameters_of(function).items()):
-        if each.kind is each.VAR_POSITIONAL:
+    for at, (name, param) in enumerate(parameters_of(function).items()):
+        if param.kind is param.VAR_POSITIONAL:
             return named | {name: tuple(args[at:])}
-        if at < len(args) and each.kind < each.KEYWORD_ONLY:
+        if at < len(args) and param.kind < param.KEYWORD_ONLY:
             named[name] = args[at]
     return named
 
 
 def positional_arguments(function: Callable[..., Any], values: Sequence[Any]) -> list[Any]:
-    """From the values of `named_arguments`, back to a call's."""
+    """Turn the values of `named_arguments` back into positional arguments, unpacking the `*args` tuple."""
     pairs = zip(parameters_of(function).values(), values, strict=False)
-    return [each for own, value in pairs for each in (value if own.kind is own.VAR_POSITIONAL else [value])]
+    return [arg for param, value in pairs for arg in (value if param.kind is param.VAR_POSITIONAL else [value])]
 
 
 @functools.lru_cache(maxsize=1024)
 def constant_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The parameters that Triton takes for compile-time constants."""
-    return tuple(name for name, each in parameters_of(function).items() if "constexpr" in str(each.annotation))
+    """Return the names of the parameters that Triton treats as compile-time constants."""
+    return tuple(name for name, param in parameters_of(function).items() if "constexpr" in str(param.annotation))
 
 
 def own_options(kernel: Any) -> dict[str, Any]:
-    """The options under which a `Binary` is the very one that `kernel[grid]` would compile."""
+    """Return the options that make a `Binary` identical to the one that `kernel[grid]` would compile."""
     debug = getattr(kernel, "debug", None) or triton.knobs.runtime.debug
     mode = triton.knobs.compilation.instrumentation_mode
     return {"enable_fp_fusion": None, "debug": debug, "instrumentation_mode": mode}

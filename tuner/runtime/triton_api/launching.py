@@ -1,4 +1,4 @@
-"""Launching a kernel through Triton or past it, and watching launches."""
+"""Launch a kernel through Triton or directly, and watch launches."""
 
 import copy
 import threading
@@ -21,23 +21,23 @@ _unwatched: dict[Any, Callable[..., Any]] = {}
 
 
 def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
-    """A function whose result is true while a hook expects to hear of each launch, or another binary is called for."""
-    runtime, compilation, before = triton.knobs.runtime, triton.knobs.compilation, kernel.pre_run_hooks
-    debug, own_debug, mode = runtime.debug, kernel.debug, compilation.instrumentation_mode
+    """Return a check that is true while a launch hook is set, or a setting that selects the binary has changed."""
+    runtime, compilation, pre_run_hooks = triton.knobs.runtime, triton.knobs.compilation, kernel.pre_run_hooks
+    debug, kernel_debug, mode = runtime.debug, kernel.debug, compilation.instrumentation_mode
     stages = runtime.add_stages_inspection_hook
     return lambda: (
-        before
+        pre_run_hooks
         or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook)
         or getattr(runtime.launch_exit_hook, "calls", runtime.launch_exit_hook)
         or runtime.debug != debug
-        or kernel.debug != own_debug
+        or kernel.debug != kernel_debug
         or compilation.instrumentation_mode != mode
         or runtime.add_stages_inspection_hook is not stages
     )
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A function that takes a grid's three lengths, a stream, these arguments, and then the kernel's own.
+    """Return a launcher and its fixed arguments. Call it as `launcher(x, y, z, stream, *fixed, *kernel_arguments)`.
 
     For a kernel with no scratch memory, `run` only rearranges its arguments, in a way that each
     version has of its own. So one call records that order, and later calls skip `run`.
@@ -45,12 +45,12 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     if not _needs_no_scratch(run):
         return run, fixed
-    probe, own = copy.copy(run), object()
+    probe, marker = copy.copy(run), object()
     seen: list[Any] = []
     probe.launch = lambda *arguments: seen.extend(arguments[4:])
-    probe(1, 1, 1, 0, *fixed, own)
+    probe(1, 1, 1, 0, *fixed, marker)
     *between, last = seen
-    if last is own:
+    if last is marker:
         return run.launch, tuple(between)
     return lambda x, y, z, stream, *arguments: run.launch(x, y, z, stream, *between, arguments), ()
 
@@ -64,7 +64,7 @@ class PlainLaunch(NamedTuple):
 
 
 def plain_launch(compiled: Any) -> PlainLaunch | None:
-    """None if its launch needs more, such as scratch memory or a cluster."""
+    """Describe how to launch a compiled kernel, or return None if it needs extras like scratch memory or a cluster."""
     run = compiled.run
     if not _needs_no_scratch(run) or run.launch_cooperative_grid or run.num_ctas != 1:
         return None
@@ -92,15 +92,15 @@ def preload(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None
 
 @contextmanager
 def watching_launches(watch: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> Iterator[None]:
-    """`watch` gets the kernel and the arguments before each launch that this thread makes through Triton."""
+    """Call `watch(kernel, args, kwargs)` before each launch that this thread makes through Triton."""
     from triton.runtime.interpreter import InterpretedFunction
 
     def watched(run: Callable[..., Any]) -> Callable[..., Any]:
         def watched_run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            if (own := _watchers.get(threading.get_ident())) and not warmup:
-                for each in own:
-                    each(kernel, args, kwargs)
-            with corrected_interpreter() if own and is_interpreted(kernel) else nullcontext():
+            if (watchers := _watchers.get(threading.get_ident())) and not warmup:
+                for watcher in watchers:
+                    watcher(kernel, args, kwargs)
+            with corrected_interpreter() if watchers and is_interpreted(kernel) else nullcontext():
                 return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
         return watched_run

@@ -1,4 +1,4 @@
-"""Ending a compile as soon as its shared memory is known to exceed the GPU's, which spares five sixths of it."""
+"""Stop a compile once its shared memory is known to exceed the GPU's, which saves five sixths of the compile."""
 
 import tempfile
 from contextlib import suppress
@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from tuner.runtime.triton_api.compiler import Source
 
-# What one program may use, by architecture. On any other GPU a binary is refused only when it is loaded.
+# The shared memory that one program may use, by architecture. Other GPUs refuse a binary only when it is loaded.
 _KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 
@@ -20,7 +20,7 @@ class TooLarge(NamedTuple):
     limit: int
 
     def error(self) -> Exception:
-        """Triton's own, for loading such a binary."""
+        """Return the error that Triton would raise on loading this binary."""
         return OutOfResources(self.required, self.limit, "shared memory")
 
 
@@ -33,7 +33,7 @@ class _Stop(BaseException):
 
 
 def compile_if_it_fits(source: Source) -> TooLarge | None:
-    """It patches Triton meanwhile, so no other thread may compile."""
+    """Compile a source, or stop early and return `TooLarge`. This patches Triton, so no other thread may compile."""
     limit, lower = 1024 * _KIB.get(source.target.arch, 0), CUDABackend.make_llir
 
     def make_llir(backend: Any, module: Any, *rest: Any) -> Any:
@@ -50,7 +50,10 @@ def compile_if_it_fits(source: Source) -> TooLarge | None:
 
 
 def _required(module: Any, lower: Any) -> int:
-    """By Triton's own passes, on a copy, up to the one that allocates. 0 if the kernel stages nothing there."""
+    """Return the bytes of shared memory that a module needs, or 0 if it has no `local_alloc`.
+
+    This runs Triton's own passes on a copy of the module, up to the pass that allocates shared memory.
+    """
     if "local_alloc" not in (text := module.str_nodebug()):
         return 0
     allocate = nvidia.passes.ttgpuir.add_allocate_shared_memory_nv
