@@ -1,1 +1,1 @@
-"""From a call to a choice, for any target: the launch cache, the lookup of winners, the miss policy, and recording."""
+"""Chooses the config for a call of any target: the launch cache, winner lookup, the miss policy and recording."""

@@ -1,4 +1,4 @@
-"""What a process remembers of one target, so that a hit is one dictionary lookup."""
+"""The in-memory cache of each target's launches and choices, which makes a hit one dictionary lookup."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -23,7 +23,10 @@ _caches: "weakref.WeakSet[LaunchCache[Any]]" = weakref.WeakSet()
 
 
 class LaunchCache(Generic[Value]):
-    """`launches` is by all that a launch is specialised on, and `choices` by the key that winners are stored under."""
+    """One target's cached launches and choices.
+
+    `launches` is keyed by all that a launch is specialised on, and `choices` by the key that winners are stored under.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -35,7 +38,10 @@ class LaunchCache(Generic[Value]):
         start_early()
 
     def choice(self, key: Hashable, location: torch.device, choose: Callable[[], Choice]) -> Choice:
-        """Made once. A provisional one serves only while a graph is captured, and the next call chooses again."""
+        """Return the cached choice for a key, or call `choose` and cache its result.
+
+        A provisional choice is reused only while a CUDA graph is captured. The next call after that chooses again.
+        """
 
         def known() -> Choice | None:
             found = self.choices.get(key)
@@ -50,14 +56,14 @@ class LaunchCache(Generic[Value]):
             return remember(self.choices, key, choose(), _MOST_CHOICES)
 
     def keep(self, key: Hashable | None, launch: Value, choice: Choice | None) -> None:
-        """`key` is None for arguments that have no hash."""
+        """Cache a launch, unless its choice is provisional or its arguments are unhashable (`key` is None)."""
         if key is not None and not (choice and choice.provisional):
             remember(self.launches, key, launch)
 
     def is_first_call(self, key: Hashable) -> bool:
-        """True once for a key, whatever is chosen or tuned afterwards, until `configure` is called."""
-        known = self._called.setdefault(key, mine := object())
-        return known is mine
+        """Return True only once for a key, whatever is chosen or tuned afterwards, until `configure` is called."""
+        first_marker = self._called.setdefault(key, marker := object())
+        return first_marker is marker
 
     def forget(self) -> None:
         with self._lock:
@@ -66,7 +72,7 @@ class LaunchCache(Generic[Value]):
 
 
 def remember(entries: dict[Any, Value], key: Hashable, value: Value, most: int = MOST_LAUNCHES) -> Value:
-    """The oldest entry makes way."""
+    """Store and return a value, evicting the oldest entry if there are already `most`."""
     if len(entries) >= most:
         with suppress(KeyError, RuntimeError, StopIteration):  # another thread is doing the same
             del entries[next(iter(entries))]
@@ -75,7 +81,7 @@ def remember(entries: dict[Any, Value], key: Hashable, value: Value, most: int =
 
 
 def forget_choices(name: str | None = None) -> None:
-    """Those of the target with this name, or of all."""
+    """Clear the cached launches and choices of the named target, or of all targets."""
     for cache in list(_caches):
         if name in (None, cache.name):
             cache.forget()

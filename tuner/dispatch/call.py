@@ -22,13 +22,13 @@ from tuner.tuning.result import Tuned
 
 
 class Call(ABC):
-    """Each kind of target has its own subclass."""
+    """One call of a target, as the miss policy sees it. Each kind of target has its own subclass."""
 
     target: Target
     problem: Problem
     device: Device
     location: torch.device
-    options: Options = Options()  # of a tuning on a miss
+    options: Options = Options()  # used when a miss is tuned
 
     @abstractmethod
     def load(self, instance: Instance) -> None:
@@ -46,7 +46,7 @@ class Call(ABC):
         """Wait until the GPU has computed the values that `case` will copy."""
 
     def needs_this_process(self) -> str | None:
-        """Return why no other process can run the call, if that is so."""
+        """Return why no other process can run the call, or None if one can."""
         return None
 
     def report(self, tuned: Tuned) -> None:  # noqa: B027

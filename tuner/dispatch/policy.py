@@ -1,4 +1,4 @@
-"""The miss policy: what runs a call that this process has not seen."""
+"""The miss policy, which chooses the config for a call that this process has not seen."""
 
 import itertools
 import zlib
@@ -17,7 +17,7 @@ from tuner.runtime.triton_api.errors import UNFIT, error_summary
 from tuner.storage.database import Database
 from tuner.workers.jobs import in_timing_thread
 
-_LOCKS = 256  # files, which all targets and keys of a host share
+_LOCKS = 256  # lock files, which all targets and keys of a host share
 
 
 class Choice(NamedTuple):
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 @outside_modes()
 def choose(call: Call) -> Choice:
-    """The first selection that compiles, after a tuning if the policy asks for one."""
+    """Return the first selection that compiles, after tuning if the policy asks for it."""
     database = configured_database()
     if call.device.backend == "cpu":
         settings.on_miss(call.target.miss_policy)  # a bad setting is refused here too
@@ -37,14 +37,15 @@ def choose(call: Call) -> Choice:
         return Choice(_first_that_loads(call, lookup))
     if lookup.needs_tuning and (is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned()):
         return Choice(_first_that_loads(call, lookup), provisional=True)
-    # Tuning, and even loading a binary, may wait for the GPU, and that for another rank. So no rank waits for this yet.
+    # Tuning, and even loading a binary, may wait for the GPU, which may be waiting for another rank.
+    # So wait for the GPU before `shared_choice`, where the other ranks start to wait for this one.
     if lookup.needs_tuning and not database.read_only:
         call.wait_for_inputs()
         return Choice(shared_choice(lookup.history, partial(_after_tuning, call, lookup), partial(_loads, call)))
     if lookup.needs_tuning and not lookup.history.best:
         call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
-    own = _first_that_loads(call, lookup)
-    return Choice(shared_choice(lookup.history, lambda: own, partial(_loads, call)))
+    selection = _first_that_loads(call, lookup)
+    return Choice(shared_choice(lookup.history, lambda: selection, partial(_loads, call)))
 
 
 def _lookup(call: Call, database: Database) -> Lookup:
@@ -69,7 +70,10 @@ def _loads(call: Call, selection: Selection) -> bool:
 
 
 def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
-    """The processes of a host wait for the first of them. False if that was another, or the case does not fit."""
+    """Tune under a lock, so that only the first of a host's processes does it while the others wait.
+
+    Return False if another process has tuned the problem, or if the case does not fit in memory.
+    """
     key = lookup.history.key
     with host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}"):
         lookup = _lookup(call, database)
@@ -94,7 +98,10 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
 
 
 def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
-    """No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call."""
+    """Return the first selection that compiles and loads.
+
+    No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call.
+    """
     name, label, reasons = call.target.name, call.problem.label, []
     only_measured = lookup.policy == "error"
     for selection in lookup.selections(only_measured=only_measured):
@@ -108,7 +115,7 @@ def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
                 call.target.warn(
                     f"{selection.instance} was {was} but cannot run, so the next config does: {reasons[-1]}"
                 )
-            elif not isinstance(error, UNFIT):  # a mistake in the kernel or the call, which no other would avoid
+            elif not isinstance(error, UNFIT):  # a mistake in the kernel or the call, which no other config avoids
                 raise
     if only_measured:
         cause = f"none of its stored finalists can run ({reasons[0]})" if reasons else lookup.miss

@@ -1,4 +1,4 @@
-"""Giving the ranks of one `torch.distributed` job the same choice, on whatever hosts and databases they are.
+"""Gives all ranks of a `torch.distributed` job the same choice, whatever their hosts and databases.
 
 The first rank to meet a key chooses, and the others read its answer from the job's store. No collective is called, so a
 rank that never meets the key holds nobody up.
@@ -23,11 +23,14 @@ _HEARTBEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 60.0  # then the first rank is taken for dead
 _POLL_SECONDS = 0.02
 
-_turns: Counter[str] = Counter()  # a key is chosen for again after `configure` or `tune`
+_turns: Counter[str] = Counter()  # how often each key was chosen for, which repeats after `configure` or `tune`
 
 
 def shared_choice(history: History, choose: Callable[[], Selection], can_run: Callable[[Selection], bool]) -> Selection:
-    """A rank chooses for itself if the store cannot be reached, or the answer does not come or is of no use here."""
+    """Return the choice of the first rank that met this key.
+
+    A rank chooses for itself if the store cannot be reached, or if the answer does not come or cannot run here.
+    """
     if (store := job_store()) is None:
         return choose()
     target, key = history.target, history.key
@@ -40,12 +43,12 @@ def shared_choice(history: History, choose: Callable[[], Selection], can_run: Ca
     except RuntimeError:
         return choose()
     if is_first:
-        return _answer(store, name, history, choose)
-    selection = _taken(json.loads(answer), history) if answer else None
+        return _choose_and_publish(store, name, history, choose)
+    selection = _accept_answer(json.loads(answer), history) if answer else None
     return selection if selection and can_run(selection) else choose()
 
 
-def _answer(store: Any, name: str, history: History, choose: Callable[[], Selection]) -> Selection:
+def _choose_and_publish(store: Any, name: str, history: History, choose: Callable[[], Selection]) -> Selection:
     answer, done = "", threading.Event()
 
     def heartbeat() -> None:
@@ -66,20 +69,26 @@ def _answer(store: Any, name: str, history: History, choose: Callable[[], Select
 
 
 def _wait(store: Any, name: str) -> bytes | None:
-    """By polling, since a blocking wait would keep the process's other threads from the store."""
-    heartbeats, heard = 0, time.monotonic()
+    """Poll for the first rank's answer, or return None once its heartbeat stops.
+
+    A blocking wait would keep the process's other threads from the store.
+    """
+    heartbeats, last_heartbeat = 0, time.monotonic()
     while not store.check([name]):
         if heartbeats != (heartbeats := store.add(f"{name}/heartbeats", 0)):
-            heard = time.monotonic()
-        if time.monotonic() > heard + _SILENCE_SECONDS:
+            last_heartbeat = time.monotonic()
+        if time.monotonic() > last_heartbeat + _SILENCE_SECONDS:
             return None
         time.sleep(_POLL_SECONDS)
     return store.get(name)
 
 
-def _taken(answer: dict[str, Any], history: History) -> Selection | None:
-    """A database that lacks the winner gets it, so that the next job has a hit whichever rank is first."""
-    entries = [parse_entry(json.loads(each), 1) for each in answer.pop("entries")]
+def _accept_answer(answer: dict[str, Any], history: History) -> Selection | None:
+    """Return the first rank's answer as a selection, or None if its instance is not usable here.
+
+    A database that lacks the winner gets it, so that the next job has a hit whichever rank is first.
+    """
+    entries = [parse_entry(json.loads(text), 1) for text in answer.pop("entries")]
     if entries and not history.best and not history.database.read_only:
         with suppress(DatabaseError):
             history.database.merge(entries)

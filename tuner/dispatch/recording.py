@@ -1,4 +1,4 @@
-"""Counting calls in memory, and adding the counts to a workload file from a thread of their own."""
+"""Counts calls in memory, and adds the counts to a workload file from a background thread."""
 
 import ctypes
 import fcntl
@@ -26,14 +26,14 @@ from tuner.errors import ArgumentError
 from tuner.files import replace_file
 
 SAVE_SECONDS = 5.0
-_PAUSE = 50  # times as long as the last save took, at least, since a long file's keeps the interpreter's lock busy
+_PAUSE = 50  # wait at least this many times as long as the last save took, since saving a long file holds the GIL
 
 Identity = tuple[str, str, str]
 Counts = Counter[Identity]
 
 
 class _Tally:
-    """A count that threads raise with no lock. Reading it raises it too."""
+    """A counter that threads increment without a lock. Reading increments it too, which `take` corrects for."""
 
     def __init__(self) -> None:
         self.add, self._taken = itertools.count().__next__, 0
@@ -46,11 +46,11 @@ class _Tally:
 class _Recorder:
     def __init__(self) -> None:
         self._tallies: dict[Path, dict[Identity, _Tally]] = {}
-        self._records: dict[Path, dict[Identity, Record]] = {}  # with those that the file had
+        self._records: dict[Path, dict[Identity, Record]] = {}  # includes those already in the file
         self._reset()
 
     def _reset(self) -> None:
-        """Also in a forked child, which has neither its parent's thread nor a right to its parent's counts."""
+        """Start with no counts and no thread. A forked child does this too, or it would save its parent's counts."""
         self._lock, self._saving = threading.Lock(), threading.Lock()
         self._unsaved: dict[Path, Counts] = {}
         self._started = False
@@ -59,13 +59,13 @@ class _Recorder:
                 tally.take()
 
     def known(self, path: Path, identity: Identity) -> Record | None:
-        """A file that could not take the counts is refused now, not when they are lost."""
+        """Return the record with this identity, if any. A bad or unwritable file raises now, before counts are lost."""
         if path not in self._records:
             self._records.setdefault(path, _checked_records(path))
         return self._records[path].get(identity)
 
     def counter(self, path: Path, record: Record) -> Callable[[], None]:
-        """A function that counts one call."""
+        """Register a record, and return a function that counts one call of it."""
         self.known(path, record.identity)
         with self._lock:
             _keep(self._records[path], record, path)
@@ -92,8 +92,10 @@ class _Recorder:
             waiting.register(descriptor, select.POLLIN)
         took = 0.0
         while True:
-            heard = b"".join(os.read(each, 4096) for each, _ in waiting.poll(1000 * max(SAVE_SECONDS, _PAUSE * took)))
-            if signal.SIGTERM in heard and _handles_termination():
+            signals = b"".join(
+                os.read(descriptor, 4096) for descriptor, _ in waiting.poll(1000 * max(SAVE_SECONDS, _PAUSE * took))
+            )
+            if signal.SIGTERM in signals and _handles_termination():
                 break
             start = time.thread_time()
             self.save()
@@ -103,11 +105,11 @@ class _Recorder:
         finally:
             if get_worker_info():  # as torch's own handler does, or the loader would report a crash
                 os._exit(0)
-            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # its default action, which Python sets in one thread only
+            ctypes.CDLL(None).signal(signal.SIGTERM, None)  # SIG_DFL, which Python sets only in the main thread
             os.kill(os.getpid(), signal.SIGTERM)
 
     def save(self) -> None:
-        """Counts that cannot be written are kept for the next time."""
+        """Add the new counts to their files. Counts that cannot be written are kept for the next save."""
         with self._saving:
             with self._lock:
                 files = {path: dict(tallies) for path, tallies in self._tallies.items()}
@@ -123,20 +125,21 @@ class _Recorder:
 
 
 def _terminations() -> list[int]:
-    """In a pool's worker, which ends by SIGTERM, a pipe that gets the numbers of signals in place of that end.
+    """Catch SIGTERM in a pool's worker, and return the pipe that receives signal numbers. Elsewhere return [].
 
-    A handler alone is not enough: it waits for the main thread, which may have just blocked for good.
+    A pool ends its workers with SIGTERM, and the counts must be saved first. A handler alone is not enough: it waits
+    for the main thread, which may have just blocked for good.
     """
     in_pool = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
     if not in_pool or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return []
-    heard, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    if (before := signal.set_wakeup_fd(told)) != -1:  # an event loop has it
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    if (before := signal.set_wakeup_fd(write_end)) != -1:  # an event loop already uses the wakeup descriptor
         signal.set_wakeup_fd(before)
         return []
 
     def terminated(number: int, frame: Any) -> None:
-        os.write(told, bytes([number]))  # in case an event loop has taken the descriptor's place since
+        os.write(write_end, bytes([number]))  # in case an event loop has taken the descriptor's place since
 
     def release() -> None:
         if _handles_termination():
@@ -145,11 +148,11 @@ def _terminations() -> list[int]:
 
     signal.signal(signal.SIGTERM, terminated)
     os.register_at_fork(after_in_child=release)
-    return [heard]
+    return [read_end]
 
 
 def _handles_termination() -> bool:
-    """False once the program has set a handler of its own."""
+    """Return whether this module's SIGTERM handler is installed. The program may have replaced it."""
     return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
 
 
@@ -164,14 +167,14 @@ def _checked_records(path: Path) -> dict[Identity, Record]:
 
 
 def _keep(records: dict[Identity, Record], record: Record, path: Path) -> None:
-    """The first of its identity, unless a later one has saved values and that one has none."""
+    """Add a record if its identity is new, or if it has saved values and the earlier record has none on disk."""
     values = records.setdefault(record.identity, record).values
     if record.values not in (None, values) and not (values and (path.parent / values).exists()):
         records[record.identity] = record
 
 
 def _parse(path: Path, content: bytes) -> tuple[list[str], Counts, dict[Identity, Record]]:
-    """The comments and the rows of flags, which stay as they are, and the recorded lines."""
+    """Parse a workload into the lines to keep unchanged (comments and rows of flags), the counts and the records."""
     others: list[str] = []
     counts: Counts = Counter()
     records: dict[Identity, Record] = {}
@@ -190,12 +193,12 @@ def _parse(path: Path, content: bytes) -> tuple[list[str], Counts, dict[Identity
     return others, counts, records
 
 
-def _add(path: Path, counts: Counts, own: dict[Identity, Record]) -> None:
-    """The file is replaced in one step, so a reader or a crash never meets half of it."""
+def _add(path: Path, counts: Counts, known_records: dict[Identity, Record]) -> None:
+    """Add counts to a workload file. It is replaced atomically, so no reader or crash sees half of it."""
     with _locked(path) as content:
         lines, stored, records = _parse(path, content)
         for identity in counts:
-            _keep(records, own[identity], path)
+            _keep(records, known_records[identity], path)
         ranked = sorted((stored + counts).items(), key=lambda item: (-item[1], item[0]))
         lines += [records[identity].line(calls) for identity, calls in ranked]
         replace_file(path, (f"{line}\n".encode() for line in lines))
@@ -207,7 +210,7 @@ def _locked(path: Path) -> Iterator[bytes]:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or the holder before us replaced it
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else the last holder replaced it
                     file.seek(0)
                     yield file.read()
                     return

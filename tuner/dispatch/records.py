@@ -1,4 +1,7 @@
-"""The lines of a recorded workload: a version, a target, its calls, its key, and for a kernel one of those calls."""
+"""The format of a recorded workload.
+
+Each line has a version, a target, a call count and a key. A decorated target's line also has one saved call.
+"""
 
 import json
 import re
@@ -8,10 +11,10 @@ from typing import Any, NamedTuple
 from tuner.errors import ArgumentError
 
 COMMENT = ("#", "//")  # at the start of a line
-VALUES_FOLDER = ".tensors"  # after the workload's name
+VALUES_FOLDER = ".tensors"  # appended to the workload's file name
 
-_OF_OPERATION = ("version", "operation", "calls", "problem")
-_FIELDS = {1: _OF_OPERATION, 2: (*_OF_OPERATION, "variant", "values", "call")}  # by version
+_OPERATION_FIELDS = ("version", "operation", "calls", "problem")
+_FIELDS = {1: _OPERATION_FIELDS, 2: (*_OPERATION_FIELDS, "variant", "values", "call")}  # by version
 _VALUES = re.compile(rf"[^/\0]+{re.escape(VALUES_FOLDER)}/[0-9a-f]{{32}}\.safetensors")
 
 
@@ -20,7 +23,7 @@ class Record(NamedTuple):
     key: str
     variant: str = ""  # tells a kernel's calls of one key apart if they need other binaries
     call: str | None = None  # as JSON
-    values: str | None = None  # the file with that call's integer tensors, from the workload's folder
+    values: str | None = None  # the file with that call's integer tensors, relative to the workload's folder
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -35,12 +38,12 @@ class Record(NamedTuple):
 
 
 def is_record(row: Mapping[str, Any]) -> bool:
-    """As against a row of flags, none of which holds an object."""
+    """Return whether a row is a recorded line. The other kind, a row of flags, never holds a JSON object."""
     return isinstance(row.get("problem"), dict)
 
 
 def parse_record(row: Mapping[str, Any]) -> tuple[Record, int]:
-    """And its calls."""
+    """Validate a recorded line, and return its record and its call count."""
     version, operation, calls = row.get("version"), row.get("operation"), row.get("calls", 1)
     if type(version) is not int or version not in _FIELDS:
         newer = ", so it needs a newer release" if type(version) is int and version > max(_FIELDS) else ""

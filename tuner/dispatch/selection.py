@@ -1,4 +1,4 @@
-"""Which candidates may run a problem, in order. This reads the database, and never times or writes."""
+"""Lists the candidates that may run a problem, best first. It reads the database, and never times or writes."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ _default_opened = functools.cache(functools.partial(Database, or_memory=True))
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """What `.select()` returns."""
+    """The instance chosen for a call, with its source and the reason. `.select()` returns it."""
 
     instance: Instance
     source: str  # "tuned", "shipped", "reused", "predicted" or "default"
@@ -42,17 +42,20 @@ class Selection:
         return self.instance.user_config
 
 
-MEASURED = ("tuned", "shipped")  # the sources that are no miss
+MEASURED = ("tuned", "shipped")  # the sources that count as a hit
 TUNING = ("tune", "reuse")  # the policies that tune
 
 
 def configured_database() -> Database:
-    """The one that the settings name. It is kept, since an exported table is read when it is first used."""
+    """Return the database that the settings name. It is cached, so that an exported table is read only once."""
     return (_opened if settings.named_database() else _default_opened)(settings.database())
 
 
 def select(target: Target, problem: Problem, device: Device, database: Database) -> Selection:
-    """The stored winner; the shipped one; another key's or a prediction, if the policy allows; or the default."""
+    """Return the selection for a problem, without tuning or compiling.
+
+    The order is: the stored winner, the shipped one, another key's or a prediction if the policy allows, the default.
+    """
     if device.backend == "cpu":
         return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
     first = next(Lookup(target, problem, device, database).selections(), None)
@@ -60,13 +63,13 @@ def select(target: Target, problem: Problem, device: Device, database: Database)
 
 
 class Lookup:
-    """A hit in the database opens no shipped table and ranks nothing."""
+    """Finds one problem's candidates lazily, so a hit in the database opens no shipped table and ranks nothing."""
 
     def __init__(self, target: Target, problem: Problem, device: Device, database: Database) -> None:
         self._target, self._problem, self._device = target, problem, device
         self.policy = settings.on_miss(target.miss_policy)
         self.history = history = History(target, problem, device, database)
-        if database.read_only and not history.validity.listed:  # a list may leave any winner out
+        if database.read_only and not history.validity.listed:  # a list of configs may leave any winner out
             for key, winner in history.stored_winners:  # an import would have refused an invalid one
                 if not history.usable(winner.instance) and history.validity.change(winner) != "source":
                     invalid = f"the stored winner is no longer a valid instance: {one_line(winner.instance)}"
@@ -86,7 +89,7 @@ class Lookup:
 
     @property
     def needs_tuning(self) -> bool:
-        """A shipped or reused winner is good enough, and one of the user's own must be up to date."""
+        """Whether to tune. A shipped or reused winner will do, but the user's own must be up to date."""
         if self.history.best:
             return not self.history.is_final
         return next(self.measured(), None) is None and not self._reused
@@ -118,17 +121,20 @@ class Lookup:
         return None
 
     def _unmeasured(self) -> Iterator[Selection]:
-        """One that has failed here, or has been faulty on another problem, comes only when no other is left."""
+        """Yield the reused, predicted and default candidates.
+
+        A prediction or default that has failed here, or has been faulty on another problem, comes last.
+        """
         failed, faulty, postponed = self.history.failed, self.history.faulty, []
         if self._reused:
             yield self._reused
-        for each in self._guesses():
-            selection = replace(each, instance=self._target.unmeasured(self._problem, each.instance, self._device))
+        for guess in self._guesses():
+            selection = replace(guess, instance=self._target.unmeasured(self._problem, guess.instance, self._device))
             if selection.instance.name in failed or self.ranking.is_suspect(selection.instance):
                 postponed.append(selection)
             else:
                 yield selection
-        yield from (each for each in postponed if each.instance.name not in faulty)
+        yield from (selection for selection in postponed if selection.instance.name not in faulty)
 
     def _guesses(self) -> Iterator[Selection]:
         target, history, reason = self._target, self.history, self.miss
@@ -140,8 +146,8 @@ class Lookup:
             if neighbours := self.ranking.neighbours:
                 origin, nearest = self.origin, neighbours[0]
                 evidence = f"the trials of {origin} problems, of which the nearest is {nearest.tuned.label}"
-                for each in self.ranking:
-                    yield _predicted(each.instance, f"{reason}, and it ranks first by {evidence}")
+                for ranked in self.ranking:
+                    yield _predicted(ranked.instance, f"{reason}, and it ranks first by {evidence}")
                 lack = "is too far" if nearest.distance > FAR else "suggests nothing that is valid here"
                 reason = f"{reason}, and the nearest {origin} problem, {nearest.tuned.label}, {lack}"
         yield _default(target.default(self._problem, self._device), reason)
@@ -151,12 +157,12 @@ class Lookup:
 
     @property
     def origin(self) -> str:
-        """Of the nearest tuned problem."""
+        """Where the nearest tuned problem comes from: "tuned" for the user's database, or "shipped"."""
         return "tuned" if self.ranking.neighbours[0].history is self.history else "shipped"
 
     @cached_property
     def miss(self) -> str:
-        """Why the database has no winner that may run."""
+        """The reason why the database has no winner that may run."""
         history = self.history
         if not history.stored_winners:
             return f"{history.database.name} has no winner for this problem on {self._device.name}"

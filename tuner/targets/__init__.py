@@ -1,1 +1,1 @@
-"""What can be tuned, each adapted to the pipeline: operations, and kernels under `tuner.autotune`."""
+"""Adapts what can be tuned to the pipeline: operations, and kernels and functions under `tuner.autotune`."""

@@ -1,4 +1,4 @@
-"""`tuner.autotune`."""
+"""The `tuner.autotune` decorator."""
 
 import inspect
 import os
@@ -45,15 +45,17 @@ def autotune(
     name: str | None = None,
     table: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], Any]:
-    """`triton.autotune`, with a search, verification on copies in other processes, a database and a faster launch.
+    """Tune a kernel as `triton.autotune` does, with a search, verification, a database and a faster launch.
 
-    It also goes on a plain function, which gets each config's values as keywords.
+    Configs are verified on copies of the arguments, in other processes. The decorator also works on a plain function,
+    which gets each config's values as keywords.
 
     key: names of arguments, or a function from the arguments by name to a dict of values, for buckets.
-    reference: the arguments by name -> the expected tensors by name, or a function's result. Else the majority decides.
+    reference: a function from the arguments by name to the expected tensors by name, or to a tuned function's expected
+        result. Without it, the majority of the configs decides what is correct.
     tolerance: the RMS error allowed, relative to the expected values' RMS, where the dtype's own bound is too tight.
     verify: False skips the comparison, for configs that are meant to differ.
-    trials: how many configs to time. By default all of up to 32, and of more until the search stops gaining.
+    trials: how many configs to time. By default all if there are at most 32, else until the search stops gaining.
     timeout: the seconds that one config may run.
     name: what its results are stored under, in place of its module and its own name.
     table: an exported table of winners, which is read after the database.
@@ -72,7 +74,7 @@ def autotune(
     if table is not None and not (isinstance(table, str | os.PathLike) and is_table(Path(table))):
         raise ArgumentError(f"table: expected the path of an exported table, which ends in .json, got {table!r:.100}")
     path = None if table is None else Path(table).absolute()
-    ours: dict[str, Any] = {
+    target_settings: dict[str, Any] = {
         "key": key,
         "name": name,
         "table": path,
@@ -80,23 +82,30 @@ def autotune(
         "tolerance": tolerance,
         "verify": verify,
     }
-    theirs: dict[str, Any] = {
+    triton_options: dict[str, Any] = {
         "pre_hook": pre_hook,
         "post_hook": post_hook,
         "prune_configs_by": prune_configs_by,
         "warmup": warmup,
     }
-    theirs |= {"rep": rep, "use_cuda_graph": use_cuda_graph, "do_bench": do_bench, "cache_results": cache_results}
+    triton_options |= {
+        "rep": rep,
+        "use_cuda_graph": use_cuda_graph,
+        "do_bench": do_bench,
+        "cache_results": cache_results,
+    }
 
     def decorator(fn: Any) -> Any:
         is_kernel = hasattr(fn, "arg_names") and not isinstance(fn, TunedFunction)
         if not is_kernel and not inspect.isfunction(fn):
             raise ArgumentError(f"autotune: expected @triton.jit or a function below it, got a {type(fn).__name__}")
         names = fn.arg_names if is_kernel else list(parameters_of(fn))
-        holder = Autotuner(fn, names, configs, [] if callable(key) else key, reset_to_zero, restore_value, **theirs)
+        autotuner = Autotuner(
+            fn, names, configs, [] if callable(key) else key, reset_to_zero, restore_value, **triton_options
+        )
         if is_kernel:
-            return Autotuned(KernelTarget(holder, **ours), options)
-        (target := FunctionTarget(holder, **ours)).refuse_unknown_values()
+            return Autotuned(KernelTarget(autotuner, **target_settings), options)
+        (target := FunctionTarget(autotuner, **target_settings)).refuse_unknown_values()
         return TunedFunction(target, options)
 
     return decorator

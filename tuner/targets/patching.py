@@ -1,4 +1,4 @@
-"""Putting the decorator in the place of Triton's, for code that cannot be edited.
+"""Replaces `triton.autotune` with `tuner.autotune`, for code that cannot be edited.
 
 Nothing here imports torch or Triton, since a script may set their environment variables first.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from tuner.errors import ArgumentError
 
-# The objects of libraries' subclasses of Triton's `Autotuner`, in order.
+# The instances of libraries' subclasses of Triton's `Autotuner`, in order of creation.
 subclassed: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 
 
@@ -21,7 +21,7 @@ subclassed: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 def patch() -> None:
     """Make `triton.autotune` be `tuner.autotune`, for the modules that are imported from now on.
 
-    The objects of subclasses of Triton's `Autotuner` are tuned by us too.
+    Instances of subclasses of Triton's `Autotuner` are taken over too.
     """
     for name, change in (("triton", _replace_autotune), ("torch", _replace_wrap_triton)):
         if name in sys.modules:
@@ -31,20 +31,20 @@ def patch() -> None:
 
 
 def _replace_autotune(triton: Any) -> None:
-    theirs = triton.autotune
+    triton_autotune = triton.autotune
 
-    @functools.wraps(theirs)
+    @functools.wraps(triton_autotune)
     def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-        from tuner.targets.decorator import autotune as ours
+        from tuner.targets.decorator import autotune as tuner_autotune
         from tuner.targets.kernel.subclasses import warn_left
 
         def decorator(fn: Any) -> Any:
             if not hasattr(fn, "arg_names"):  # a mistake, which Triton reports
-                return theirs(*args, **kwargs)(fn)
+                return triton_autotune(*args, **kwargs)(fn)
             try:
-                return ours(*args, **kwargs)(fn)
+                return tuner_autotune(*args, **kwargs)(fn)
             except (ArgumentError, TypeError) as error:  # a library must still load
-                kernel = theirs(*args, **kwargs)(fn)
+                kernel = triton_autotune(*args, **kwargs)(fn)
                 warn_left(kernel, str(error))
                 return kernel
 
@@ -55,46 +55,46 @@ def _replace_autotune(triton: Any) -> None:
 
 
 def _take_over_subclasses(base: Any) -> None:
-    init, run, bench = base.__init__, base.run, base._bench
+    triton_init, triton_run, triton_bench = base.__init__, base.run, base._bench
 
-    def own_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
+    def patched_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        triton_init(self, *args, **kwargs)
         if type(self) is not base:
             subclassed[self] = None
 
-    def own_run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def patched_run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(self) is base:
-            return run(self, *args, **kwargs)
+            return triton_run(self, *args, **kwargs)
         from tuner.targets.kernel import subclasses
 
-        return subclasses.run(self, run, args, kwargs)
+        return subclasses.run(self, triton_run, args, kwargs)
 
-    def own_bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def patched_bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         from tuner.targets.kernel.subclasses import warn_left
 
         if type(self) is base:
             warn_left(self, "it was made before tuner.patch(), or not by triton.autotune")
         else:
             warn_left(self, f"the run of {type(self).__name__} times its configs itself")
-        return bench(self, *args, **kwargs)
+        return triton_bench(self, *args, **kwargs)
 
     base.__init__, base.run, base._bench = map(
-        functools.update_wrapper, (own_init, own_run, own_bench), (init, run, bench)
+        functools.update_wrapper, (patched_init, patched_run, patched_bench), (triton_init, triton_run, triton_bench)
     )
 
 
 def _replace_wrap_triton(torch: Any) -> None:
-    """torch's own refuses whatever is not Triton's."""
-    theirs = torch.library.wrap_triton
+    """Make `torch.library.wrap_triton` accept tuned kernels. torch's own accepts only Triton's classes."""
+    torch_wrap_triton = torch.library.wrap_triton
 
     def wrap_triton(kernel: Any, /) -> Any:
-        return kernel._wrapped(theirs) if hasattr(kernel, "_wrapped") else theirs(kernel)
+        return kernel._wrapped(torch_wrap_triton) if hasattr(kernel, "_wrapped") else torch_wrap_triton(kernel)
 
     torch.library.wrap_triton = torch.library.capture_triton = wrap_triton
 
 
 class _AfterImport:
-    """Changes a module as soon as it has been imported."""
+    """An import hook that changes a module as soon as it has been imported."""
 
     def __init__(self, name: str, change: Callable[[Any], None]) -> None:
         self._name, self._change, self._asking = name, change, False

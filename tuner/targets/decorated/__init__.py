@@ -1,1 +1,1 @@
-"""What the two things under `tuner.autotune`, a kernel and a function, have in common."""
+"""The code that kernels and functions under `tuner.autotune` share."""

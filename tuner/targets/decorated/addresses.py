@@ -1,4 +1,4 @@
-"""Finding addresses among a kernel's arguments. The memory behind them cannot be copied to a worker."""
+"""Finds raw addresses among a kernel's arguments. The memory behind them cannot be copied to a worker."""
 
 import bisect
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _LEAST_ADDRESS = 2**32
 
 
 def foreign_memory(arguments: Mapping[str, Any]) -> str | None:
-    """Why the kernel may reach memory that is not among its tensors, as a grouped matmul does through a table."""
+    """Return why the kernel may reach memory outside its tensors, as through a grouped matmul's pointers, or None."""
     for name, leaf in leaves(arguments).items():
         if not isinstance(leaf, torch.Tensor) and hasattr(leaf, "data_ptr"):
             return f"{name} is a {type(leaf).__name__}, which cannot be copied"
@@ -25,7 +25,7 @@ def foreign_memory(arguments: Mapping[str, Any]) -> str | None:
 
 
 def _is_mapped(address: int) -> bool:
-    """CUDA reserves its addresses in the process's own space, so they are listed too."""
+    """Return whether an address is mapped in this process. That includes CUDA's, which share its address space."""
     lines = Path("/proc/self/maps").read_bytes().splitlines()
     bounds = [int(bound, 16) for line in lines for bound in line.split(maxsplit=1)[0].split(b"-")]
     return bisect.bisect(bounds, address) % 2 == 1

@@ -1,4 +1,4 @@
-"""A kernel's arguments as JSON, and back. Reading imports and calls nothing that the data names."""
+"""Encodes a kernel's arguments as JSON, and decodes them. Decoding imports and calls nothing that the data names."""
 
 import enum
 import math
@@ -17,7 +17,7 @@ from tuner.core.tensors import dtype_name, dtype_named
 from tuner.runtime.arguments import is_tensor_wrapper
 from tuner.runtime.triton_api.kernels import decorator_of
 
-_TRITON_DTYPES = {str(each): each for each in vars(tl).values() if isinstance(each, tl.dtype)}
+_TRITON_DTYPES = {str(dtype): dtype for dtype in vars(tl).values() if isinstance(dtype, tl.dtype)}
 
 
 class CannotSave(Exception):
@@ -25,7 +25,10 @@ class CannotSave(Exception):
 
 
 def encode(value: Any) -> Any:
-    """Its tensors are `Buffer`s. What JSON lacks becomes an object with one field, which names its kind."""
+    """Encode an argument, whose tensors are `Buffer`s, as JSON.
+
+    A type that JSON lacks becomes an object with one field, named for the type.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -38,7 +41,7 @@ def encode(value: Any) -> Any:
     if kind is list:
         return list(map(encode, value))
     if kind is dict:
-        return {"dict": [list(map(encode, each)) for each in value.items()]}
+        return {"dict": [list(map(encode, item)) for item in value.items()]}
     if kind is torch.device:
         return {"device": value.type}
     if kind in (tuple, torch.Size):
@@ -50,7 +53,7 @@ def encode(value: Any) -> Any:
     if kind is tl.constexpr:
         return {"constexpr": encode(value.value)}
     if kind is TensorDescriptor:
-        return {"descriptor": {name: encode(each) for name, each in vars(value).items()}}
+        return {"descriptor": {name: encode(field) for name, field in vars(value).items()}}
     if is_tensor_wrapper(value) and kind.__name__ == "TensorWrapper":
         return {"reinterpret": [encode(value.base), encode(value.dtype)]}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -63,9 +66,9 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
-    """`main` is the module that stands for `__main__`. It may raise anything."""
+    """Decode an argument, with the module `main` in place of `__main__`. Bad data may raise any exception."""
     if type(value) is list:
-        return [decode(each, tensors, main) for each in value]
+        return [decode(item, tensors, main) for item in value]
     if type(value) is not dict:
         return value
     [(kind, data)] = value.items()
@@ -87,7 +90,7 @@ def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
         case "constexpr":
             return tl.constexpr(decode(data, tensors, main))
         case "descriptor":
-            return TensorDescriptor(**{name: decode(each, tensors, main) for name, each in data.items()})
+            return TensorDescriptor(**{name: decode(field, tensors, main) for name, field in data.items()})
         case "reinterpret":
             return triton.reinterpret(*decode(data, tensors, main))
         case "named_tuple" if issubclass(found := _named(data[0], main), tuple):

@@ -21,7 +21,7 @@ _DIRECT = re.compile(r"\w+(\[\d+\])*")
 
 
 class Arguments:
-    """`grid` is None while the call is traced. The tensors are then on the meta device."""
+    """The arguments of one call. While the call is traced, `grid` is None and the tensors are on the meta device."""
 
     def __init__(
         self, function: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -30,13 +30,13 @@ class Arguments:
         self._parameters = parameters_of(function)
         self.given = named_arguments(function, args) | dict(kwargs)
         self.arguments = self.bound(self.given)
-        self.tensors = {name: each for name, each in leaves(self.arguments).items() if self._is_copied(each)}
+        self.tensors = {name: leaf for name, leaf in leaves(self.arguments).items() if self._is_copied(leaf)}
 
     def _is_copied(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor)
 
     def values(self, config: triton.Config) -> dict[str, Any]:
-        """What a config adds to the call."""
+        """Return the keyword arguments that a config adds to the call."""
         return config.all_kwargs()
 
     @property
@@ -45,7 +45,7 @@ class Arguments:
         return False
 
     def tensor_kinds(self) -> tuple[str, ...]:
-        """What the tensors add to the key: their dtypes, layouts and alignments. Not those in objects and dicts."""
+        """Return the tensors' dtypes, layouts and alignments for the key, skipping tensors in objects and dicts."""
         kinds = []
         for name, tensor in self.tensors.items():
             if not _DIRECT.fullmatch(name):
@@ -57,11 +57,14 @@ class Arguments:
         return tuple(kinds)
 
     def portable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """With a `Buffer` for each of the call's tensors."""
+        """Return `arguments` with a `Buffer` in place of each of the call's tensors."""
         return map_leaves(arguments, lambda name, leaf: Buffer(name=name) if name in self.tensors else leaf)
 
     def named(self, config: triton.Config, view: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
-        """All that a launch is given. Heuristics read the caller's arguments, as in Triton, through `view`."""
+        """Return all arguments of a config's launch, by name.
+
+        As in Triton, heuristics read the caller's arguments. They get them wrapped in `view`.
+        """
         named = self.given | self.values(config)
         if config.pre_hook and any(map(is_tensor_wrapper, named.values())):
             named = self._after_hook(config.pre_hook, named)
@@ -88,14 +91,17 @@ class Arguments:
             raise ArgumentError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
 
     def _after_hook(self, hook: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:
-        """A hook may set a descriptor's block, which decides the binary. It gets tensors that hold no memory."""
+        """Return the arguments after a hook has run on meta tensors.
+
+        A hook may set a descriptor's block shape, which decides the binary.
+        """
         empty = map_leaves(named, lambda name, leaf: _on_meta(leaf) if name in self.tensors else leaf)
         hook(dict(empty))
         return map_leaves(empty, lambda name, leaf: self.tensors.get(name, leaf))
 
     def bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        """The kernel's parameters, with their defaults."""
-        values = {name: named.get(name, each.default) for name, each in self._parameters.items()}
+        """Return the value of each parameter, from `named` or its default. Leave out those that have neither."""
+        values = {name: named.get(name, parameter.default) for name, parameter in self._parameters.items()}
         return {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
 
 

@@ -1,4 +1,4 @@
-"""What a tuned kernel and a tuned function have in common, as the objects that users hold."""
+"""The base class of the tuned kernels and functions that users hold."""
 
 import itertools
 import pkgutil
@@ -31,13 +31,18 @@ _numbers = itertools.count()
 
 
 class Decorated(Generic[Entry]):
-    """An `Entry` of its launch cache runs a call like one that it has seen."""
+    """A tuned kernel or function. Each `Entry` in its launch cache runs the calls that are like an earlier one."""
 
     best_config: triton.Config
 
     def __init__(self, target: DecoratedTarget, options: Options) -> None:
-        own = target.autotuner
-        self.fn, self.base_fn, self.arg_names, self.keys = own.fn, own.base_fn, own.arg_names, own.keys
+        autotuner = target.autotuner
+        self.fn, self.base_fn, self.arg_names, self.keys = (
+            autotuner.fn,
+            autotuner.base_fn,
+            autotuner.arg_names,
+            autotuner.keys,
+        )
         self._target, self._chooser = target, ConfigChooser(target, options)
         self._traced = TracedConfigs(self._chooser, self)
         self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
@@ -46,7 +51,9 @@ class Decorated(Generic[Entry]):
 
     @property
     def cache(self) -> dict[Hashable, triton.Config]:
-        return {key: each.selection.config for key, each in list(self._cache.choices.items()) if not each.provisional}
+        return {
+            key: choice.selection.config for key, choice in list(self._cache.choices.items()) if not choice.provisional
+        }
 
     @property
     def configs(self) -> list[triton.Config]:
@@ -67,7 +74,7 @@ class Decorated(Generic[Entry]):
         return f"<{type(self).__name__} {self._target.name}>"
 
     def __reduce__(self) -> Any:
-        """By name where that finds it, like a function. Else it is made again, with nothing chosen yet."""
+        """Pickle by name if that finds this object, as for a function. Otherwise rebuild it, with no choices yet."""
         function, target = self._target.function, self._target
         name, module = f"{function.__module__}:{function.__qualname__}", sys.modules.get(function.__module__)
         if function.__module__ != "__main__" and getattr(module, "__spec__", None):
@@ -83,7 +90,7 @@ class Decorated(Generic[Entry]):
         type(self).__init__(self, kind(autotuner, **settings), options)
 
     def _select(self, arguments: Arguments) -> Selection:
-        self._launches.clear()  # any number of them may have this key
+        self._launches.clear()  # any number of launches may have this key
         self._cache.choices.pop(self._key(arguments), None)
         return self._chooser.select(arguments)
 
@@ -94,7 +101,7 @@ class Decorated(Generic[Entry]):
             forget_choices(self._target.name)
 
     def _recorder(self, arguments: Arguments) -> LaunchRecorder | None:
-        """It has counted this call."""
+        """Count this call and return its recorder, if recording is on."""
         if not (path := settings.record()):
             return None
         recorder = LaunchRecorder(self._chooser, path, arguments)
@@ -102,7 +109,7 @@ class Decorated(Generic[Entry]):
         return recorder
 
     def _choice(self, arguments: Arguments) -> Choice:
-        """For a call that is about to run."""
+        """Choose the config for a call that is about to run, and on a key's first call reset tensors as Triton does."""
         target = self._target
         target.warn_of_unknown_names()
         choice = self._cache.choice(self._key(arguments), target.place()[1], lambda: self._chooser.choose(arguments))

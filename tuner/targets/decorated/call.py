@@ -40,7 +40,7 @@ class DecoratedCall(Call):
         self.target.load(self.problem, instance)
 
     def can_be_tuned(self) -> bool:
-        """Return False while the call is traced, and if it launches nothing. A mistake in it is raised from here."""
+        """Return False if the call is being traced or launches nothing. Raise if the call has a mistake."""
         return self.arguments.grid is not None and self.target.has_work(self.problem)
 
     def wait_for_inputs(self) -> None:
@@ -60,7 +60,7 @@ class DecoratedCall(Call):
         with tensors.snapshot(large) as snapshot:
             yield replace(case, snapshot=snapshot, saved_call=self._saved())
         if large:
-            gc.collect()  # cycles that compiles and imports have left hold the caller's frames, and so its tensors
+            gc.collect()  # reference cycles left by compiles and imports hold the caller's frames and tensors
 
     def report(self, tuned: Tuned) -> None:
         """Warn of what went wrong in a tuning. Like Triton's, it is otherwise silent."""

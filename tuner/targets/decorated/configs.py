@@ -1,4 +1,4 @@
-"""Making a long list of Triton's configs, and describing each by plain values."""
+"""Builds a long list of Triton configs from the values of each parameter."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def configs(
     pre_hook: Callable[[dict[str, Any]], None] | None = None,
     **values: Iterable[Any],
 ) -> list[triton.Config]:
-    """A `triton.Config` for each combination of the values, if `where`, given them by name, accepts it.
+    """Return a `triton.Config` for each combination of the values that `where`, given it as a dict, accepts.
 
     `num_warps`, `num_stages`, `num_ctas` and `maxnreg` are Triton's options, and the rest are the kernel's arguments.
     """
@@ -33,13 +33,18 @@ def configs(
             raise ArgumentError(f"{name}: expected at least one value")
     if math.prod(map(len, choices.values())) > _MOST_COMBINATIONS:
         raise ArgumentError(f"configs: the values have over {_MOST_COMBINATIONS:,} combinations")
-    combinations = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
+    combinations = (
+        dict(zip(choices, combination, strict=True)) for combination in itertools.product(*choices.values())
+    )
     accepted = list(itertools.islice(filter(where, combinations) if where else combinations, MOST_CONFIGS + 1))
     if not accepted:
         raise ArgumentError("where: it accepts no combination of the values")
     refuse_too_many(accepted)
-    options = [{name: each.pop(name) for name in OPTIONS if name in each} for each in accepted]
-    return [triton.Config(each, pre_hook=pre_hook, **own) for each, own in zip(accepted, options, strict=True)]
+    options = [{name: kwargs.pop(name) for name in OPTIONS if name in kwargs} for kwargs in accepted]
+    return [
+        triton.Config(kwargs, pre_hook=pre_hook, **launch_options)
+        for kwargs, launch_options in zip(accepted, options, strict=True)
+    ]
 
 
 def refuse_too_many(listed: Sequence[Any]) -> None:

@@ -17,12 +17,15 @@ _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": 
 
 
 def config(name: str, /, **key: Any) -> dict[str, Any]:
-    """The winner of this key, or of the nearest. A tensor or a dtype, under its argument's name, chooses by dtype."""
+    """Return the winner of this key, or of the nearest key.
+
+    To choose by dtype, pass a tensor or a dtype under its argument's name.
+    """
     return {parameter: _with_tuples(value) for parameter, value in _nearest(name, key)[0][3].items()}
 
 
 def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> Callable[..., list[Any]]:
-    """An `early_config_prune` that leaves the winner alone. Give `key` if the kernel was tuned with a key function.
+    """Return an `early_config_prune` that leaves only the winner. Give `key` if tuning used a key function.
 
     It leaves all configs on a GPU model that has no winner, and if no winner is among them.
     """
@@ -31,9 +34,9 @@ def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = No
     def early_config_prune(configs: list[Any], named_args: Mapping[str, Any], **kwargs: Any) -> list[Any]:
         arguments, gpu = {**named_args, **kwargs}, _gpu()
         for device, _, _, winner in _nearest(name, arguments | key(arguments) if key else arguments):
-            for each in configs if gpu in (None, device) else ():
-                if _is_config(each, winner):
-                    return [each]
+            for candidate in configs if gpu in (None, device) else ():
+                if _is_config(candidate, winner):
+                    return [candidate]
         return configs
 
     return early_config_prune
@@ -41,7 +44,7 @@ def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = No
 
 @functools.cache
 def _rows(name: str) -> list[Any]:
-    """For each winner: its GPU model, its key, its tensors' dtypes and its config."""
+    """Return one row for each of a kernel's winners: its GPU model, key, tensor dtypes and config."""
     if name not in _WINNERS:
         raise KeyError(f"no kernel {name!r} was exported, only {', '.join(_WINNERS)}")
     return list(map(json.loads, _WINNERS[name]))
@@ -53,15 +56,19 @@ def _nearest(name: str, given: Mapping[str, Any]) -> list[Any]:
     def distance(row: list[Any]) -> tuple[bool, int, float]:
         device, key, dtypes, _ = row
         gaps = [_gap(given[name], value) for name, value in key.items() if name in given]
-        named = ((given[name], own) for name, own in dtypes.items() if name in given)
-        gaps += [_gap(getattr(each, "dtype", each), own) for each, own in named if not isinstance(each, (tuple, list))]
-        return gpu not in (None, device), gaps.count(math.inf), sum(each for each in gaps if each < math.inf)
+        named = ((given[name], dtype) for name, dtype in dtypes.items() if name in given)
+        gaps += [
+            _gap(getattr(value, "dtype", value), dtype)
+            for value, dtype in named
+            if not isinstance(value, (tuple, list))
+        ]
+        return gpu not in (None, device), gaps.count(math.inf), sum(gap for gap in gaps if gap < math.inf)
 
     return sorted(_rows(name), key=distance)
 
 
 def _gap(value: Any, stored: Any) -> float:
-    """Infinite for values that differ and are no lengths."""
+    """Return the log distance between two lengths or shapes. For other values, return 0 if equal and else infinity."""
     value = getattr(value, "shape", value)
     if isinstance(stored, list) and isinstance(value, (tuple, list)) and len(value) == len(stored):
         return sum(map(_gap, value, stored))
@@ -71,9 +78,9 @@ def _gap(value: Any, stored: Any) -> float:
 
 
 def _is_config(candidate: Any, winner: Mapping[str, Any]) -> bool:
-    own = {"num_ctas": 1, **candidate.all_kwargs(), "pre_hook": candidate.pre_hook}
+    values = {"num_ctas": 1, **candidate.all_kwargs(), "pre_hook": candidate.pre_hook}
     stored = {"num_ctas": 1, **winner}
-    return all(_is_value(own.get(name), stored.get(name)) for name in {*own, *stored})
+    return all(_is_value(values.get(name), stored.get(name)) for name in {*values, *stored})
 
 
 def _with_tuples(value: Any) -> Any:

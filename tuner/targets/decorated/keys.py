@@ -11,26 +11,31 @@ from tuner.runtime.arguments import leaves
 
 Key = Sequence[str] | Callable[[dict[str, Any]], dict[str, Any]]
 
-PREFIX = "key_"  # of its values among the fields of a stored key
+PREFIX = "key_"  # marks the fields of a stored key that come from the decorator's `key`
 _SHAPE = re.compile(r"(-?\d+(?:_-?\d+)*)@[0-9a-f]{8}")
 
 
 def key_values(key: Key, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A named tensor stands for its shape."""
+    """Return the values of the decorator's `key` for a call. A tensor that it names is replaced by its shape."""
     if not callable(key):
         values = {name: arguments.get(name) for name in key}
-        return {name: tuple(each.shape) if isinstance(each, torch.Tensor) else each for name, each in values.items()}
+        return {
+            name: tuple(value.shape) if isinstance(value, torch.Tensor) else value for name, value in values.items()
+        }
     values = key(dict(arguments))
     if not isinstance(values, dict) or not all(isinstance(name, str) for name in values):
         raise ArgumentError(f"key: expected its function to return a dict of values by name, got a {_kind(values)}")
     for name, leaf in leaves(values).items():
         if isinstance(leaf, torch.Tensor):
             raise ArgumentError(f"key: its function returned a tensor as {name}, so return a number or its shape")
-    return {name: tuple(each) if isinstance(each, torch.Size | list) else each for name, each in values.items()}
+    return {name: tuple(value) if isinstance(value, torch.Size | list) else value for name, value in values.items()}
 
 
 def stored_lengths(value: Any) -> list[int] | None:
-    """Of a whole number or a shape in a stored key. A shape is its lengths, joined by underscores, before a digest."""
+    """Return the lengths in a stored key's value if it is an integer or a shape, and otherwise None.
+
+    A shape is stored as its lengths, joined by underscores, before a digest.
+    """
     if isinstance(value, str) and (found := _SHAPE.fullmatch(value)):
         return list(map(int, found[1].split("_")))
     return [value] if type(value) is int else None

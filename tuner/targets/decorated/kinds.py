@@ -1,4 +1,4 @@
-"""What a launch cache's key holds of each argument."""
+"""Reduces each argument to what the launch cache's key holds of it."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -20,7 +20,7 @@ class Layouts(dict[tuple[int, ...], str]):
 
 
 def argument_kind(value: Any) -> Any:
-    """Equal for the values of a run-time argument that Triton specialises alike."""
+    """Return a summary of a run-time argument that is equal for values that Triton specialises alike."""
     if value is None or value is UNSET:
         return value
     if type(value) in (float, bool):
@@ -32,15 +32,15 @@ def argument_kind(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, not value.data_ptr() & 15, value.get_device(), layout(value.stride())
     if is_tensor_wrapper(value):
-        fields = [each for name, each in vars(value).items() if name not in ("base", "data", "shape", "strides")]
-        return argument_kind(value.base), *(tuple(each) if type(each) is list else each for each in fields)
+        fields = [field for name, field in vars(value).items() if name not in ("base", "data", "shape", "strides")]
+        return argument_kind(value.base), *(tuple(field) if type(field) is list else field for field in fields)
     if hasattr(value, "data_ptr"):
         return type(value), getattr(value, "dtype", None), not value.data_ptr() & 15
     return type(value), value
 
 
 def bucket(key: Callable[..., Any], arguments: dict[str, Any]) -> Hashable:
-    """A result of the wrong kind matches no entry, and the miss refuses it."""
+    """Return a key function's result as a tuple of items, or None if it is no dict, which the miss then refuses."""
     values = key(arguments)
     return (*values.items(),) if isinstance(values, dict) else None
 
@@ -50,9 +50,9 @@ def exact(value: Any) -> Hashable:
 
 
 def generated_describer(source: str, name: str, key: Key, helpers: Mapping[str, Any]) -> Any:
-    """The `describe` that `source` defines. It sees each helper, and those that all describers use, as `_t_NAME`."""
+    """Execute `source` and return its `describe` function, which sees the given and common helpers as `_t_NAME`."""
     common = {"layouts": Layouts(), "unset": UNSET, "bucket": partial(bucket, key) if callable(key) else None}
-    scope: dict[str, Any] = {f"_t_{each}": value for each, value in {**common, **helpers}.items()}
+    scope: dict[str, Any] = {f"_t_{helper}": value for helper, value in {**common, **helpers}.items()}
     exec(source, scope)
     scope["describe"].__qualname__ = name  # for the error of a call with wrong arguments
     return scope["describe"]

@@ -20,8 +20,8 @@ from tuner.measure.copies import InputCopies
 from tuner.measure.large import COMPARED_SHARE
 from tuner.measure.snapshot import large_bytes, large_regions
 
-_INTERPRETER_BYTES = 64 * 2**20  # of a call's tensors
-_COPIES = 5  # of what is compared: the original, the one to run on, their difference, and two configs' results
+_INTERPRETER_BYTES = 64 * 2**20  # the most that a call's tensors may take on the interpreter
+_COPIES = 5  # of each compared tensor: the original, the one to run on, their difference, and two configs' results
 _WORKER_BYTES = 2**30  # a CUDA context, and what flushes L2
 
 
@@ -33,7 +33,7 @@ class DecoratedProblem(Problem):
     tensors: Mapping[str, TensorSpec]  # their lengths are no part of the key, but tell which calls are alike
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
     candidates: Mapping[str, Instance]  # the configs that pruning has left, by name and in order
-    plan: Callable[[str], Plan]  # for a candidate's name
+    plan: Callable[[str], Plan]  # takes a candidate's name
     title: str
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,8 +98,8 @@ class CallCase(Case):
         copied = [at for at in large if any(snapshot.views[name].region == at for name in written)]
         compared = sum(size for at, size in enumerate(sizes) if at not in large)
         compared += len(copied) * large_bytes(device) // COMPARED_SHARE
-        made = [*copied, *(() if self.is_live else large)]
-        needed = _COPIES * compared + sum(sizes[at] for at in made) + _WORKER_BYTES
+        allocated = [*copied, *(() if self.is_live else large)]
+        needed = _COPIES * compared + sum(sizes[at] for at in allocated) + _WORKER_BYTES
         if self.is_live and memory()[0] < needed:
             torch.cuda.empty_cache()
         if (free := memory()[0 if self.is_live else 1]) < needed:

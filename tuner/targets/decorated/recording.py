@@ -1,4 +1,4 @@
-"""Recording a decorated target's calls: one saved call for each key and specialisation, and a count."""
+"""Records a decorated target's calls: one saved call and a count for each key and specialisation."""
 
 import json
 import math
@@ -25,7 +25,7 @@ from tuner.targets.decorated.saved_calls import Watched, add_ranges, integer_ten
 
 
 class LaunchRecorder:
-    """For the calls that share an entry of the launch cache, the first of which has `arguments`."""
+    """Records the calls that share one entry of the launch cache. `arguments` are those of the first call."""
 
     def __init__(self, chooser: ConfigChooser, path: Path, arguments: Arguments) -> None:
         self._chooser, self._target, self._path = chooser, chooser.target, path
@@ -39,7 +39,10 @@ class LaunchRecorder:
             count()
 
     def _distinct_to_heuristics(self, arguments: Arguments) -> list[triton.Config]:
-        """Heuristics may change the binary of a config that wins later, so they are followed for all configs."""
+        """Return one config for each set of values that the heuristics read.
+
+        Heuristics may change the binary of a config that wins later, so they are followed for all configs.
+        """
         read: set[str] = set()
         configs = []
         for config in self._chooser.pruned(arguments):
@@ -49,7 +52,7 @@ class LaunchRecorder:
                 continue
             configs.append(config)
         names = sorted(read)
-        return list({repr([each.all_kwargs().get(name) for name in names]): each for each in configs}.values())
+        return list({repr([config.all_kwargs().get(name) for name in names]): config for config in configs}.values())
 
     def _heuristics(self, arguments: Arguments) -> tuple[Any, ...]:
         target = self._target
@@ -62,7 +65,7 @@ class LaunchRecorder:
 
     @outside_modes()
     def _save(self, arguments: Arguments, results: tuple[Any, ...]) -> Callable[[], None] | None:
-        """A counter for the call. It is kept unless a later call may be a better example."""
+        """Record a call and return its counter, which is cached unless a later call may be a better example."""
         target = self._target
         problem = self._chooser.problem(arguments)
         pruned = (instance.user_config for instance in problem.candidates.values())
@@ -97,21 +100,22 @@ class LaunchRecorder:
         return count if capturing and integers else remember(self._counters, results, count)
 
     def _variant(self, arguments: Arguments, call: dict[str, Any], results: tuple[Any, ...]) -> str:
-        """A digest of what Triton specialises on beyond the key, and of the configs that the grid is known for."""
+        """Hash what Triton specialises on beyond the key, and the configs for which the grid is known."""
         function = self._target.function
         variables = parameters_of(function).keys() - constant_names(function)
-        given = {name: encode(each) for name, each in sorted(arguments.portable(arguments.given).items())}
-        kinds = {name: _specialised(each) if name in variables else each for name, each in given.items()}
+        given = {name: encode(value) for name, value in sorted(arguments.portable(arguments.given).items())}
+        kinds = {name: _specialised(value) if name in variables else value for name, value in given.items()}
         rows = sorted(repr(values) for values, _ in call["grid"]["rows"]) if callable(arguments.grid) else []
         return digest(json.dumps([kinds, results, rows]))
 
 
 def _specialised(value: Any) -> Any:
-    """Of an encoded run-time argument."""
+    """Reduce a JSON-encoded run-time argument to what Triton specialises on."""
     if type(value) in (int, float, bool):
         return repr(argument_kind(value))
     if type(value) is dict:
         return {
-            name: each if name in ("block_shape", "constexpr") else _specialised(each) for name, each in value.items()
+            name: field if name in ("block_shape", "constexpr") else _specialised(field)
+            for name, field in value.items()
         }
     return list(map(_specialised, value)) if type(value) is list else value

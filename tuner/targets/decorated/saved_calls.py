@@ -30,7 +30,7 @@ from tuner.runtime.triton_api.kernels import positional_arguments
 from tuner.targets.decorated.argument_json import CannotSave, decode, encode
 from tuner.targets.decorated.arguments import Arguments
 
-MOST_VALUES_BYTES = 64 * 2**20  # of one call
+MOST_VALUES_BYTES = 64 * 2**20  # the most that one call's saved integer tensors may take
 _SAMPLE = 4096  # elements of a floating tensor that are looked at
 _MOST_DIMS = 64
 
@@ -67,7 +67,10 @@ def saved_call(arguments: Arguments, configs: Iterable[triton.Config], plain: Pl
 
 
 def add_ranges(call: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> None:
-    """The least and the most in a sample of each floating tensor, so that a gate is drawn below 0 if it was."""
+    """Add to a saved call the minimum and maximum of a sample of each floating-point tensor.
+
+    Inputs are later drawn from that range, so that a gate that was negative, for example, stays negative.
+    """
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel():
             steps, left = [], _SAMPLE
@@ -75,24 +78,28 @@ def add_ranges(call: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Non
                 steps.append(slice(taken := min(length, left, 64)))
                 left //= taken
             sample = tensor.detach()[tuple(reversed(steps))].cpu().double()
-            least, most = (float(f"{float(each):.3g}") for each in (sample.min(), sample.max()))
+            least, most = (float(f"{float(bound):.3g}") for bound in (sample.min(), sample.max()))
             if math.isfinite(least) and math.isfinite(most):
                 call["tensors"][name]["range"] = [least, most]
 
 
 def integer_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those whose values cannot be drawn, with each broadcast dim counted once."""
-    found = {name: each for name, each in tensors.items() if not each.is_floating_point() and each.numel()}
-    return {name: each.as_strided(stored_shape(TensorSpec.of(each)), each.stride()) for name, each in found.items()}
+    """Return the tensors whose values cannot be drawn at random, with each broadcast dim counted once."""
+    found = {name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point() and tensor.numel()}
+    return {
+        name: tensor.as_strided(stored_shape(TensorSpec.of(tensor)), tensor.stride()) for name, tensor in found.items()
+    }
 
 
 def save_values(tensors: Mapping[str, torch.Tensor], workload: Path) -> str:
-    """Beside the workload, under the digest of the contents. Returns that name. Raises `CannotSave`."""
+    """Save tensors beside the workload, named by their digest, and return the relative path, or raise `CannotSave`."""
     from safetensors.torch import save
 
-    if (size := sum(stored_bytes(TensorSpec.of(each)) for each in tensors.values())) > MOST_VALUES_BYTES:
+    if (size := sum(stored_bytes(TensorSpec.of(tensor)) for tensor in tensors.values())) > MOST_VALUES_BYTES:
         raise CannotSave(f"they take {size >> 20:,} MiB, and the limit is {MOST_VALUES_BYTES >> 20}")
-    data = save({name: bits(each).cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()})
+    data = save(
+        {name: bits(tensor).cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    )
     name = f"{workload.name}{VALUES_FOLDER}/{hashlib.sha256(data).hexdigest()[:32]}.safetensors"
     try:
         (workload.parent / name).parent.mkdir(exist_ok=True)
@@ -106,7 +113,7 @@ def save_values(tensors: Mapping[str, torch.Tensor], workload: Path) -> str:
 
 
 class Watched(UserDict[str, Any]):
-    """Adds the names that are read to a set."""
+    """A dict that adds each name that is read to the set `read`."""
 
     def __init__(self, read: set[str], values: Mapping[str, Any]) -> None:
         self.data, self._read = dict(values), read
@@ -123,7 +130,7 @@ class Watched(UserDict[str, Any]):
 
 
 def grid_table(arguments: Arguments, configs: Iterable[triton.Config], plain: Callable[[Any], Any]) -> Any:
-    """As JSON. A config for which the heuristics or the grid raise gets no row."""
+    """Return a call's grid as JSON, a table if it is callable. A config whose heuristics or grid raise gets no row."""
     if not callable(arguments.grid):
         return list(map(operator.index, arguments.grid))
     read: set[str] = set()
@@ -153,7 +160,7 @@ class SavedGrid:
 
 
 def checked_grid(grid: Sequence[Any]) -> tuple[int, ...]:
-    if not 0 < len(grid) <= 3 or not all(type(each) is int and 0 <= each < 2**31 for each in grid):
+    if not 0 < len(grid) <= 3 or not all(type(length) is int and 0 <= length < 2**31 for length in grid):
         raise ValueError(f"expected a grid of up to three lengths, got {grid!r:.60}")
     return tuple(grid)
 
@@ -208,8 +215,8 @@ def _view(fields: Mapping[str, Any], regions: list[Region]) -> View:
     shape, strides, dtype = tuple(fields["shape"]), tuple(fields["strides"]), dtype_named(fields["dtype"])
     if dtype is None or len(shape) > _MOST_DIMS:
         raise ValueError(f"expected a dtype and up to {_MOST_DIMS} dims, got {fields['dtype']} and {len(shape)}")
-    for each in (*shape, *strides):
-        _number(each)
+    for number in (*shape, *strides):
+        _number(number)
     if 0 in shape:
         return View(_spec(shape, strides, dtype, WIDEST_ACCESS), strides)
     at, offset = _number(fields["region"], len(regions)), _number(fields["offset"])
@@ -226,7 +233,7 @@ def _spec(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, 
 
 @functools.lru_cache(maxsize=4096)
 def _on_meta(spec: TensorSpec, strides: tuple[int, ...]) -> torch.Tensor:
-    """Its address is its offset."""
+    """Build a meta tensor with the saved alignment. A meta tensor's address is its offset."""
     offset = spec.alignment % WIDEST_ACCESS // spec.dtype.itemsize
     return torch.empty(0, dtype=spec.dtype, device="meta").as_strided(spec.shape, strides, offset)
 

@@ -38,8 +38,9 @@ from tuner.text import one_line
 
 
 class DecoratedTarget(Target):
-    """`autotuner` is Triton's own. It never runs: it holds the arguments that both decorators have, and prunes.
+    """The base class of the targets for decorated kernels and functions.
 
+    `autotuner` is Triton's own. It never runs: it holds the arguments that both decorators have, and prunes.
     `function` is the Python function under all decorators of Triton.
     """
 
@@ -63,8 +64,8 @@ class DecoratedTarget(Target):
     ) -> None:
         self.autotuner, self.keyed_by, self.table = autotuner, key, table
         self.function = function = autotuner.base_fn
-        own_name = f"{function.__module__}.{function.__qualname__}".replace(".<locals>", "")
-        super().__init__(name or own_name, function.__code__)
+        default_name = f"{function.__module__}.{function.__qualname__}".replace(".<locals>", "")
+        super().__init__(name or default_name, function.__code__)
         self.families = {}
         self._instances: dict[str, Instance] = {}  # by name: all configs that any call has had
         self._asked: dict[str, Any] = {"reference": reference, "tolerance": tolerance, "verify": verify}
@@ -74,22 +75,22 @@ class DecoratedTarget(Target):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The keywords that make it again from its `autotuner`."""
+        """The keyword arguments that rebuild this target from its `autotuner`."""
         return {"key": self.keyed_by, "name": self.name, "table": self.table, **self._asked}
 
     def renamed(self, name: str) -> Self:
-        """With its results under another name."""
+        """Return a copy of this target that stores its results under another name."""
         settings: dict[str, Any] = {**self.settings, "name": name}
         return type(self)(self.autotuner, **settings)
 
-    # What a kernel and a function do each in its own way
+    # What kernels and functions implement differently
 
     @abstractmethod
     def read_code(self) -> Code: ...
 
     @abstractmethod
     def place(self) -> tuple[Device, torch.device]:
-        """Where a call runs now."""
+        """Return the device and the torch location on which a call would run now."""
 
     @abstractmethod
     def arguments(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments: ...
@@ -100,7 +101,7 @@ class DecoratedTarget(Target):
 
     @abstractmethod
     def has_work(self, problem: DecoratedProblem) -> bool:
-        """Return whether a call launches anything, and so can tell configs apart. It raises a mistake in the call."""
+        """Return whether a call launches anything, and so can tell configs apart. Raise if the call has a mistake."""
 
     @abstractmethod
     def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase: ...
@@ -119,18 +120,18 @@ class DecoratedTarget(Target):
 
     @abstractmethod
     def traced(self, config: triton.Config) -> Any:
-        """What stands for a config in a graph of `torch.compile`, or None if no graph can hold it."""
+        """Return what represents a config in a `torch.compile` graph, or None if no graph can hold it."""
 
     @cached_property
     def _code(self) -> Code:
-        """Read at the first call, when all that it calls is defined."""
+        """The target's code. It is read at the first call, when everything that it calls is defined."""
         return self.read_code()
 
     @cached_property
     def checks(self) -> Checks:
-        """Copies make `restore_value` needless."""
-        own, code = self.autotuner, self._code
-        pre_hook, post_hook = own_hooks(own)
+        """The settings for verifying and timing configs. `restore_value` is not needed, since trials run on copies."""
+        autotuner, code = self.autotuner, self._code
+        pre_hook, post_hook = own_hooks(autotuner)
         return Checks(
             **self._asked,
             multiplies=any(name.startswith("dot") or "mma" in name for name in code.triton_names),
@@ -138,8 +139,8 @@ class DecoratedTarget(Target):
             loops=code.has_while,
             pre_hook=pre_hook,
             post_hook=post_hook,
-            reset_to_zero=() if pre_hook else own.reset_to_zero,  # as in Triton
-            do_bench=given_benchmark(own),
+            reset_to_zero=() if pre_hook else autotuner.reset_to_zero,  # as in Triton
+            do_bench=given_benchmark(autotuner),
         )
 
     # From a call to a problem
@@ -149,7 +150,7 @@ class DecoratedTarget(Target):
         return {name: self.plain(value) for name, value in key_values(self.keyed_by, arguments.arguments).items()}
 
     def plain(self, value: Any) -> Any:
-        """What stands for a value in stored keys and names."""
+        """Return the form that a value takes in stored keys and names."""
         return self._namer.plain(value)
 
     def pruned(self, arguments: Arguments) -> list[triton.Config]:
@@ -160,13 +161,13 @@ class DecoratedTarget(Target):
         raise ArgumentError(f"prune_configs_by: it leaves {self.name} no config")
 
     def tritons_key(self, arguments: Arguments) -> Hashable:
-        """It tells fewer calls apart than ours: neither layout nor alignment counts."""
-        dtypes = (str(each.dtype) for each in arguments.arguments.values() if hasattr(each, "dtype"))
+        """Return Triton's cache key for this call. Unlike the tuner's key, it ignores layout and alignment."""
+        dtypes = (str(value.dtype) for value in arguments.arguments.values() if hasattr(value, "dtype"))
         return *self.key_values(arguments).values(), *dtypes
 
     @outside_modes()
     def reset(self, named: dict[str, Any]) -> None:
-        """What Triton does to the caller's tensors after its benchmarks. Programs have come to rely on it."""
+        """Reset the caller's tensors as Triton does after its benchmarks, since programs rely on that."""
         if self.checks.pre_hook:
             self.checks.pre_hook(named, reset_only=True)
         for name in self.checks.reset_to_zero:
@@ -174,15 +175,15 @@ class DecoratedTarget(Target):
                 named[name].zero_()
 
     def warn_of_unknown_names(self) -> None:
-        own = self.autotuner
+        autotuner = self.autotuner
         if takes_any_keyword(self.function):
             return
         for option, names in (
-            ("key", own.keys),
-            ("reset_to_zero", own.reset_to_zero),
-            ("restore_value", own.restore_value),
+            ("key", autotuner.keys),
+            ("reset_to_zero", autotuner.reset_to_zero),
+            ("restore_value", autotuner.restore_value),
         ):
-            if unknown := [name for name in names if name not in own.arg_names]:
+            if unknown := [name for name in names if name not in autotuner.arg_names]:
                 self.warn(f"{option} names {', '.join(map(repr, unknown))}, but it has no such parameter")
 
     def candidates(self, configs: Sequence[triton.Config]) -> dict[str, Instance]:
@@ -296,9 +297,9 @@ class DecoratedTarget(Target):
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         fields, constants, lengths = json.loads(key), constant_names(self.function), []
         for name, value in fields.items():
-            if name.removeprefix(PREFIX) not in constants and (own := stored_lengths(value)):
-                fields[name] = [None] * len(own)
-                lengths += own
+            if name.removeprefix(PREFIX) not in constants and (field_lengths := stored_lengths(value)):
+                fields[name] = [None] * len(field_lengths)
+                lengths += field_lengths
         return fields, lengths
 
     def call_id(self, problem: Any) -> str:
@@ -342,7 +343,9 @@ class DecoratedTarget(Target):
         return self.version
 
     def fingerprint(self, problem: Any, instance: Instance, device: Device) -> Fingerprint:
-        """Calls with one key differ in their grids and arguments, so the config and the heuristics stand for those.
+        """Fingerprint a config by its name and the target's code, which includes the heuristics.
+
+        Grids and arguments are left out, since they differ between calls with one key.
 
         A config's name holds the digests of its hook, of the functions among its values and of the files that it names.
         """
@@ -351,10 +354,17 @@ class DecoratedTarget(Target):
 
     @cached_property
     def version(self) -> tuple[str, str]:
-        own = self.checks
-        clock = self.clock, own.do_bench, benchmark_options(self.autotuner)
-        checks = own.reference, own.tolerance, own.verify, own.pre_hook, own.post_hook, own.reset_to_zero
-        return self._code.digest, code_digest(checks, clock)
+        checks = self.checks
+        clock = self.clock, checks.do_bench, benchmark_options(self.autotuner)
+        parts = (
+            checks.reference,
+            checks.tolerance,
+            checks.verify,
+            checks.pre_hook,
+            checks.post_hook,
+            checks.reset_to_zero,
+        )
+        return self._code.digest, code_digest(parts, clock)
 
 
 def _is_candidate(problem: DecoratedProblem, config: Config, device: Device) -> str | None:

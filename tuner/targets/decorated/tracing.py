@@ -1,4 +1,4 @@
-"""Under `torch.compile`: the config is chosen while the graph is traced, and Inductor is shown no other."""
+"""Supports `torch.compile`: the config is chosen while the graph is traced, and Inductor sees no other."""
 
 import functools
 import json
@@ -23,19 +23,22 @@ from tuner.targets.decorated.choosing import ConfigChooser
 from tuner.targets.decorated.keys import PREFIX, key_values, stored_lengths
 from tuner.targets.decorated.target import DecoratedTarget
 
-_UNKNOWN_LENGTH = 4096  # stands for one that depends on data
+_UNKNOWN_LENGTH = 4096  # stands in for a length that depends on data
 
 _latest = threading.local()
 
 
 class TracedConfigs:
-    """For each config that a graph uses, an attribute with what stands for it there."""
+    """Holds one attribute for each config that a graph uses, with what represents the config in that graph."""
 
     def __init__(self, chooser: ConfigChooser, owner: Any) -> None:
         self.target, self._chooser, self._owner = chooser.target, chooser, owner
 
     def attribute_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-        """The attribute for a call with fake tensors and symbolic numbers, or None if no graph can hold it."""
+        """Choose a config for a traced call, and return its attribute's name, or None if no graph can hold it.
+
+        The call has fake tensors and symbolic numbers.
+        """
         target = self.target
         configs = target.autotuner.configs
         if any(config.pre_hook for config in configs) or target.traced(configs[0]) is None:
@@ -46,7 +49,7 @@ class TracedConfigs:
         with outside_modes():
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
             positional = tuple(map(_as_descriptor, example.pop("")))
-            call = target.arguments(None, positional, {name: _as_descriptor(each) for name, each in example.items()})
+            call = target.arguments(None, positional, {name: _as_descriptor(value) for name, value in example.items()})
             config = self._owner.best_config = self._chooser.choose(call).selection.config
             if len(target.autotuner.configs) > 1:
                 _guard(target, traced, call, config)
@@ -74,7 +77,10 @@ class Traceable:
 
 
 def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo traces this. `comptime` runs its function at once, with what Dynamo knows of the arguments."""
+    """Launch a kernel under Dynamo, which traces this function.
+
+    `comptime` runs `_choose` at trace time, with what Dynamo knows of the arguments.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_choose)
@@ -84,7 +90,7 @@ def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, 
 
 
 def traced_call(configs: TracedConfigs, eager: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The same for a function, which Dynamo then traces with its config's values."""
+    """Call a tuned function under Dynamo, which traces it with the values of the config chosen at trace time."""
     from torch._dynamo.comptime import comptime
 
     comptime(_choose)
@@ -98,7 +104,7 @@ def _choose(context: Any) -> None:
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
         for name in ("configs", "args", "kwargs")
     )
-    named = {key.vt.as_python_constant(): _value(each) for key, each in kwargs.items.items()}
+    named = {key.vt.as_python_constant(): _value(variable) for key, variable in kwargs.items.items()}
     _latest.name = configs.value.attribute_for(_value(args), named)
 
 
@@ -108,7 +114,7 @@ def _chosen() -> str | None:
 
 
 def _value(variable: Any) -> Any:
-    """A fake tensor, a symbolic number or a constant, for one of Dynamo's variables."""
+    """Return the fake tensor, symbolic number or constant behind one of Dynamo's variables."""
     variable = variable.realize()
     if variable.is_python_constant():
         return variable.as_python_constant()
@@ -122,30 +128,33 @@ def _value(variable: Any) -> Any:
 
 
 def _example(value: Any) -> Any:
-    """As in the call that is being traced. Reading it puts no guard on the graph."""
+    """Return the concrete number or meta tensor that a symbolic value has in the traced call, adding no guard."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return _UNKNOWN_LENGTH if value.node.hint is None else value.node.hint
     if not isinstance(value, torch.Tensor):
         return value
-    shape, strides = ([_example(each) for each in part] for part in (value.shape, value.stride()))
+    shape, strides = ([_example(number) for number in part] for part in (value.shape, value.stride()))
     storage = torch.empty(0, dtype=value.dtype, device="meta")
     return storage.as_strided(shape, strides, _example(value.storage_offset()))
 
 
 def _as_descriptor(value: Any) -> Any:
-    """Only now, since Triton's checks its tensor's lengths, and would put guards on symbolic ones."""
+    """Build the real `TensorDescriptor` for a placeholder.
+
+    It needs concrete lengths, since Triton checks them and would put guards on symbolic ones.
+    """
     if isinstance(value, SimpleNamespace):
         return TensorDescriptor.from_tensor(value.base, list(value.block_shape))
     return value
 
 
 def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, config: triton.Config) -> None:
-    """Lengths stay dynamic, but the graph is traced again for a key that has another winner or is pruned otherwise."""
+    """Guard the graph, so that it is retraced for a key with another winner or other pruning. Lengths stay dynamic."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     values = key_values(target.keyed_by, traced.arguments)
     lengths = {PREFIX + name: value if isinstance(value, tuple) else [value] for name, value in values.items()}
-    symbols = {name: own for name, own in lengths.items() if any(isinstance(each, torch.SymInt) for each in own)}
+    symbols = {name: dims for name, dims in lengths.items() if any(isinstance(dim, torch.SymInt) for dim in dims)}
     if not symbols:
         return
     if prune := target.autotuner.early_config_prune:
@@ -160,10 +169,11 @@ def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, confi
         if key.device == device.name and target.existing(winner.instance) != chosen:
             other = json.loads(key.problem)
             alike = any(
-                other | {name: own[name] for name in symbols} == own and other.keys() == own.keys() for own in keys
+                other | {name: fields[name] for name in symbols} == fields and other.keys() == fields.keys()
+                for fields in keys
             )
             if alike and target.change(winner.fingerprint, problem, chosen, device.name, any_launches=True) != "source":
-                pairs = [(own, stored_lengths(other[name]) or [other[name]]) for name, own in symbols.items()]
-                if all(len(own) == len(stored) for own, stored in pairs):
-                    equal = [a == b for own, stored in pairs for a, b in zip(own, stored, strict=True)]
+                pairs = [(dims, stored_lengths(other[name]) or [other[name]]) for name, dims in symbols.items()]
+                if all(len(dims) == len(stored) for dims, stored in pairs):
+                    equal = [a == b for dims, stored in pairs for a, b in zip(dims, stored, strict=True)]
                     guard_or_false(functools.reduce(operator.and_, equal))

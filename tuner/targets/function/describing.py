@@ -1,4 +1,4 @@
-"""The key of a function's call in the launch cache."""
+"""Computes the launch cache key of a decorated function's call."""
 
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
@@ -10,18 +10,21 @@ from tuner.runtime.triton_api.kernels import parameters_of
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
 
-# A loop over the arguments would cost too much, so each function gets a describer with one of these for each of them.
+# A loop over the arguments would cost too much, so each function's describer has one of these per parameter.
 _TENSOR = "({0}.dtype, {0}.get_device(), not {0}.data_ptr() & 15, _t_layouts[{0}.stride()]{1})"
 _KIND = f"({_TENSOR} if _t_type({{0}}) in _t_tensors else {{2}}({{0}}))"
 
 
 def describer(function: Any, key: Key, configured: Collection[str]) -> Callable[..., Hashable]:
-    """Of a call's arguments: the values of `key`, the tensors' kinds, and whether it gives what the configs do."""
+    """Generate a function from a call's arguments to its launch cache key.
+
+    The key holds the values of `key`, the tensors' kinds, and which of the `configured` parameters the call gives.
+    """
     parameters, keys = parameters_of(function), () if callable(key) else key
     header, parts, named, defaults = [], [], [], {}
-    for name, each in parameters.items():
-        defaults[name] = UNSET if each.default is each.empty or name in configured else each.default
-        if each.kind is each.VAR_KEYWORD:
+    for name, parameter in parameters.items():
+        defaults[name] = UNSET if parameter.default is parameter.empty or name in configured else parameter.default
+        if parameter.kind is parameter.VAR_KEYWORD:
             header.append(f"**{name}")
             parts += [
                 f"*{name}",
@@ -30,9 +33,9 @@ def describer(function: Any, key: Key, configured: Collection[str]) -> Callable[
             ]
             named.append(f"**{name}")
             continue
-        if each.kind is each.KEYWORD_ONLY and not any(part.startswith("*") for part in header):
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(part.startswith("*") for part in header):
             header.append("*")
-        header.append(f"*{name}" if each.kind is each.VAR_POSITIONAL else f"{name}=_t_defaults[{name!r}]")
+        header.append(f"*{name}" if parameter.kind is parameter.VAR_POSITIONAL else f"{name}=_t_defaults[{name!r}]")
         named.append(f"{name!r}: {name}")
         if name in configured:
             parts.append(f"{name} is _t_unset")
@@ -56,7 +59,7 @@ def _exact(value: Any) -> Hashable:
 
 
 def _other(value: Any) -> Hashable:
-    """Only its tensors count, and only those that are given as they are or in tuples and lists."""
+    """Describe an argument outside `key`. Only tensors count, given directly or in tuples and lists."""
     if type(value) is int or value is None:
         return None
     if isinstance(value, tuple | list):

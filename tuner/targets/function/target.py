@@ -30,21 +30,24 @@ from tuner.targets.decorated.kinds import argument_kind
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
 
-GRID = (1,)  # stands for a function's, in what it shares with kernels
+GRID = (1,)  # a placeholder grid for functions, in the code that they share with kernels
 
 
 def config_values(function: Any, config: triton.Config) -> dict[str, Any]:
-    """Triton's options go only to a function that has such parameters, or `**kwargs`."""
+    """Return the keywords that a config passes to a function.
+
+    Triton's options go only to a function that has such parameters, or `**kwargs`.
+    """
     if takes_any_keyword(function):
         return config.all_kwargs()
     parameters = parameters_of(function)
     options = {name: getattr(config, name) for name in OPTIONS if name in parameters}
     unset = [
         name
-        for name, each in options.items()
-        if each is None and parameters[name].default is not inspect.Parameter.empty
+        for name, value in options.items()
+        if value is None and parameters[name].default is not inspect.Parameter.empty
     ]
-    return {name: each for name, each in options.items() if name not in unset} | config.kwargs
+    return {name: value for name, value in options.items() if name not in unset} | config.kwargs
 
 
 class FunctionArguments(Arguments):
@@ -52,15 +55,15 @@ class FunctionArguments(Arguments):
         return config_values(self._function, config)
 
     def _is_copied(self, leaf: Any) -> bool:
-        """Beside a GPU, a tensor on the CPU travels as any other value does."""
+        """Return whether a leaf is a tensor to copy. With a GPU in use, a CPU tensor is sent as a plain value."""
         return isinstance(leaf, torch.Tensor) and not (leaf.is_cpu and torch.cuda.is_available() and not interpreting())
 
     @property
     def is_on_host(self) -> bool:
-        return not self.tensors and any(isinstance(each, torch.Tensor) for each in self.arguments.values())
+        return not self.tensors and any(isinstance(value, torch.Tensor) for value in self.arguments.values())
 
     def bound(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        """With the keywords that go to `**kwargs`."""
+        """Return the arguments by name, with defaults and with the keywords that go to `**kwargs`."""
         return super().bound(named) | dict(named)
 
 
@@ -89,7 +92,10 @@ class FunctionCase(CallCase):
 
 
 def _specialisation(arguments: Arguments) -> tuple[Any, ...]:
-    """A function's kernels are specialised on its whole numbers and lengths, and it may branch on its flags."""
+    """Return what may change a call's binaries.
+
+    A function's kernels are specialised on its integers and lengths, and it may branch on its flags.
+    """
     given = leaves(arguments.arguments).values()
     values = (value for leaf in given for value in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
     return tuple(
@@ -101,7 +107,7 @@ def _specialisation(arguments: Arguments) -> tuple[Any, ...]:
 
 class FunctionTarget(DecoratedTarget):
     clock = "a graph's replay or the call, between events, with L2 flushed"
-    owner: type | None = None  # of a method
+    owner: type | None = None  # the class, if the function is a method
     specialisation = staticmethod(_specialisation)
 
     def __init__(self, *args: Any, **settings: Any) -> None:
@@ -116,12 +122,17 @@ class FunctionTarget(DecoratedTarget):
     def refuse_unknown_values(self) -> None:
         if takes_any_keyword(self.function):
             return
-        parameters, usual = parameters_of(self.function), triton.Config({})
+        parameters, default_config = parameters_of(self.function), triton.Config({})
         keywords = {
-            name for name, each in parameters.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            name
+            for name, parameter in parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         }
         for config in self.autotuner.configs:
-            named = [*config.kwargs, *(name for name in OPTIONS if getattr(config, name) != getattr(usual, name))]
+            named = [
+                *config.kwargs,
+                *(name for name in OPTIONS if getattr(config, name) != getattr(default_config, name)),
+            ]
             if unknown := [name for name in named if name not in keywords]:
                 raise ArgumentError(
                     f"configs: one names {unknown[0]}, but {self.function.__name__} has no such parameter"
@@ -146,7 +157,7 @@ class FunctionTarget(DecoratedTarget):
         return FunctionPlan(name=instance.name, values=values, hook=config.pre_hook)
 
     def has_work(self, problem: DecoratedProblem) -> bool:
-        """A call whose first tensor is empty is taken to launch nothing."""
+        """Return False if the call's first tensor is empty, since such a call is assumed to launch nothing."""
         problem.plan(next(iter(problem.candidates)))
         return not problem.tensors or bool(next(iter(problem.tensors.values())).span)
 
@@ -158,7 +169,7 @@ class FunctionTarget(DecoratedTarget):
             raise CannotRun(reason)
 
     def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
-        """Its launches show only when it runs, so it runs once on inputs that are made for that."""
+        """Run the function once on generated inputs, since its launches show only when it runs."""
         if case.skip_reason:
             return self.warn(f"a recorded call is not warmed up: {case.skip_reason}", "not warmed up")
         location = self.place()[1]

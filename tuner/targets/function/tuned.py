@@ -1,4 +1,4 @@
-"""What the decorator makes of a function."""
+"""The object that `tuner.autotune` returns for a function."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -24,7 +24,7 @@ from tuner.targets.function.target import GRID, FunctionTarget, config_values
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
-Run = Callable[..., Any]  # of a call's own arguments
+Run = Callable[..., Any]  # takes the call's arguments, and adds the config's
 
 
 class TunedFunction(Decorated[Run], TunedMethod):
@@ -47,7 +47,7 @@ class TunedFunction(Decorated[Run], TunedMethod):
         return run(*args, **kwargs)
 
     def select(self, /, *args: Any, **kwargs: Any) -> Selection:
-        """What the database now says for these arguments. Nothing is tuned or run."""
+        """Look these arguments up in the database again, and return the selection. Nothing is tuned or run."""
         return self._select(self._target.arguments(GRID, args, kwargs))
 
     def tune(self, /, *args: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> Tuned:
@@ -69,9 +69,12 @@ class TunedFunction(Decorated[Run], TunedMethod):
         return describer(self.fn, self._target.keyed_by, configured)
 
     def _miss(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A config that turns out not to compile or fit gives way to the next, if no argument has changed yet."""
+        """Choose a config, run the call with it and cache it.
+
+        If the config turns out not to compile or fit, try the next, provided that no argument has changed yet.
+        """
         target, arguments = self._target, self._target.arguments(GRID, args, kwargs)
-        if not all(has_storage(each) and not each.is_meta for each in arguments.tensors.values()):
+        if not all(has_storage(tensor) and not tensor.is_meta for tensor in arguments.tensors.values()):
             return self._run_of(self._chooser.pruned(arguments)[0])(*args, **kwargs)
         recorder = self._recorder(arguments)
         while True:
@@ -119,7 +122,7 @@ class BoundMethod:
 
 
 class _Writes:
-    """Whether a run has changed its call's tensors, through torch or by a launch."""
+    """Tracks whether a run has changed its call's tensors, through torch or by a launch."""
 
     def __init__(self, target: FunctionTarget, arguments: Arguments) -> None:
         self._device, self._tensors = target.place()[0], list(arguments.tensors.values())
@@ -127,13 +130,13 @@ class _Writes:
 
     def note(self, *call: Any) -> None:
         launch, specs, tensors = watched_launch(*call)
-        storages = {name: each.untyped_storage().data_ptr() for name, each in tensors.items()}
+        storages = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
         self._launches.append((launch, specs, storages))
 
     def any_before_last(self) -> bool:
-        own = {each.untyped_storage().data_ptr() for each in self._tensors}
+        call_storages = {tensor.untyped_storage().data_ptr() for tensor in self._tensors}
         return self._versions != list(map(version_of, self._tensors)) or any(
-            storages[name] in own
+            storages[name] in call_storages
             for launch, specs, storages in self._launches[:-1]
             for name in written_tensors(launch, specs, self._device)
         )

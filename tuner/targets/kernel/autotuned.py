@@ -1,4 +1,4 @@
-"""What the decorator makes of a kernel."""
+"""The object that `tuner.autotune` returns for a kernel."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -21,10 +21,13 @@ from tuner.tuning.result import Tuned
 
 
 class Autotuned(Decorated[Entry], KernelInterface):
-    """It is no `Autotuner`, or `torch.compile` would take the configs out of it and let Inductor choose."""
+    """A tuned kernel, launched as `kernel[grid](...)`.
+
+    It does not subclass `Autotuner`, or `torch.compile` would take the configs out of it and let Inductor choose.
+    """
 
     _target: KernelTarget
-    _native_launch: Callable[..., Any] | None = None  # once a call has been repeated on a GPU
+    _native_launch: Callable[..., Any] | None = None  # set once a call has been repeated on a GPU
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
@@ -32,7 +35,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
         return functools.partial(self._native_launch or self._launch, grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        """What `triton.heuristics` calls from above."""
+        """Launch the kernel, or only compile it if `warmup`. A `triton.heuristics` above the decorator calls this."""
         return self.warmup(*args, grid=grid, **kwargs)[0] if warmup else self[grid](*args, **kwargs)
 
     def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
@@ -41,7 +44,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
         return [self.fn.warmup(*args, grid=grid, **kwargs, **config.all_kwargs()) for config in configs]
 
     def select(self, /, *args: Any, grid: Any, **kwargs: Any) -> Selection:
-        """What the database now says for these arguments. Nothing is tuned or launched."""
+        """Look these arguments up in the database again, and return the selection. Nothing is tuned or launched."""
         return self._select(self._target.arguments(grid, args, kwargs))
 
     def tune(self, /, *args: Any, grid: Any, trials: int | None = None, force: bool = False, **kwargs: Any) -> Tuned:
@@ -53,7 +56,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
 
     @cached_property
     def __wrapped__(self) -> Callable[[], Any]:
-        """`torch.library.triton_op` finds the kernel through this, and puts its source into its cache key."""
+        """A function through which `torch.library.triton_op` finds the kernel, to put its source in its cache key."""
         kernel = self._target.jit
 
         def source_of_kernel() -> Any:
@@ -65,15 +68,18 @@ class Autotuned(Decorated[Entry], KernelInterface):
     def _describe(self) -> Describer:
         return describer(self._target.jit, self._target.keyed_by)
 
-    def _wrapped(self, wrap_triton: Callable[[Any], Any]) -> Any:
-        """What `torch.library.wrap_triton` gives under `patch()`. It returns its argument while nothing is traced."""
+    def _wrapped(self, torch_wrap_triton: Callable[[Any], Any]) -> Any:
+        """Return the result of `torch.library.wrap_triton` for this kernel, under `patch()`.
+
+        torch's `wrap_triton` returns its argument while nothing is traced, and this then returns the kernel itself.
+        """
         if (
             is_dynamo_compiling()
             or is_interpreted(self._target.jit)
-            or wrap_triton(self._target.jit) is self._target.jit
+            or torch_wrap_triton(self._target.jit) is self._target.jit
         ):
             return self
-        return Traceable(self._traced, wrap_triton)
+        return Traceable(self._traced, torch_wrap_triton)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key, values, named = self._describe(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Launching a compiled kernel directly, for calls that Triton would specialise alike."""
+"""Launches a compiled kernel directly, for calls that Triton would specialise alike."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,13 +15,13 @@ from tuner.targets.decorated.arguments import Heuristics
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
 
-# Of a grid, a call's positional and keyword arguments, and the last two of what a describer gives for them.
+# An entry launches a call. It takes the grid, args and kwargs, then the describer's values and arguments by name.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
-Register = Callable[..., bool]  # `NativeHits.register`, from `compiled` on
+Register = Callable[..., bool]  # `NativeHits.register`, with `config` and `heuristics` already bound
 
 
-# A loop over the arguments would cost more than the launch, so each kernel gets a function with this for each of them.
+# A loop over the arguments would cost more than the launch, so each kernel's describer has one step per parameter.
 _STEP = """
     if (_t_type := _t_type_of({name})) is _t_int and -0x40000000 < {name} < 0x40000000:
         _t_value{at}, _t_kind{at} = {name}, 2 if {name} == 1 else not {name} & 15
@@ -41,7 +41,7 @@ def describe({parameters}**_t_options):{steps}
 
 
 def describer(jit: Any, key: Key) -> Describer:
-    """A function of a call's arguments. It gives a cache key, the values to launch with, and the arguments by name.
+    """Generate a function from a call's arguments to its cache key, its launch values and its arguments by name.
 
     The key holds all that decides the binary, the tensors' layouts, and the values of the decorator's `key`.
     """
@@ -55,8 +55,8 @@ def describer(jit: Any, key: Key) -> Describer:
     )
     source = _DESCRIBER.format(
         parameters="".join(
-            f"*{name}, " if each.kind is each.VAR_POSITIONAL else f"{name}=_t_unset, "
-            for name, each in parameters.items()
+            f"*{name}, " if parameter.kind is parameter.VAR_POSITIONAL else f"{name}=_t_unset, "
+            for name, parameter in parameters.items()
         ),
         steps="".join(
             step.format(name=name, at=at) for at, (name, step) in enumerate(zip(parameters, steps, strict=True))
@@ -75,7 +75,7 @@ def describer(jit: Any, key: Key) -> Describer:
 def entry_for(
     jit: Any, compiled: Any, added: Mapping[str, Any], named: Mapping[str, Any], register: Register | None
 ) -> Entry:
-    """For calls like the one that has just launched `compiled`, with `added` among its keyword arguments."""
+    """Build the cache entry for calls like the one that just launched `compiled`, with `added` as extra keywords."""
 
     def slow(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *_: Any) -> Any:
         return through_triton(jit, grid, args, {**kwargs, **added})
@@ -84,7 +84,7 @@ def entry_for(
     if not hasattr(compiled, "function") or torch.version.hip:
         return slow
     # A tensor on the CPU or on another GPU is Triton's to refuse, unless this GPU can reach it.
-    if any(each.get_device() != current_device() for each in leaves(named).values() if isinstance(each, torch.Tensor)):
+    if any(leaf.get_device() != current_device() for leaf in leaves(named).values() if isinstance(leaf, torch.Tensor)):
         return slow
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     unset = [name for name in parameters if named[name] is UNSET or name in added]
@@ -119,13 +119,18 @@ def hooked_entry(
     named: Mapping[str, Any],
     register: Register | None,
 ) -> Entry:
-    """For a config with a hook, or heuristics below the decorator. They run on each call, and may change the binary."""
+    """Build the cache entry for a config with a hook, or for a kernel with heuristics below the decorator.
+
+    Hooks and heuristics run on every call, and may change the binary.
+    """
     added, hook = config.all_kwargs(), config.pre_hook
-    known = {name: each for name, each in given.items() if name not in named} | added
-    absent = {name: UNSET for name, each in named.items() if each is UNSET and name not in added}
-    wrappers = [name for name, each in named.items() if hook and (is_tensor_wrapper(each) or isinstance(each, tuple))]
+    known = {name: value for name, value in given.items() if name not in named} | added
+    absent = {name: UNSET for name, value in named.items() if value is UNSET and name not in added}
+    wrappers = [
+        name for name, value in named.items() if hook and (is_tensor_wrapper(value) or isinstance(value, tuple))
+    ]
     variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
-    moving = [(name, variables[name]) for name, _ in heuristics if name in variables]
+    runtime_heuristics = [(name, variables[name]) for name, _ in heuristics if name in variables]
     entries: dict[Hashable, Entry] = {}
 
     def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
@@ -134,23 +139,25 @@ def hooked_entry(
         named.update(known, grid=grid, warmup=False)
         if hook:
             hook({**named})
-        found = {}
+        results = {}
         for name, heuristic in heuristics:
-            named[name] = found[name] = heuristic(named)
-        kinds = found
-        if moving or wrappers:
-            kinds = found | {name: argument_kind(named[name]) for name in wrappers}
-            for name, at in moving:
-                values[at], kinds[name] = found[name], argument_kind(found[name])
-            kwargs = kwargs | found
+            named[name] = results[name] = heuristic(named)
+        kinds = results
+        if runtime_heuristics or wrappers:
+            kinds = results | {name: argument_kind(named[name]) for name in wrappers}
+            for name, at in runtime_heuristics:
+                values[at], kinds[name] = results[name], argument_kind(results[name])
+            kwargs = kwargs | results
         if direct := entries.get(key := (*kinds.values(),)):
             return direct(grid, args, kwargs, values, named)
-        compiled = through_triton(jit, grid, args, {**kwargs, **added, **found})
-        constant = {name: each for name, each in found.items() if name not in variables}
+        compiled = through_triton(jit, grid, args, {**kwargs, **added, **results})
+        constant = {name: value for name, value in results.items() if name not in variables}
         remember(
             entries,
             key,
-            entry_for(jit, compiled, added | constant, absent | named, None if hook or moving else register),
+            entry_for(
+                jit, compiled, added | constant, absent | named, None if hook or runtime_heuristics else register
+            ),
         )
         return compiled
 

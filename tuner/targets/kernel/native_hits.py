@@ -1,4 +1,4 @@
-"""The entries by which native.c launches a decorated kernel. Each is made from a call that took the Python path."""
+"""The cache entries with which native.c launches a decorated kernel. Each comes from a call on the Python path."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ from tuner.targets.decorated.kinds import UNSET, bucket
 
 
 class _Table(NamedTuple):
-    """native.c reads this and the next two by position."""
+    """One kernel's table for native.c, which reads the fields of `_Table`, `_Entry` and `_Launch` by position."""
 
     launches: dict[Hashable, Any]
     roles: bytes
@@ -24,7 +24,7 @@ class _Table(NamedTuple):
     positions: dict[str, int]
     bucket: Callable[..., Any] | None
     defaults: dict[str, Any]
-    owner: Any  # it gets a `best_config`
+    owner: Any  # native.c sets its `best_config`
     python_path: Callable[..., Any]
 
 
@@ -43,7 +43,7 @@ class _Launch(NamedTuple):
 
 
 class NativeHits:
-    """`launch` takes what `python_path` takes, and calls that for whatever it has not been taught."""
+    """A kernel's native launcher. `launch` has the signature of `python_path`, which gets the unregistered calls."""
 
     def __init__(
         self,
@@ -78,25 +78,25 @@ class NativeHits:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> bool:
-        """That calls like this one launch `compiled`. False if they must stay on the Python path.
+        """Register that calls like this one launch `compiled`. Return False if they must stay on the Python path.
 
         `added` are the values of the config and the heuristics, and `supplied` all parameters that the call lacks.
         """
         table = self._table
         given = dict(zip(table.names, args, strict=False)) | dict(kwargs)
-        values = {name: Given(table.positions.get(name, 0), type(each)) for name, each in given.items()}
+        values = {name: Given(table.positions.get(name, 0), type(value)) for name, value in given.items()}
         launch = native_launch(compiled, values | dict(supplied))
         if not launch:
             return False
         results = tuple(added[name] for name, _ in heuristics)
-        options = {name: each for name, each in kwargs.items() if name not in table.positions}
+        options = {name: value for name, value in kwargs.items() if name not in table.positions}
         known = options | config.all_kwargs() | {"warmup": False} if heuristics else {}
         with suppress(TypeError):  # a value has no hash
             if key := self._module.launch_key(table, *args, **kwargs):
                 entry = table.launches.get(key)
                 if entry is None or entry.config is not config or entry.is_watched():
                     entry = _Entry(config, launch_watchers(self._jit), known, tuple(heuristics), {})
-                if results in entry.by_results:  # so something else has sent this call here
+                if results in entry.by_results:  # already registered, so native.c declined for another reason
                     return False
                 remember(entry.by_results, results, _Launch(launch, compiled, dict(supplied)))
                 remember(table.launches, key, entry)

@@ -1,4 +1,4 @@
-"""Under `patch()`: running an `Autotuner` that a library has made itself, usually of a subclass, through our pipeline.
+"""Tunes an `Autotuner` that a library has built itself, usually from a subclass, under `patch()`.
 
 Only `Autotuner.run` is replaced, so whatever a subclass does around it still happens.
 """
@@ -24,11 +24,11 @@ class _Adopted:
             raise ArgumentError(f"{type(autotuner).__name__} times its configs in a way of its own")
         self.kernel = Autotuned(KernelTarget(autotuner, key=autotuner.keys), Options())
         self.configs = autotuner.configs
-        self.cached: dict[Any, Any] = {}  # what we have put into its cache
+        self.cached: dict[Any, Any] = {}  # the entries that `run` has put into the autotuner's cache
 
 
 def adopt(autotuner: Autotuner) -> _Adopted | None:
-    """Once for each. None if it stays Triton's."""
+    """Take over an autotuner on first use, and return its wrapper, or None if it is left to Triton."""
     with _lock:
         if not hasattr(autotuner, "_tuner_adopted"):
             try:
@@ -45,14 +45,17 @@ def warn_left(autotuner: Autotuner, cause: str) -> None:
         warnings.warn(f"{autotuner.base_fn.__name__} is left to Triton's autotuner: {cause}", stacklevel=3)
 
 
-def run(autotuner: Autotuner, theirs: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A config that the subclass has put into the cache runs as it would, since Triton times nothing then."""
+def run(autotuner: Autotuner, triton_run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Launch through the tuner, in place of `Autotuner.run`.
+
+    A config that the subclass itself has put into the cache is left to `triton_run`, which then times nothing.
+    """
     adopted = getattr(autotuner, "_tuner_adopted", None) or adopt(autotuner)
     if adopted is None:
-        return theirs(autotuner, *args, **kwargs)
+        return triton_run(autotuner, *args, **kwargs)
     key, kernel = tritons_key(autotuner, args, kwargs), adopted.kernel
     if (known := autotuner.cache.get(key)) is not None and known is not adopted.cached.get(key):
-        return theirs(autotuner, *args, **kwargs)
+        return triton_run(autotuner, *args, **kwargs)
     if autotuner.configs is not adopted.configs:
         kernel.configs = adopted.configs = autotuner.configs
     compiled = kernel.run(*args, **kwargs)

@@ -41,7 +41,7 @@ class KernelTarget(DecoratedTarget):
         return read_code(self.jit, self.heuristics)
 
     def place(self) -> tuple[Device, torch.device]:
-        """Triton launches on the current GPU, wherever the tensors are."""
+        """Return the device and location of a launch. Triton uses the current GPU, wherever the tensors are."""
         if is_interpreted(self.jit):
             return INTERPRETER, torch.device("cpu")
         location = current_location()
@@ -71,11 +71,11 @@ class KernelTarget(DecoratedTarget):
         load(problem, problem.plan(instance.name), *self.place())
 
     def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
-        """Into the kernel's own cache, where a call that is specialised alike finds it."""
+        """Compile and load a config into the kernel's own cache, where a call that is specialised alike finds it."""
         named, positional = arguments.named(config), named_arguments(self.function, arguments.args)
         args = positional_arguments(self.function, [named.pop(name) for name in positional])
         preload(self.jit, args, named)
 
     def traced(self, config: triton.Config) -> Any:
-        """A `triton.autotune` of that config alone."""
+        """Return the kernel under a `triton.autotune` with only this config, or None on the interpreter."""
         return None if is_interpreted(self.jit) else triton_autotune([config], [])(self.autotuner.fn)

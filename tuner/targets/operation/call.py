@@ -1,4 +1,4 @@
-"""Checking a call's arguments and describing them as a problem. A hit never comes here."""
+"""Checks a call's arguments and describes them as a problem. A hit in the launch cache skips this."""
 
 import inspect
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -20,7 +20,7 @@ from tuner.targets.operation.target import OperationTarget
 
 
 class OperationCall(Call):
-    """`given` are the outputs that the caller supplies.
+    """One call of an operation. `given` names the outputs that the caller supplies.
 
     `order` says where the problem's inputs, and then those outputs, are among the call's tensors.
     """
@@ -50,7 +50,7 @@ class OperationCall(Call):
 
 
 def named_tensors(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """They are strided, and on a GPU or the CPU."""
+    """Return a call's tensors by name, after checking that they are strided and on a GPU or the CPU."""
     signature = inspect.signature(target.operation.problem.from_call)
     try:
         signature.bind(*args, **kwargs)
@@ -87,7 +87,7 @@ def parse_call(target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str
 
 
 def given_outputs(problem: Problem, tensors: Collection[str]) -> tuple[str, ...]:
-    """Any other tensor must be an input."""
+    """Return the names of the outputs that the caller supplies. Raise for a tensor that is no input or output."""
     given = tuple(name for name in problem.outputs if name in tensors)
     if unexpected := [name for name in tensors if name not in (*problem.inputs, *given)]:
         raise ArgumentError(f"{unexpected[0]}: expected a plain value, got a tensor")

@@ -1,4 +1,4 @@
-"""Writing into tensors that the caller supplies. Whether they overlap depends on addresses, so each call checks."""
+"""Checks the output tensors that a caller supplies. Overlap depends on addresses, so every call is checked."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tuner.core.tensors import TensorSpec
 from tuner.errors import ArgumentError
 from tuner.runtime.executable import Run, Tensors
 
-_MOST_WORK = 100_000  # of numpy's exact search for a shared byte; past it, assume that there is one
+_MOST_WORK = 100_000  # limits numpy's exact search for a shared byte; past it, assume that there is one
 
 
 def refuse_self_overlap(name: str, spec: TensorSpec) -> None:
@@ -24,7 +24,7 @@ def refuse_self_overlap(name: str, spec: TensorSpec) -> None:
 
 
 def guard_destinations(run: Run, problem: Problem, given: Sequence[str]) -> Run:
-    """`run`, which takes the inputs and then the `given` outputs, refusing outputs that share memory with the rest."""
+    """Wrap `run` to refuse outputs that overlap another tensor. It takes the inputs and then the `given` outputs."""
     names, specs = [*problem.inputs, *given], [*problem.inputs.values(), *(problem.outputs[name] for name in given)]
     sizes = [spec.span * spec.dtype.itemsize for spec in specs]
     pairs = [(written, other) for written in range(len(problem.inputs), len(names)) for other in range(written)]
@@ -43,16 +43,16 @@ def guard_destinations(run: Run, problem: Problem, given: Sequence[str]) -> Run:
 
 @functools.lru_cache(maxsize=1024)
 def _share_memory(first: TensorSpec, second: TensorSpec, gap: int) -> bool:
-    """Views can interleave without touching, as the two halves of each row do."""
+    """Return whether two views, `gap` bytes apart, share a byte. They may only interleave, as halves of rows do."""
     try:
-        outlines = _outline(first, 2**60), _outline(second, 2**60 + gap)
-        return np.shares_memory(*outlines, _MOST_WORK)  # type: ignore[arg-type, unused-ignore]
+        arrays = _fake_array(first, 2**60), _fake_array(second, 2**60 + gap)
+        return np.shares_memory(*arrays, _MOST_WORK)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 
 
-def _outline(spec: TensorSpec, address: int) -> np.ndarray:
-    """An array with this layout at a made-up address. It is never read."""
+def _fake_array(spec: TensorSpec, address: int) -> np.ndarray:
+    """Build an array with this layout at a made-up address. It is never read."""
     size = spec.dtype.itemsize
     strides = tuple(stride * size for stride in spec.strides)
     interface = {"version": 3, "data": (address, True), "typestr": f"|V{size}", "shape": spec.shape, "strides": strides}

@@ -1,4 +1,4 @@
-"""An operation as a function."""
+"""The callable that users get for an operation."""
 
 import inspect
 import operator
@@ -32,7 +32,7 @@ from tuner.targets.operation.target import OperationTarget
 from tuner.tuning.options import SAMPLERS, TIMEOUT_SECONDS, Options
 from tuner.tuning.result import Tuned
 
-_LOW_ADDRESS = 2**32  # a tensor with no storage has its offset as its address, and few others have one as low
+_LOW_ADDRESS = 2**32  # a tensor with no storage reports its offset as its address; real ones are rarely this low
 _requires_grad = operator.attrgetter("requires_grad")
 
 all_dispatchers: list["Dispatcher"] = []  # in this process, in order
@@ -68,12 +68,14 @@ class Dispatcher:
         if is_dynamo_compiling():
             if self._through_library:
                 return self._through_library(*args, instance=instance, **kwargs)
-            # It cannot follow a launch by address, so the call runs between two graphs.
+            # Dynamo cannot follow a launch by address, so the call runs between two graphs.
             return torch.compiler.disable(self.__call__)(*args, instance=instance, **kwargs)
         tensors: list[Tensor] = []
         try:
-            read = self._settings and self._settings()
-            key = self._native_key(args, kwargs, instance, read, tensors) or _key(args, kwargs, instance, read, tensors)
+            global_settings = self._settings and self._settings()
+            key = self._native_key(args, kwargs, instance, global_settings, tensors) or _key(
+                args, kwargs, instance, global_settings, tensors
+            )
             run = self._launches.get(key)
         except (TypeError, RuntimeError):  # unhashable, not a strided tensor, or one with no storage
             if self._through_library and torch.compiler.is_compiling():  # `torch.export`, whose tensors have no address
@@ -87,7 +89,7 @@ class Dispatcher:
             run, choice = self._miss(call := parse_call(self._target, args, kwargs), instance)
             if key and call.device.is_gpu and native_module():
                 self._native_key = native_module().call_key
-                key = self._native_key(args, kwargs, instance, read, []) or key
+                key = self._native_key(args, kwargs, instance, global_settings, []) or key
             self._cache.keep(key, run, choice)
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
             if self._through_library and kwargs.get("out") is None:
@@ -99,14 +101,14 @@ class Dispatcher:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def supported(self, *args: Any, **kwargs: Any) -> Sequence[Instance]:
-        """The instances that are valid for these arguments. Nothing is compiled or launched."""
+        """Return the instances that are valid for these arguments. Nothing is compiled or launched."""
         call = parse_call(self._target, args, kwargs)
         return ValidInstances(self._target, call.problem, call.device)
 
     def select(self, *args: Any, **kwargs: Any) -> Selection:
-        """What the database now says for these arguments, and so what the next such call runs."""
+        """Look these arguments up in the database again, and return the selection that the next such call runs."""
         call = parse_call(self._target, args, kwargs)
-        self._launches.clear()  # any number of them may have this problem
+        self._launches.clear()  # any number of launches may have this problem
         self._cache.choices.pop(call.key, None)
         return select(self._target, call.problem, call.device, configured_database())
 
@@ -169,9 +171,11 @@ class Dispatcher:
         return run, choice
 
 
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, read: Any, tensors: list[Tensor]) -> Hashable:
-    """All that can change the problem. `read` are the global settings. The tensors are collected in the same pass."""
-    key = [instance, read, *kwargs]
+def _key(
+    args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, global_settings: Any, tensors: list[Tensor]
+) -> Hashable:
+    """Return a call's launch cache key, with all that can change the problem, and append its tensors to `tensors`."""
+    key = [instance, global_settings, *kwargs]
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             tensors.append(value)

@@ -1,4 +1,4 @@
-"""Running an operation's torch implementation: as an instance, and for tensors that no kernel can read."""
+"""Runs an operation's torch implementation, as an instance or for tensors that no kernel can read."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,9 +22,9 @@ from tuner.targets.operation.target import OperationTarget
 def run_on_torch(
     target: OperationTarget, args: Sequence[Any], kwargs: Mapping[str, Any], forced: Instance | str | None
 ) -> Tensors:
-    """For a call with a tensor that has no storage of its own. torch knows how to compute with it."""
+    """Run a call on torch, because one of its tensors has no storage of its own for a kernel to read."""
     tensors = named_tensors(target, args, kwargs)
-    name, wrapper = next((name, each) for name, each in tensors.items() if not has_storage(each))
+    name, wrapper = next((name, tensor) for name, tensor in tensors.items() if not has_storage(tensor))
     with outside_modes():
         problem = target.operation.problem.from_call(
             *map(_on_meta, args), **{n: _on_meta(v) for n, v in kwargs.items()}
@@ -34,16 +34,16 @@ def run_on_torch(
     if refusal or (forced is not None and target.resolve(forced) != TORCH):
         cause = refusal or "another instance was asked for"
         raise ArgumentError(f"{name}: it has no storage of its own, so only torch can take it, but {cause}")
-    for each in destinations(problem):
-        if each not in given:
-            tensors[each] = wrapper.new_empty(problem.outputs[each].shape, dtype=problem.outputs[each].dtype)
+    for output in destinations(problem):
+        if output not in given:
+            tensors[output] = wrapper.new_empty(problem.outputs[output].shape, dtype=problem.outputs[output].dtype)
     plan = target.plan(problem, TORCH, CPU)
     assert isinstance(plan, TorchPlan)
     return without_autocast(lambda _: as_tuple(plan.function(problem, **tensors)), wrapper.device.type)(())
 
 
 def without_autocast(run: Run, device_type: str) -> Run:
-    """Autocast would change the dtypes in torch's implementation, and in no other instance."""
+    """Wrap `run` to turn autocast off, which would change the dtypes of torch's instance and of no other."""
 
     def plain(tensors: Tensors) -> Tensors:
         if not torch.is_autocast_enabled(device_type):

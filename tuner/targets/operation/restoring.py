@@ -26,7 +26,7 @@ _kept: list[Any] = []  # so that no id is used twice
 
 
 def key_of(function: Any) -> str:
-    """The name under which `function_of` finds it in this process."""
+    """Return a function's key, and register it so that `function_of` finds it in this process."""
     if id(function) not in _keys:
         _kept.append(function)
         _functions.setdefault(key := function_key(function), function)
@@ -35,7 +35,7 @@ def key_of(function: Any) -> str:
 
 
 def function_of(name: str, value: Any) -> Any:
-    """The function that `value` stands for, if it is a function's key, and otherwise `value`. `name` is its field."""
+    """Return the function whose key is `value`, or `value` if it is no such key. `name` is the field, for errors."""
     if not isinstance(value, str) or not (match := _KEY.fullmatch(value)):
         return value
     if value not in _functions:
@@ -63,7 +63,7 @@ def _with_functions(problem: Problem) -> Problem:
 
 
 def checked_problem_of(kind: type[Problem], key: str) -> Problem:
-    """The problem with this key, which may come from anywhere."""
+    """Return the problem with this key, after validating it, since the key may come from anywhere."""
     try:
         problem = problem_from_key(kind, key)
         _check_value("problem", kind, problem)
@@ -95,7 +95,7 @@ def _check_value(name: str, hint: Any, value: Any) -> None:
 
 
 def _fits(hint: Any, value: Any) -> bool:
-    """True for a hint that JSON cannot be held to, such as a function's."""
+    """Return whether a value matches a type hint. A hint that JSON cannot express, such as a function's, passes."""
     origin, kinds = typing.get_origin(hint), typing.get_args(hint)
     if origin in (UnionType, typing.Union):
         return any(_fits(kind, value) for kind in kinds)
@@ -108,15 +108,15 @@ def _fits(hint: Any, value: Any) -> bool:
 
 
 def _check_call(problem: Problem) -> None:
-    """Make the call again, on tensors with no memory. It must give the same fields."""
+    """Check that `from_call`, given meta tensors, reproduces the problem's fields."""
     names = [name for name in inspect.signature(problem.from_call).parameters if hasattr(problem, name)]
     values = {name: getattr(problem, name) for name in names}
     specs = {name: spec for name, spec in values.items() if isinstance(spec, TensorSpec)}
-    outlines = {
+    meta_tensors = {
         name: torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
         for name, spec in specs.items()
     }
-    called = problem.from_call(**(values | outlines))
+    called = problem.from_call(**(values | meta_tensors))
     for name, value in values.items():
         wanted = replace(getattr(called, name), alignment=value.alignment) if name in specs else getattr(called, name)
         if key_text(replace(problem, **{name: wanted})) != key_text(problem):

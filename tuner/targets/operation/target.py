@@ -1,4 +1,4 @@
-"""An operation as a target: its families and torch's, with drawn inputs and a reference."""
+"""An operation as a target: its Triton families and torch's implementation, with random inputs and a reference."""
 
 import json
 from collections.abc import Callable, Hashable
@@ -29,8 +29,8 @@ from tuner.runtime.triton_api.kernels import parameters_of
 from tuner.targets.operation.restoring import stored_problem
 
 _CLOCK = "graph replay"  # another way of timing must have another name, which makes the stored times stale
-_INTERPRETER_BYTES = 8 * 2**20  # of a problem's tensors
-_COPIES = 4  # of them: three sets to verify on, and one at least to time on
+_INTERPRETER_BYTES = 8 * 2**20  # the most that a problem's tensors may take on the interpreter
+_COPIES = 4  # sets of a problem's tensors: three to verify on, and at least one to time on
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class OperationTarget(Target):
         return self.case(problem) if (problem := self.restore(key)) else None
 
     def split_key(self, key: str) -> tuple[Any, list[int]]:
-        """The lengths are those of its tensors."""
+        """Split a stored key into its fields without the tensors' lengths, and those lengths."""
         lengths: list[int] = []
 
         def without_lengths(fields: dict[str, Any]) -> dict[str, Any]:
@@ -95,15 +95,17 @@ class OperationTarget(Target):
         return json.loads(key, object_hook=without_lengths), lengths
 
     def rules(self, family: str) -> tuple[Rule, ...]:
-        own = self.families[family].rules
-        return tuple(own) if family == TORCH.family else (Rule(name="triton", check=_triton_runs), *own)
+        family_rules = self.families[family].rules
+        return (
+            tuple(family_rules) if family == TORCH.family else (Rule(name="triton", check=_triton_runs), *family_rules)
+        )
 
     @property
     def definition(self) -> Hashable:
         return self.operation
 
     def fingerprint(self, problem: Problem, instance: Instance, device: Device) -> Fingerprint:
-        """The host code that made the plan is no part of it, so that code can be rewritten at will."""
+        """Fingerprint an instance by its plan, leaving out the host code that made it, which may then change freely."""
         checks, plan = self._checks_digest, self.try_plan(problem, instance, device)
         if isinstance(plan, Plan):
             with suppress(Exception):  # a malformed plan fails in its trial, as one that raises does
