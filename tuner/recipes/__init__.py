@@ -1,1 +1,1 @@
-"""Tunings of other projects' kernels. They use the public interface alone."""
+"""Recipes that tune other projects' kernels, using only the tuner's public interface."""

@@ -1,1 +1,1 @@
-"""`tuner report`: from a database to tables, and from those to a page."""
+"""`tuner report`: read a database into tables, and render them as a page."""

@@ -1,4 +1,4 @@
-"""What to do next."""
+"""The report's suggestions for what to do next."""
 
 import pandas as pd
 

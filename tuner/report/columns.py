@@ -1,11 +1,12 @@
-"""How people are shown a table's columns, and what each means."""
+"""The heading, format and explanation of each column in the report's tables."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tuner.report.section import number
 
-# For programs alone. A search's own timings are rougher than the final's, and would give a problem a second best time.
+# These columns appear only in CSV and JSON. A search's timings are rougher than the final's, so showing them would
+# give a problem two different best times.
 HIDDEN = ("first_us", "best_us")
 
 

@@ -1,4 +1,4 @@
-"""What is slower than in another database or table?"""
+"""The report's section on which winners are slower than those in another database or exported table."""
 
 from collections import defaultdict
 from typing import Any
@@ -18,23 +18,29 @@ Row = dict[str, Any]
 
 
 def comparison(stored: Stored, other: Stored, allowed: float) -> Section:
-    """A GPU model that both have is compared with itself. The others meet each model that the other side alone has."""
-    ours, theirs = _latest(stored), _latest(other)
-    shared = {row["device"] for row in ours} & {row["device"] for row in theirs}
+    """Build the section that compares the winners of two databases.
+
+    A GPU model that both have is compared with itself. A model that only one has is compared with each model that only
+    the other has.
+    """
+    winners, other_winners = _latest(stored), _latest(other)
+    shared = {row["device"] for row in winners} & {row["device"] for row in other_winners}
 
     def key(row: Row) -> tuple[str | None, ...]:
         return row["operation"], row["key"], row["device"] if row["device"] in shared else None
 
     others = defaultdict(list)
-    for row in theirs:
+    for row in other_winners:
         others[key(row)].append(row)
-    rows = [_compared(own, counterpart, allowed) for own in ours for counterpart in others.get(key(own), [{}])]
-    known = set(map(key, ours))
-    rows += [_compared({}, counterpart, allowed) for counterpart in theirs if key(counterpart) not in known]
+    rows = [
+        _compared(winner, counterpart, allowed) for winner in winners for counterpart in others.get(key(winner), [{}])
+    ]
+    known = set(map(key, winners))
+    rows += [_compared({}, counterpart, allowed) for counterpart in other_winners if key(counterpart) not in known]
     rows.sort(key=lambda row: (_VERDICTS.index(row["verdict"]), -(row["slowdown"] or 0)))
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"id": "Int64", "slowdown": float})
     answer = _answer(table, allowed)
-    if any(row["interpreted"] for row in (*ours, *theirs)):
+    if any(row["interpreted"] for row in (*winners, *other_winners)):
         answer += " Some of the times are the interpreter's."
     return Section("comparison", f"What is slower than in {other.name}?", answer, {"comparison": table})
 
@@ -45,20 +51,20 @@ def _latest(stored: Stored) -> list[Row]:
     return records(won.drop_duplicates(["operation", "key", "device"]).sort_values("id"))
 
 
-def _compared(own: Row, counterpart: Row, allowed: float) -> Row:
-    row = {name: (own or counterpart)[name] for name in ("operation", "problem")} | {
-        "id": own.get("id"),
+def _compared(winner: Row, counterpart: Row, allowed: float) -> Row:
+    row = {name: (winner or counterpart)[name] for name in ("operation", "problem")} | {
+        "id": winner.get("id"),
         "slowdown": None,
     }
-    row |= {"time_us": own.get("time_us"), "other_us": counterpart.get("time_us")}
+    row |= {"time_us": winner.get("time_us"), "other_us": counterpart.get("time_us")}
     for name, field in {"device": "device", "toolchain": "toolchain", "winner": "instance"}.items():
-        row |= {name: own.get(field), f"other_{name}": counterpart.get(field)}
-    if not (own and counterpart):
-        return row | {"verdict": "new" if own else "missing"}
-    fast, slow = sorted((own["time_us"], counterpart["time_us"]))
-    differs = slow - fast > max(allowed * fast, own["spread_us"] + counterpart["spread_us"])
-    verdict = "same" if not differs else "slower" if own["time_us"] == slow else "faster"
-    return row | {"verdict": verdict, "slowdown": own["time_us"] / counterpart["time_us"]}
+        row |= {name: winner.get(field), f"other_{name}": counterpart.get(field)}
+    if not (winner and counterpart):
+        return row | {"verdict": "new" if winner else "missing"}
+    fast, slow = sorted((winner["time_us"], counterpart["time_us"]))
+    differs = slow - fast > max(allowed * fast, winner["spread_us"] + counterpart["spread_us"])
+    verdict = "same" if not differs else "slower" if winner["time_us"] == slow else "faster"
+    return row | {"verdict": verdict, "slowdown": winner["time_us"] / counterpart["time_us"]}
 
 
 def _answer(table: pd.DataFrame, allowed: float) -> str:

@@ -1,4 +1,4 @@
-"""What was refused or failed, and why?"""
+"""The report's section on which configs were refused or failed, and why."""
 
 import re
 
@@ -9,7 +9,7 @@ from tuner.report.frames import ABOUT, Stored, in_turns
 from tuner.report.section import Section, counted
 from tuner.storage.records import FAULTS
 
-MOST_EXPLAINED = 5  # of an operation's problems: asking the rules can take a second for one
+MOST_EXPLAINED = 5  # problems per operation, since checking the rules can take a second for each
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.e+-]*")
 
@@ -18,7 +18,7 @@ def failures(stored: Stored, inspector: Inspector) -> Section:
     failed = _failed(stored, inspector)
     listed = stored.problems[stored.problems.listed]
     known = listed[listed.operation.isin(list(inspector.targets))]
-    samples = [in_turns(own, ["device"], MOST_EXPLAINED) for _, own in known.groupby("operation")]
+    samples = [in_turns(problems, ["device"], MOST_EXPLAINED) for _, problems in known.groupby("operation")]
     asked = pd.concat(samples) if samples else known
     refused = _refused(asked, inspector)
     unlisted = stored.failures[~stored.failures.id.isin(listed.id)]
@@ -39,18 +39,18 @@ def failures(stored: Stored, inspector: Inspector) -> Section:
 
 
 def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
-    """A row for a problem's reasons that differ only in their numbers, with the first of them. Faults come first."""
+    """Return a problem's failures, faults first. Reasons that differ only in numbers share a row, showing the first."""
     columns = ["id", "status", "reason", "instance"]
     failed = list(stored.trials.dropna(subset="reason")[columns].itertuples(index=False, name=None))
-    for each in stored.won[stored.won.listed].itertuples():  # a table's winners have not been through an import
-        if invalidity := inspector.invalidity(each.problem_key, each.stored_winner):
-            failed.append((each.id, "invalid", invalidity, each.stored_winner.instance))
+    for problem in stored.won[stored.won.listed].itertuples():  # no import has validated an exported table's winners
+        if invalidity := inspector.invalidity(problem.problem_key, problem.stored_winner):
+            failed.append((problem.id, "invalid", invalidity, problem.stored_winner.instance))
     table = pd.DataFrame(failed, columns=columns).astype({"id": int})
     kinds = table.assign(kind=[_NUMBER.sub("0", reason) for reason in table.reason]).groupby(["id", "status", "kind"])
     table = stored.about(
         kinds.agg(trials=("reason", "size"), reason=("reason", "first"), instance=("instance", "first")).reset_index()
     )
-    rank = {status: at for at, status in enumerate(("invalid", *FAULTS))}
+    rank = {status: index for index, status in enumerate(("invalid", *FAULTS))}
     table["rank"] = [rank.get(status, len(rank)) for status in table.status]
     table = table.sort_values(["rank", "id", "trials"], ascending=[True, True, False])
     return table[[*ABOUT, "status", "trials", "reason", "instance"]]
@@ -58,11 +58,11 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
 
 def _refused(problems: pd.DataFrame, inspector: Inspector) -> pd.DataFrame:
     rows = []
-    for each in problems.itertuples():
-        for space in inspector.spaces(each.problem_key):
+    for problem in problems.itertuples():
+        for space in inspector.spaces(problem.problem_key):
             left = space.combinations
             for refused in space.refused:
                 if refused.count:
-                    rows.append((each.id, space.family.name, refused.rule, refused.count, left, refused.example))
+                    rows.append((problem.id, space.family.name, refused.rule, refused.count, left, refused.example))
                 left -= refused.count
     return pd.DataFrame(rows, columns=["id", "family", "rule", "refused", "out_of", "reason"]).astype({"id": int})

@@ -1,4 +1,4 @@
-"""A report's tables as Markdown, CSV and JSON."""
+"""Render a report's tables as Markdown, CSV or JSON."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from tuner.report.columns import HIDDEN, column
 from tuner.report.section import Report, records
 from tuner.text import printable
 
-_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is not markup
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -29,7 +29,7 @@ def as_json(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    """One header for all tables, with each row's table in the first column."""
+    """Render all tables under one CSV header, with the name of each row's table in the first column."""
     names = list(dict.fromkeys(name for frame in report.tables.values() for name in frame.columns))
     rows = (
         [table, *(_cell(row.get(name)) for name in names)]
@@ -55,10 +55,10 @@ def as_markdown(report: Report) -> str:
 
 def _lines(frame: pd.DataFrame) -> Iterator[str]:
     columns = {name: column(name) for name in frame.columns if name not in HIDDEN}
-    yield f"| {' | '.join(each.heading for each in columns.values())} |"
-    yield f"| {' | '.join('---:' if each.is_number else '---' for each in columns.values())} |"
+    yield f"| {' | '.join(kind.heading for kind in columns.values())} |"
+    yield f"| {' | '.join('---:' if kind.is_number else '---' for kind in columns.values())} |"
     for row in records(frame):
-        yield f"| {' | '.join(_escaped(each.text(row[name])) for name, each in columns.items())} |"
+        yield f"| {' | '.join(_escaped(kind.text(row[name])) for name, kind in columns.items())} |"
 
 
 def _escaped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A database as two data frames: its problems with their winners, and their trials."""
+"""Load a database into data frames: its problems with their winners, their trials, and counts of failures."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ from tuner.storage.reading import ConfigValues
 from tuner.storage.records import FAULTS, Trial, Values
 from tuner.tuning.result import summarise
 
-ABOUT = ["id", "operation", "problem", "device"]  # how each table names a problem
+ABOUT = ["id", "operation", "problem", "device"]  # the columns that identify a problem in each table
 
 _NUMBERS = [
     *("time_us", "spread_us", "speedup_over_default", "speedup_over_torch", "share_of_ceiling", "gb_per_s"),
@@ -41,15 +41,16 @@ _OTHERS = [
 
 @dataclass(frozen=True)
 class Stored:
-    """`id` numbers the problems from 1. One with no winner has no `instance` and no times.
+    """A database's contents as data frames.
 
-    Of a large database, only the problems that are `listed` have their trials here, and rows of their own in tables.
+    `id` numbers the problems from 1. A problem with no winner has no `instance` and no times. In a large database, only
+    the problems marked `listed` have their trials here and their own rows in the report's tables.
     """
 
-    name: str  # of a file without its folder, since a report is passed around
+    name: str  # the database's name; a file's folder is left out, since reports get shared
     problems: pd.DataFrame
-    trials: pd.DataFrame  # in the order of trying
-    failures: pd.DataFrame  # of all problems: how many `trials` have failed with each `status`
+    trials: pd.DataFrame  # in the order in which they ran
+    failures: pd.DataFrame  # for every problem, listed or not: how many `trials` failed with each `status`
     configs: ConfigValues
 
     @property
@@ -66,18 +67,18 @@ class Stored:
         return [self.configs[operation, name] for name in names]
 
     def about(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """A frame that has an `id`, with the other columns that name its problem."""
+        """Add the operation, problem and device columns to a frame that has an `id` column."""
         return self.problems[ABOUT].merge(frame, on="id")
 
 
 def load(database: Database, inspector: Inspector, only: str | None = None, most_listed: int | None = None) -> Stored:
-    """Read the problems whose name, label or device has the text `only`. A key has a row for each winner that runs."""
+    """Read the problems whose name, label or device contains `only`. A key gets a row for each winner that runs."""
     overview, text = database.overview, (only or "").lower()
     every_row = (row for listed in list_winners(database, inspector) for row in listed)
     chosen = [row for row in every_row if text in f"{row.key.operation} {row.key.label} {row.key.device}".lower()]
     chosen.sort(key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes, row.key.label, row.stored.id))
     rows = [{"id": number} | _problem(row, inspector) for number, row in enumerate(chosen, 1)]
-    numbers = _Numbers(chosen)
+    numbers = _RowNumbers(chosen)
     problems = pd.DataFrame(rows, columns=[*ABOUT, *_NUMBERS, *_OTHERS])
     problems = problems.astype({"id": int, "interpreted": bool, "runs": bool, **dict.fromkeys(_NUMBERS, float)})
     failures = numbers.frame(overview.failures(), ["id", "call_id", "status", "trials"]).astype({"trials": int})
@@ -92,22 +93,22 @@ def load(database: Database, inspector: Inspector, only: str | None = None, most
     trials["time_us"] = trials.time_us.where(trials.time_us.between(0, math.inf, inclusive="neither"))
     trials["family"] = list(map(family_of, trials.instance))
     name = database.name if "://" in database.name else Path(database.name).name
-    return Stored(name, problems, _of_one_source(trials, rows), failures, overview.configs())
+    return Stored(name, problems, _without_outdated(trials, rows), failures, overview.configs())
 
 
-class _Numbers:
+class _RowNumbers:
     """Maps a stored problem's id and a call's id to the number of the report's row."""
 
     def __init__(self, rows: Sequence[WinnerRow]) -> None:
         self._by_call: dict[tuple[Any, str], int] = {}
-        self._by_problem: dict[Any, tuple[int, bool]] = {}  # its first row, and whether that has a winner
+        self._by_problem: dict[Any, tuple[int, bool]] = {}  # (first row, whether that row has a winner)
         for number, row in enumerate(rows, 1):
             self._by_problem.setdefault(row.stored.id, (number, row.winner is not None))
             if row.winner:
                 self._by_call.setdefault((row.stored.id, row.winner.call_id), number)
 
     def frame(self, rows: Sequence[Sequence[Any]], columns: list[str]) -> pd.DataFrame:
-        """Put rows under the report's numbers. Of a call that has no row, only the failures are kept."""
+        """Build a frame whose `id` is the report's row number. If a call has no row, keep only its failures."""
         frame = pd.DataFrame(list(map(tuple, rows)), columns=columns)
         timed = frame.time_us.notna() if "time_us" in columns else [False] * len(frame)
         frame["id"] = list(map(self._number, frame.id, frame.call_id, timed))
@@ -119,7 +120,7 @@ class _Numbers:
 
 
 def _listed(problems: pd.DataFrame, failures: pd.DataFrame, most: int | None) -> pd.Series:
-    """Up to half are problems that need attention. Then each name gives one in turn."""
+    """Choose the ids of the problems to list: up to half with a fault or no winner, the rest round-robin by name."""
     if most is None or len(problems) <= most:
         return problems.id
     is_faulty = problems.instance.isna() | problems.id.isin(failures.id[failures.status.isin(FAULTS)])
@@ -128,7 +129,7 @@ def _listed(problems: pd.DataFrame, failures: pd.DataFrame, most: int | None) ->
 
 
 def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
-    """At most so many rows, to which each group gives a random one in turn. The same frame gives the same rows."""
+    """Sample up to `most` rows, taking a random one from each group in turn. The same frame gives the same rows."""
     shuffled = frame.sample(frac=1, random_state=0)
     return frame.loc[shuffled.groupby(by).cumcount().sort_values(kind="stable").index[:most].sort_values()]
 
@@ -146,16 +147,16 @@ def _problem(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
     return about | summarise(key, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
 
 
-def _of_one_source(trials: pd.DataFrame, problems: list[dict[str, Any]]) -> pd.DataFrame:
-    """Where a search has tried an instance under two versions of the code, the winner's counts, or else the last."""
+def _without_outdated(trials: pd.DataFrame, problems: list[dict[str, Any]]) -> pd.DataFrame:
+    """Where an instance was tried under several code versions, keep only the winner's version, or else the last."""
     winners = {row["id"]: version_of(row["winner"].fingerprint) for row in problems if row["winner"]}
     versions = list(zip(trials.id, map(version_of, trials.fingerprint), strict=True))
     tried = defaultdict(list)
-    for (number, version), each in zip(versions, trials.itertuples(), strict=True):
-        if each.stage == "search":  # a fingerprint with no parts is that of a whole family
-            tried[number, each.family if version == each.fingerprint else each.instance].append(version)
+    for (number, version), trial in zip(versions, trials.itertuples(), strict=True):
+        if trial.stage == "search":  # a fingerprint that is only a version covers a whole family
+            tried[number, trial.family if version == trial.fingerprint else trial.instance].append(version)
     outdated = set()
-    for (number, _), own in tried.items():
-        kept = winners[number] if winners.get(number) in own else own[-1]
-        outdated |= {(number, version) for version in own if version != kept}
-    return trials[pd.Series([each not in outdated for each in versions], index=trials.index, dtype=bool)]
+    for (number, _), tried_versions in tried.items():
+        kept = winners[number] if winners.get(number) in tried_versions else tried_versions[-1]
+        outdated |= {(number, version) for version in tried_versions if version != kept}
+    return trials[pd.Series([pair not in outdated for pair in versions], index=trials.index, dtype=bool)]

@@ -1,4 +1,4 @@
-"""What did tuning gain? And, from a benchmark's figures, how does that compare with torch.compile?"""
+"""The report's sections on what tuning gained, and on how a benchmark's results compare with torch.compile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ Rows = Sequence[dict[str, Any]]
 
 
 def _timed(stored: Stored) -> pd.DataFrame:
-    """The winners whose times mean most: those on a GPU, if there are any."""
+    """Return the winners that were timed on a GPU, or all winners if only the interpreter was used."""
     won = stored.won
     return won if won.interpreted.all() else won[~won.interpreted]
 
@@ -25,7 +25,9 @@ def _timed(stored: Stored) -> pd.DataFrame:
 def gains(stored: Stored) -> Section:
     won, timed = stored.won, _timed(stored)
     means = {"the default": timed.speedup_over_default, "eager torch": timed.speedup_over_torch}
-    ratios = [f"{mean:.2f}x as fast as {name}" for name, each in means.items() if (mean := geometric_mean(each))]
+    ratios = [
+        f"{mean:.2f}x as fast as {name}" for name, speedups in means.items() if (mean := geometric_mean(speedups))
+    ]
     sentences = [f"Tuning has found a winner for {len(won):,} of {counted(len(stored.problems), 'problem')}."]
     if ratios:
         subject = "It is" if len(timed) == 1 else "By the geometric mean, the winners are"
@@ -41,7 +43,7 @@ def gains(stored: Stored) -> Section:
 
 
 def by_name(stored: Stored) -> pd.DataFrame:
-    """A row for each kernel, function or operation on each GPU model, over all its problems."""
+    """Return a row for each kernel, function or operation on each GPU model, aggregated over its problems."""
     problems = stored.problems.assign(failed=stored.problems.id.map(stored.failures.groupby("id").trials.sum()))
     return problems.groupby(["operation", "device"], as_index=False).agg(
         problems=("id", "size"),
@@ -56,7 +58,7 @@ def by_name(stored: Stored) -> pd.DataFrame:
 
 
 def headline(stored: Stored, measured: Rows) -> list[str]:
-    """Each gain is over the strongest peer that was timed: compiled torch, eager torch, or else the default."""
+    """Summarise the gains over the strongest baseline that was timed: compiled torch, eager torch, or the default."""
     timed, sentences = _timed(stored), []
     if rows := [row for row in measured if row["speedup_over_peers"]]:
         frame = pd.DataFrame(rows).astype({"eager_us": float, "compiled_us": float})
@@ -67,31 +69,39 @@ def headline(stored: Stored, measured: Rows) -> list[str]:
         )
         strongest = "the faster of eager torch and torch.compile" if frame.compiled_us.notna().any() else "eager torch"
         sentences.append(_gain(frame, "speedup_over_peers", "In the benchmark", strongest, peers))
-    elif len(beside := timed.dropna(subset="speedup_over_torch")):
-        sentences.append(_gain(beside, "speedup_over_torch", "Where torch competes", "eager torch"))
+    elif len(with_torch := timed.dropna(subset="speedup_over_torch")):
+        sentences.append(_gain(with_torch, "speedup_over_torch", "Where torch competes", "eager torch"))
         sentences[-1] += " torch.compile was not timed; `tuner bench` does that."
-    if len(own := timed[timed.speedup_over_torch.isna()].dropna(subset="speedup_over_default")):
-        is_own = own.instance.str.startswith("config:")
-        own, peer = (own[is_own], "the first config") if is_own.any() else (own, "the default")
-        place = "On the interpreter" if own.interpreted.all() else "For your own code" if is_own.any() else "Elsewhere"
-        sentences.append(_gain(own, "speedup_over_default", place, peer))
+    if len(without_torch := timed[timed.speedup_over_torch.isna()].dropna(subset="speedup_over_default")):
+        is_user_code = without_torch.instance.str.startswith("config:")
+        without_torch, peer = (
+            (without_torch[is_user_code], "the first config") if is_user_code.any() else (without_torch, "the default")
+        )
+        place = (
+            "On the interpreter"
+            if without_torch.interpreted.all()
+            else "For your own code"
+            if is_user_code.any()
+            else "Elsewhere"
+        )
+        sentences.append(_gain(without_torch, "speedup_over_default", place, peer))
     return sentences
 
 
 def _gain(rows: pd.DataFrame, column: str, place: str, peer: str, peers: pd.Series | None = None) -> str:
-    best = rows.loc[at := rows[column].idxmax()]
+    best = rows.loc[index := rows[column].idxmax()]
     problem, mean = f"{best.operation} at {best.problem}", geometric_mean(rows[column]) or 0
     if len(rows) == 1:
         return f"{place}, {problem} is {mean:.2f}x as fast as {peer}."
     return (
         f"{place}, the winners are {mean:.2f}x as fast as {peer}, by the geometric mean of {len(rows):,} problems. "
-        f"The largest gain is {best[column]:.2f}x over {peer if peers is None else peers[at]}, for {problem}."
+        f"The largest gain is {best[column]:.2f}x over {peer if peers is None else peers[index]}, for {problem}."
     )
 
 
 def benchmark(rows: Rows) -> Section:
     table = pd.DataFrame(rows)
     means = table.astype({"speedup_over_peers": float}).groupby("operation", sort=False).speedup_over_peers
-    ratios = [f"{name} {mean:.2f}x" for name, each in means if (mean := geometric_mean(each))]
+    ratios = [f"{name} {mean:.2f}x" for name, speedups in means if (mean := geometric_mean(speedups))]
     answer = f"The speed-up over the faster of the two, by the geometric mean: {', '.join(ratios) or 'neither ran'}."
     return Section("benchmark", "How does it compare with eager torch and torch.compile?", answer, {"benchmark": table})

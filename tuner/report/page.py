@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file. page.js filters and sorts, and charts.js draws."""
+"""Render a report as one self-contained HTML page. page.js filters and sorts, and charts.js draws."""
 
 import base64
 import hashlib
@@ -17,11 +17,11 @@ from tuner.report.gains import by_name
 from tuner.report.section import Report, records
 from tuner.storage.reading import ConfigValues
 
-MOST_LISTED = 1000  # problems with rows and charts of their own. The other formats have them all
-MOST_ROWS = 2000  # of a table
-_MOST_CHARACTERS = 400  # of a cell
-_FOLDED = ("roofline", "importances", "refusals")  # tables that are opened on request
-_NAMING = ("id", "operation", "problem")  # together they head a row
+MOST_LISTED = 1000  # problems that get their own rows and charts. The other formats list every problem
+MOST_ROWS = 2000  # per table
+_MOST_CHARACTERS = 400  # per cell
+_FOLDED = ("roofline", "importances", "refusals")  # tables that start collapsed
+_ROW_HEADING = ("id", "operation", "problem")  # the columns that make up a row's heading
 _FIRST = ("verdict", "status", "bound")
 _CONFIGS = ("winner", "other_winner", "instance")
 _SCRIPTS = ("charts.js", "page.js")
@@ -30,34 +30,38 @@ Row = dict[str, Any]
 
 
 def as_html(report: Report) -> str:
-    own = {name: files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)}
+    assets = {
+        name: files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
+    }
     charts = {section.name: section.charts for section in report.sections if section.charts}
-    scripts = [*[get_plotlyjs()] * bool(charts), *(own[name] for name in _SCRIPTS)] if report.shown else []
+    scripts = [*[get_plotlyjs()] * bool(charts), *(assets[name] for name in _SCRIPTS)] if report.shown else []
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     problems = report.stored.problems
-    listed = {row["id"]: row for row in records(problems[problems.listed][[*_NAMING, "device", "instance", "default"]])}
+    listed = {
+        row["id"]: row for row in records(problems[problems.listed][[*_ROW_HEADING, "device", "instance", "default"]])
+    }
     tables = {"names": by_name(report.stored), **report.tables}
-    return environment.from_string(own["page.html"]).render(
+    return environment.from_string(assets["page.html"]).render(
         report=report,
         tables={name: _table(name, frame, listed, report.stored.configs) for name, frame in tables.items()},
         total=len(problems),
         data={"problems": _problems(listed), **charts},
-        style=own["page.css"],
+        style=assets["page.css"],
         scripts=scripts,
         # The page's policy lets no other script run, and lets nothing be fetched.
-        digests=[base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
+        digests=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )
 
 
 def _problems(listed: Mapping[int, Row]) -> dict[int, Row]:
-    """The filter also finds a problem by the whole names of its winner and its default."""
-    several = len({row["device"] for row in listed.values()}) > 1
+    """Return each problem's title and the text that the filter matches: full winner, default's family and device."""
+    several_devices = len({row["device"] for row in listed.values()}) > 1
     return {
         number: {
-            "title": _cut(f"#{number} {row['operation']} {row['problem']}" + f" on {row['device']}" * several),
+            "title": _cut(f"#{number} {row['operation']} {row['problem']}" + f" on {row['device']}" * several_devices),
             "name": _cut(row["operation"]),
             "words": _cut(f"{row['instance'] or ''} {(row['default'] or '').partition(':')[0]} {row['device']}"),
         }
@@ -66,15 +70,18 @@ def _problems(listed: Mapping[int, Row]) -> dict[int, Row]:
 
 
 def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: ConfigValues) -> dict[str, Any]:
-    """It must fit the window, so an empty column is left out, and a device or toolchain that all share is said once."""
+    """Prepare a table for the template.
+
+    To fit the window, empty columns are left out, and a device or toolchain that all rows share is shown once.
+    """
     rows = records(frame[:MOST_ROWS])
     numbers = {(row["operation"], row["problem"], row["device"]): number for number, row in listed.items()}
-    filled = [each for each in frame.columns if any(column(each).text(row[each]) for row in rows)]
+    filled = [field for field in frame.columns if any(column(field).text(row[field]) for row in rows)]
     shared = [
-        each for each in filled if each.endswith(("device", "toolchain")) and len({row[each] for row in rows}) == 1
+        field for field in filled if field.endswith(("device", "toolchain")) and len({row[field] for row in rows}) == 1
     ]
-    names = [each for each in filled if each not in (*_NAMING, *HIDDEN, *shared)]
-    columns = {each: column(each) for each in sorted(names, key=lambda each: each not in _FIRST)}
+    names = [field for field in filled if field not in (*_ROW_HEADING, *HIDDEN, *shared)]
+    columns = {field: column(field) for field in sorted(names, key=lambda field: field not in _FIRST)}
 
     if name == "comparison" and "verdict" in columns:
         columns["verdict"] = Column("verdict")
@@ -88,21 +95,21 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: C
             "number": f"#{number}" if number else "",
             "name": _cut(row["operation"]),
             "problem": _cut(row.get("problem") or ""),
-            "cells": [_cell(each, own, row[each], shorten) for each, own in columns.items()],
+            "cells": [_cell(field, kind, row[field], shorten) for field, kind in columns.items()],
         }
 
     return {
         "columns": columns,
         "heading": "problem" if "problem" in frame else "name",
         "rows": list(map(shown, rows)),
-        "shared": [(column(each).heading, _cut(rows[0][each])) for each in shared],
+        "shared": [(column(field).heading, _cut(rows[0][field])) for field in shared],
         "left_out": len(frame) - len(rows),
         "folded": name in _FOLDED,
     }
 
 
 def _cell(name: str, kind: Column, value: Any, shorten: Callable[[str], str]) -> tuple[str, str | None]:
-    """Its text, and for a number that is rounded there, what it is sorted by."""
+    """Return a cell's text and, for a number, a more precise value to sort by."""
     text = shorten(value) if name in _CONFIGS and value else kind.text(value)
     return _cut(text), f"{value:.6g}" if value is not None and kind.is_number else None
 

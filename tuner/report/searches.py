@@ -1,4 +1,4 @@
-"""Was the search long enough?"""
+"""The report's section on whether each search ran long enough."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ import pandas as pd
 from tuner.report.frames import Stored
 from tuner.report.section import Section, counted, rounded
 
-_AS_GOOD = 1.01  # times the best: the search has found what it will
-_LATE = 0.75  # of the trials
+_AS_GOOD = 1.01  # a time within this factor of the best counts as finding the best
+_LATE = 0.75  # a search "gained late" if it found its best after this share of its trials
 _AT_CEILING = 0.98
 _MOST_DOTS = 200_000  # on the page, over all problems
 _COLUMNS = ["id", "trials", "failed", "seconds", "first_us", "best_us", "found_at_trial", "found_at_s", "verdict"]
@@ -19,8 +19,8 @@ def searches(stored: Stored) -> Section:
     problems, groups = stored.problems.set_index("id"), stored.searched.groupby("id")
     shares = problems.share_of_ceiling
     rows, charts = [], {}
-    for number, own in groups:
-        times, seconds = own.time_us.to_numpy(), _clock(own.elapsed_s.to_numpy())
+    for number, trials in groups:
+        times, seconds = trials.time_us.to_numpy(), _total_seconds(trials.elapsed_s.to_numpy())
         rows.append({"id": number, **_outcome(times, seconds, shares[number], problems.configs[number])})
         charts[int(number)] = _curve(times, seconds, _MOST_DOTS // groups.ngroups)
         charts[int(number)]["floor"] = rounded([shares[number]])[0]
@@ -30,8 +30,8 @@ def searches(stored: Stored) -> Section:
     )
 
 
-def _clock(elapsed: np.ndarray) -> np.ndarray:
-    """Each run counts from its own start, so the seconds of a search that was resumed are added up."""
+def _total_seconds(elapsed: np.ndarray) -> np.ndarray:
+    """Return the search's total seconds at each trial. A resumed run counts from zero, so the runs are added up."""
     steps = np.diff(elapsed, prepend=0)
     return np.where(steps < 0, elapsed, steps).cumsum()
 
@@ -57,14 +57,17 @@ def _outcome(times: np.ndarray, seconds: np.ndarray, share: float, configs: floa
 
 
 def _curve(times: np.ndarray, seconds: np.ndarray, most: int) -> dict[str, Any]:
-    """Every trial that was the best so far, the last, and an even sample of the others, as multiples of the best."""
+    """Return a search's chart, with times as multiples of the best.
+
+    It shows every trial that was the best so far, the last trial, and an even sample of the others.
+    """
     shown = times == np.fmin.accumulate(times)
     shown[:: len(times) // max(most, 1) + 1] = shown[-1] = True
-    at = np.flatnonzero(shown)
+    indices = np.flatnonzero(shown)
     return {
-        "trial": (at + 1).tolist(),
-        "seconds": rounded(seconds[at]),
-        "time": rounded(times[at] / np.fmin.reduce(times)),
+        "trial": (indices + 1).tolist(),
+        "seconds": rounded(seconds[indices]),
+        "time": rounded(times[indices] / np.fmin.reduce(times)),
     }
 
 

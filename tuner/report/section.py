@@ -1,4 +1,4 @@
-"""What a report is made of."""
+"""The `Report` and `Section` classes, and helpers that format their values."""
 
 import math
 import statistics
@@ -36,8 +36,8 @@ class Report:
 
     @property
     def shown(self) -> list[Section]:
-        """The notice stands for those that have nothing to show."""
-        return [each for each in self.sections if not self.notice or any(map(len, each.tables.values()))]
+        """The sections to show. When there is a notice, it replaces those whose tables are all empty."""
+        return [section for section in self.sections if not self.notice or any(map(len, section.tables.values()))]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -45,7 +45,7 @@ class Report:
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    """Python's own values, with None for what is missing or not finite."""
+    """Return a frame's rows as dicts of plain Python values, with None for a missing or non-finite value."""
     return [{name: _plain(value) for name, value in row.items()} for row in frame.astype(object).to_dict("records")]
 
 
@@ -58,13 +58,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def geometric_mean(values: Iterable[float]) -> float | None:
-    positive = [each for each in values if 0 < each < math.inf]
+    positive = [value for value in values if 0 < value < math.inf]
     return statistics.geometric_mean(positive) if positive else None
 
 
 def rounded(values: Iterable[float]) -> list[float | None]:
-    """For a chart, where four digits do."""
-    return [float(f"{each:.4g}") if math.isfinite(each) else None for each in values]
+    """Round values to four significant digits, which is enough for a chart. A non-finite value becomes None."""
+    return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
 
 
 def number(value: float) -> str:

@@ -1,4 +1,4 @@
-"""Stored trials as Optuna's, and their way into an Optuna storage. As in tuning, each family has a study."""
+"""Export stored trials to an Optuna storage. As in tuning, each family has its own study."""
 
 import hashlib
 import math
@@ -26,7 +26,7 @@ from tuner.storage.schema import schema_version
 
 
 def columns(configs: Sequence[Values]) -> dict[str, list[Any]]:
-    """Return each parameter's value in each config: a number, a text, or None where a config lacks it."""
+    """Return each parameter's value in each config: a number, a string, or None where a config lacks it."""
     names = dict.fromkeys(name for config in configs for name in config)
     return {name: [_as_choice(config[name]) if name in config else None for config in configs] for name in names}
 
@@ -36,7 +36,7 @@ def _as_choice(value: Any) -> Any:
 
 
 def choices(values: Sequence[Any]) -> list[Any]:
-    """The distinct ones in order: numbers, then texts, then None."""
+    """Return the distinct values, sorted: numbers, then strings, then None."""
     return sorted(set(values), key=lambda value: (value is None, isinstance(value, str), value))
 
 
@@ -51,14 +51,14 @@ def quiet_optuna() -> Iterator[None]:
 
 
 def write_studies(stored: Stored, target: str) -> tuple[str, int, int]:
-    """Only adds to the storage. Returns its name, and the counts of studies and of new trials."""
+    """Add the stored searches to an Optuna storage. Return its name, and the counts of studies and of new trials."""
     problems, studies, added = stored.problems.set_index("id"), 0, 0
     try:
         with quiet_optuna():
             storage, name = _open(target)
-            for (number, family), own in stored.searched.groupby(["id", "family"]):
-                if trials := _trials(own, stored.values(number, own.instance)):
-                    added += _write(storage, problems.loc[number], family, own, trials)
+            for (number, family), rows in stored.searched.groupby(["id", "family"]):
+                if trials := _trials(rows, stored.values(number, rows.instance)):
+                    added += _write(storage, problems.loc[number], family, rows, trials)
                     studies += 1
     except (SQLAlchemyError, OptunaError, ImportError, OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(getattr(error, "orig", None) or error).split())
@@ -67,7 +67,7 @@ def write_studies(stored: Stored, target: str) -> tuple[str, int, int]:
 
 
 def _open(target: str) -> tuple[BaseStorage, str]:
-    """With the name that optuna-dashboard takes, less any password."""
+    """Open an Optuna storage, and return it with the name that optuna-dashboard takes, without any password."""
     path = os.path.abspath(os.path.expanduser(target))
     if "://" not in target and path.endswith(".log"):
         return JournalStorage(JournalFileBackend(path)), path
@@ -77,26 +77,29 @@ def _open(target: str) -> tuple[BaseStorage, str]:
     return RDBStorage(url.render_as_string(hide_password=False)), url_name(url)
 
 
-def _trials(own: pd.DataFrame, configs: Sequence[Values]) -> list[FrozenTrial]:
+def _trials(rows: pd.DataFrame, configs: Sequence[Values]) -> list[FrozenTrial]:
     values = columns(configs)
     spaces: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution(choices(each)) for name, each in values.items()
+        name: CategoricalDistribution(choices(column)) for name, column in values.items()
     }
     return [
         create_trial(
-            params={name: each[at] for name, each in values.items()},
+            params={name: column[index] for name, column in values.items()},
             distributions=spaces,
             state=TrialState.FAIL if math.isnan(row.time_us) else TrialState.COMPLETE,
             value=None if math.isnan(row.time_us) else row.time_us,
             user_attrs={"status": row.status} | ({"reason": row.reason} if isinstance(row.reason, str) else {}),
         )
-        for at, row in enumerate(own.itertuples() if values else ())
+        for index, row in enumerate(rows.itertuples() if values else ())
     ]
 
 
-def _write(storage: BaseStorage, problem: pd.Series, family: str, own: pd.DataFrame, trials: list[FrozenTrial]) -> int:
-    """A study's choices cannot change, so a search that has gone on since gets a study of another name."""
-    identity = problem.key, problem.toolchain, own.instance.tolist(), own.time_us.tolist()
+def _write(storage: BaseStorage, problem: pd.Series, family: str, rows: pd.DataFrame, trials: list[FrozenTrial]) -> int:
+    """Add the trials that the family's study lacks, and return their count.
+
+    A study's choices cannot change, so a search that has continued since the last export gets a new study name.
+    """
+    identity = problem.key, problem.toolchain, rows.instance.tolist(), rows.time_us.tolist()
     title = f"{problem.operation} {problem.problem}, {family}, on {problem.device}"
     name = f"{title[:400]} [{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}]"
     study = optuna.create_study(storage=storage, study_name=name, direction="minimize", load_if_exists=True)

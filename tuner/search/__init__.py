@@ -1,1 +1,1 @@
-"""Which configs to try, and when to stop. It knows nothing of kernels or GPUs, so tuning and replay both run it."""
+"""Choose which configs to try and when to stop. Nothing here knows of kernels or GPUs, so replay can run it too."""

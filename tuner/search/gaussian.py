@@ -9,11 +9,11 @@ import numpy as np
 
 from tuner.search.pool import Pool
 
-# What a difference adds to the squared distance, before any trial: over the whole range of a number,
-# between a power of two and another number, and between any two numbers however close.
+# Prior weights: what a difference adds to the squared distance. They are for the two ends of a number's range,
+# for a power of two against another number, and for any two distinct numbers however close.
 _RANGE, _POWER, _IDENTITY = 0.6, 0.3, 0.02
 _NOISE = 0.02
-_DOUBT = 1.5  # the standard deviation of the logarithm of each of those
+_PRIOR_DEVIATION = 1.5  # the prior standard deviation of the logarithm of each weight and of the noise
 _FIT_STEPS = 15
 _MOST_LEVELS = 32  # a parameter with more values shares this many coordinates among them
 
@@ -37,9 +37,9 @@ class Embedding:
         self.prior = np.array([weight for _, _, weight in views])
 
     def gaps(self, rows: np.ndarray) -> np.ndarray:
-        """[group, row, row]: the squared distances."""
+        """Return each group's squared distances between these rows, with shape [group, row, row]."""
         groups = (table[self._points[rows, column]].astype(float) for column, table in self._tables)
-        return np.array([_squared_distances(each, each) for each in groups])
+        return np.array([_squared_distances(group, group) for group in groups])
 
     def coordinates(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         scaled = zip(self._tables, np.sqrt(weights).tolist(), strict=True)
@@ -59,7 +59,7 @@ def _views(values: Sequence[Any], ordered: bool) -> list[tuple[np.ndarray, float
 
 
 class Posterior:
-    """What the trials say of some untried `rows`. `log_times` is infinite for a failure."""
+    """The model's prediction for some untried `rows`, given the trials. `log_times` is infinite for a failure."""
 
     def __init__(self, embedding: Embedding, tried: np.ndarray, log_times: np.ndarray, rows: np.ndarray) -> None:
         scores, gaps = _scores(log_times), embedding.gaps(tried)
@@ -76,23 +76,28 @@ class Posterior:
         self._variance = 1 - np.square(self._basis).sum(0)
 
     def log_gains(self, allowed: np.ndarray) -> np.ndarray:
-        """The logarithm of each row's expected improvement, or -inf outside this mask of the pool."""
+        """Return the logarithm of each row's expected improvement, or -inf where the pool mask `allowed` is False."""
         deviation = self._scale * np.sqrt(np.maximum(self._variance, 1e-6))
         gains = np.log(deviation) + np.interp((self._best - self._mean) / deviation, _Z, _LOG_GAIN)
         return np.where(allowed[self._rows], gains, -np.inf)
 
-    def assume(self, at: int) -> int:
-        """Take the row at this position to be tried and to go as expected, so that the next choice lies elsewhere."""
-        prior = _matern(_squared_distances(self._coordinates[at : at + 1], self._coordinates))[0]
-        update = (prior - self._basis[:, at] @ self._basis) / math.sqrt(max(self._variance[at], 0) + self._noise)
+    def assume(self, position: int) -> int:
+        """Return the row at this position, and assume it gets its predicted time so the next choice lies elsewhere."""
+        prior = _matern(_squared_distances(self._coordinates[position : position + 1], self._coordinates))[0]
+        update = (prior - self._basis[:, position] @ self._basis) / math.sqrt(
+            max(self._variance[position], 0) + self._noise
+        )
         self._basis = np.vstack([self._basis, update])
         self._variance = self._variance - update**2
-        self._best = min(self._best, self._mean[at])
-        return int(self._rows[at])
+        self._best = min(self._best, self._mean[position])
+        return int(self._rows[position])
 
 
 def _scores(log_times: np.ndarray) -> np.ndarray:
-    """Half rank and half speed. Ranks tell the best few apart, speeds show a cliff, and a failure is just the worst."""
+    """Turn log times into the scores that the model fits: half rank and half speed, with lower being better.
+
+    Ranks separate the best few, speeds show a sharp drop in performance, and a failure simply scores worst.
+    """
     ordered = np.sort(log_times)
     ranks = (np.searchsorted(ordered, log_times, "left") + np.searchsorted(ordered, log_times, "right")) / 2
     normal = np.array([NormalDist().inv_cdf(rank / len(ranks)) for rank in ranks.tolist()])
@@ -105,7 +110,7 @@ def _standard(values: np.ndarray) -> np.ndarray:
 
 
 def _fit(gaps: np.ndarray, scores: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, float]:
-    """The likeliest weights and noise, by a few steps that follow only the signs of the gradient (Rprop)."""
+    """Fit the most likely weights and noise, with a few steps that follow only the gradient's signs (Rprop)."""
     centre = np.log(np.append(prior, _NOISE))
     logs, step, last = centre.copy(), np.full(len(centre), 0.4), np.zeros(len(centre))
     flat, eye = gaps.reshape(len(gaps), -1), np.eye(len(scores))
@@ -117,7 +122,9 @@ def _fit(gaps: np.ndarray, scores: np.ndarray, prior: np.ndarray) -> tuple[np.nd
         # The likelihood's derivative by each covariance, at the best overall scale.
         pull = (np.outer(solved, solved) * len(scores) / (scores @ solved + 1e-9) - inverse) / 2
         slope = -1.5 * np.exp(-np.sqrt(3 * squares))
-        gradient = np.append(flat @ (pull * slope).ravel(), np.trace(pull)) * values - (logs - centre) / _DOUBT**2
+        gradient = (
+            np.append(flat @ (pull * slope).ravel(), np.trace(pull)) * values - (logs - centre) / _PRIOR_DEVIATION**2
+        )
         step *= np.where(gradient * last < 0, 0.5, 1.1)
         logs += step * np.sign(gradient)
         last = gradient

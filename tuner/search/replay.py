@@ -1,4 +1,4 @@
-"""The search over a recorded space, where a trial is a look-up."""
+"""Run the search over a recorded space, where a trial looks up its time instead of measuring it."""
 
 import math
 from collections.abc import Mapping
@@ -12,14 +12,14 @@ from tuner.search.stopping import COLD_PATIENCE
 
 CORES = 8
 
-# For each family, its candidates' times. A failure's is NaN.
+# The times of each family's candidates, with NaN for a failure.
 Recording = Mapping[Pool, np.ndarray]
 
 
 def replay(
     recording: Recording, sampler: Any, seed: int | None, *, trials: float, stops_early: bool, cores: int = CORES
 ) -> dict[Pick, float | None]:
-    """What was tried, in order, with its time."""
+    """Run a search on a recording, and return the candidates tried, in order, with their times (None if failed)."""
     tried: dict[Pick, float | None] = {}
 
     def look_up(picks: list[Pick], _: int) -> dict[Pick, float | None]:

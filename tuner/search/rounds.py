@@ -1,4 +1,4 @@
-"""The search, in rounds: ask for as many new binaries as there are free cores, and tell the results as they come."""
+"""The search loop. Each round asks for a new binary per free core, and records the results as they arrive."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,23 +11,27 @@ from tuner.search.pool import Pick, Pool
 if TYPE_CHECKING:
     from tuner.search.study import Study
 
-_FREE_TRIALS = 8  # in a round, of candidates whose binary exists
+_FREE_TRIALS = 8  # trials per round of candidates that are already compiled
 _LEAST_COMPILES, _MOST_COMPILES = 4, 32
-_LEFT_SHARE = 0.75  # of a full round's compiles, which the next round does not wait for
-_SWEEP = 128  # a round's trials when all will be tried anyway
+_PENDING_SHARE = 0.75  # the share of a full round's compiles that may still run when the next round starts
+_SWEEP = 128  # trials per round in an exhaustive search
 
-# Starts trials, and gives the times of those that end, with None for a failure. It waits for no compile once at most so
-# many trials are left, which later calls go on with. If it leaves more, that ends the search.
+# `measure(picks, left)` starts trials and returns the times of those that end, with None for a failure. It stops
+# waiting for compiles once at most `left` trials are pending, and later calls continue those. If it leaves more than
+# `left` pending, the search ends.
 Measure = Callable[[list[Pick], int], Mapping[Pick, float | None]]
 
 
 def load_optuna() -> type["Study"]:
-    """It takes a quarter of a second, which is best spent while the first binaries compile."""
+    """Import Optuna and return `Study`. This takes 0.25 s, so it is best done while the first binaries compile."""
     return import_in_thread("tuner.search.study").Study
 
 
 class Search:
-    """Up to `trials`, of which earlier runs have `spent` some. With a `patience`, it may stop early."""
+    """A search over the pools of one or more families.
+
+    It runs up to `trials` trials, including the `spent` ones of earlier runs. With a `patience`, it may stop early.
+    """
 
     def __init__(
         self,
@@ -74,19 +78,19 @@ class Search:
 
     @property
     def remaining(self) -> int:
-        """The most trials that are still to come."""
-        untried = 0 if self._has_stopped else sum(int(each.sampler.untried.sum()) for each in self._studies.values())
+        """The largest number of trials that the search may still start."""
+        untried = 0 if self._has_stopped else sum(int(study.sampler.untried.sum()) for study in self._studies.values())
         return int(max(min(self._allowed, untried), 0))
 
     def run(self, measure: Measure, go_on: Callable[[], bool] = lambda: True) -> bool:
-        """Search until `go_on` declines a round. Returns whether the search has come to its own end."""
+        """Run rounds until the search ends or `go_on` returns False. Return whether the search finished."""
         while self.remaining or (self._running and not self._has_stopped):
             if not go_on():
                 return False
             picks = self._round(self.remaining)
             self._allowed -= len(picks)
             self._running += picks
-            left = min(int(_LEFT_SHARE * self._width), len(self._running) - (not picks))
+            left = min(int(_PENDING_SHARE * self._width), len(self._running) - (not picks))
             for pick, time in measure(picks, left).items():
                 self._running.remove(pick)
                 self._tell(pick, time)
@@ -110,7 +114,7 @@ class Search:
 
     def _round(self, most: int) -> list[Pick]:
         picks: list[Pick] = []
-        compiles, busy = 0, len({each.binary for each in self._running})
+        compiles, busy = 0, len({pending.binary for pending in self._running})
         while self._starts and len(picks) < most:
             pick = self._starts.pop(0)
             study = self._studies[pick.pool.family]
@@ -131,8 +135,8 @@ class Search:
         if leader is None or not leader.sampler.weighs_compiles:
             fill((_SWEEP if self._sweep else self._width) - len(picks) - busy, None)
             return picks
-        # One compile takes as long as one on every core, so a round fills the free cores or none.
-        # Its free trials go first, and are timed while the compilers work.
+        # Compiling on every core takes no longer than on one, so a round fills all the free cores or none.
+        # Candidates that are already compiled go first, and are timed while the compilers work.
         compiling = compiles > 0 if picks else leader.sampler.wants_compile(leader.untried(True))
         if self._trials or not compiling:
             fill(_FREE_TRIALS - len(picks), True)

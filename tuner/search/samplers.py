@@ -1,4 +1,4 @@
-"""Optuna samplers that name whole candidates of a pool, so no trial goes to a refused config or a repeated one."""
+"""Optuna samplers that pick whole candidates from a pool, so no trial goes to a refused or repeated config."""
 
 import copy
 import math
@@ -19,21 +19,21 @@ from tuner.search.pool import Pool
 
 _GAUSSIAN_STARTS = 8
 _GUIDE_STARTS = 16
-_COMPILE_COST = 4  # trials that could be timed in a compile's share of a round: 0.75 s over 16 cores, against 15 ms
+_COMPILE_COST = 4  # a compile's cost in timed trials: 0.75 s spread over 16 cores, against 15 ms for a trial
 _MOST_OBSERVED = 192
-_SHORTLIST = 1500  # rows of each of its three kinds
+_SHORTLIST = 1500  # rows of each of the three kinds that `_shortlist` takes
 _LEADERS = 4
 
 
 class PoolSampler(BaseSampler):
-    """Names untried candidates at random. Optuna sees each parameter as a position among its values."""
+    """A sampler that picks untried candidates at random. Optuna sees a parameter as a position among its values."""
 
     weighs_compiles = False
 
     def __init__(self, pool: Pool, seed: int | None) -> None:
         self.pool = pool
         self.untried = np.ones(len(pool), dtype=bool)
-        self.allowed = self.untried  # a mask of those that the next trial may take
+        self.allowed = self.untried  # a mask of the rows that the next trial may pick
         self.rows: dict[int, int] = {}  # by trial number
         self.told: dict[int, float] = {}  # each finished row's value
         self.space: dict[str, BaseDistribution] = {
@@ -48,7 +48,7 @@ class PoolSampler(BaseSampler):
         return int(self._random.choice(rows))
 
     def wants_compile(self, compiled: np.ndarray) -> bool:
-        """Whether a new binary promises more, for its cost, than the rows whose binary exists."""
+        """Return whether a new binary promises more gain, for its cost, than the rows that are already compiled."""
         return True
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
@@ -76,7 +76,7 @@ class PoolSampler(BaseSampler):
 
 
 class GaussianSampler(PoolSampler):
-    """Names the candidate with the highest expected improvement. Those still running are taken to go as expected."""
+    """A sampler that picks the highest expected improvement, assuming that running trials end as predicted."""
 
     weighs_compiles = True
 
@@ -115,12 +115,16 @@ class GaussianSampler(PoolSampler):
             running = np.array([row for row in self.rows.values() if row not in self.told], dtype=int)
             listed = np.append(running, self._shortlist(rows[order]))
             self._posterior = Posterior(self._embedding, rows[kept], values[kept], listed)
-            for at in range(len(running)):
-                self._posterior.assume(at)
+            for position in range(len(running)):
+                self._posterior.assume(position)
         return self._posterior
 
     def _shortlist(self, ranked: np.ndarray) -> np.ndarray:
-        """Of a large pool: the neighbours of the best, rows that share a binary with a trial, and a random part."""
+        """Return the untried rows that are worth scoring.
+
+        In a large pool, these are neighbours of the best rows, rows that share a binary with a trial, and a random
+        sample.
+        """
         if len(self.pool) <= 3 * _SHORTLIST:
             return np.flatnonzero(self.untried)
         points, binaries = self.pool.points, self.pool.binaries
@@ -134,12 +138,14 @@ class GaussianSampler(PoolSampler):
 
 
 class GuidedSampler(PoolSampler):
-    """Any Optuna sampler proposes a point, and the nearest untried candidate is what the study records."""
+    """A sampler that lets any Optuna sampler propose a point, then picks and records the nearest untried candidate."""
 
     def __init__(self, pool: Pool, seed: int | None, guide: BaseSampler) -> None:
         super().__init__(pool, seed)
         self._guide = guide
-        self._steps = np.array([math.inf if isinstance(each, IntDistribution) else 1 for each in self.space.values()])
+        self._steps = np.array(
+            [math.inf if isinstance(distribution, IntDistribution) else 1 for distribution in self.space.values()]
+        )
 
     def choose(self, study: optuna.Study, trial: FrozenTrial, rows: np.ndarray) -> int:
         if len(self.told) >= _GUIDE_STARTS:
@@ -168,9 +174,9 @@ class GuidedSampler(PoolSampler):
 
 
 def _copy(sampler: BaseSampler) -> BaseSampler:
-    """It remembers its study, and each family has one. A lock cannot be copied, so the copies share it."""
-    locks = (each for each in vars(sampler).values() if isinstance(each, type(threading.Lock())))
-    return copy.deepcopy(sampler, {id(each): each for each in locks})
+    """Copy a sampler for one family, since a sampler remembers its study. The copies share its uncopyable locks."""
+    locks = (value for value in vars(sampler).values() if isinstance(value, type(threading.Lock())))
+    return copy.deepcopy(sampler, {id(lock): lock for lock in locks})
 
 
 def make_sampler(sampler: str | BaseSampler, pool: Pool, seed: int | None) -> PoolSampler:

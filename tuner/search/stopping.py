@@ -1,25 +1,26 @@
-"""When more trials are unlikely to pay. It follows from the trials alone, so a resumed search agrees."""
+"""Rules for stopping a search early. They depend only on the trials, so a resumed search decides the same way."""
 
 import math
 from collections.abc import Hashable, Sequence
 
 COLD_PATIENCE = 48  # trials without a gain
-WARM_PATIENCE = 32  # the same, for a search that began with the best of a similar problem
+WARM_PATIENCE = 32  # trials without a gain, for a search that began with the best of a similar problem
 
 _AT_CEILING = 0.98
-_IMPOSSIBLE = 1.1  # of the ceiling: a kernel this fast shows that the problem overstates its bytes
-_GAIN = 0.01  # less is within the noise of a search's timings
+_IMPOSSIBLE = 1.1  # a kernel above this share of the ceiling shows that the problem overstates its bytes
+_GAIN = 0.01  # a smaller gain is within the noise of a search's timings
 
 
 def at_ceiling(best: float, floor: float) -> bool:
-    """`floor` is the least possible time, or 0 if that is unknown."""
+    """Return whether the best time has reached the ceiling. `floor` is the least possible time, or 0 if unknown."""
     return _AT_CEILING <= floor / best <= _IMPOSSIBLE
 
 
 def stalled(trials: Sequence[tuple[Hashable, float]], patience: int) -> bool:
-    """Whether `patience` trials, with new binaries for half, have gained nothing; or else twice as many trials.
+    """Return whether the last `patience` trials have gained nothing.
 
-    Each trial is its binary and its time, infinite for a failure.
+    If fewer than `patience / 2` new binaries were tried since the last gain, twice as many trials are needed. Each
+    trial is a (binary, time) pair, with an infinite time for a failure.
     """
     best, seen, since, binaries = math.inf, set(), 0, 0
     for binary, time in trials:

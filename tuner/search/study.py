@@ -9,8 +9,8 @@ import optuna
 from tuner.search.pool import Pick, Pool
 from tuner.search.samplers import make_sampler
 
-_FAIR_TRIALS = 8
-_IMPATIENCE = 4  # a family that takes r times as long as the best gets r^-4 of its trials
+_FAIR_TRIALS = 8  # a family's slowness counts in full after this many trials
+_SLOWNESS_EXPONENT = 4  # a family r times as slow as the best family gets r^-4 times as many trials
 
 
 class Study:
@@ -26,7 +26,10 @@ class Study:
         optuna.logging.set_verbosity(verbosity)
 
     def untried(self, compiled: bool | None = None) -> np.ndarray:
-        """A mask of the untried rows: all, or those with a binary, or those without. Those that may fit come first."""
+        """Return a mask of the untried rows: all of them, or only those that are or are not `compiled`.
+
+        Rows that are probably too large for the GPU are left out until no others remain.
+        """
         untried = self.sampler.untried
         if (self._may_fit & untried).any():
             untried = self._may_fit & untried
@@ -49,11 +52,16 @@ class Study:
         self._study.tell(self._running.pop(row), math.log(time))
 
     def is_too_large(self, row: int) -> None:
-        """So is likely any other with no number that is smaller, and no other difference."""
+        """Mark this row as too large for the GPU, and as probably so every row that differs only by larger numbers."""
         points, ordered = self.pool.points, np.array(self.pool.ordered, dtype=bool)
         self._may_fit &= ~np.where(ordered, points >= points[row], points == points[row]).all(1)
 
     def claim(self, best: float) -> float:
-        """The family with the least has the next turn. Being behind counts for more as its trials add up."""
+        """Return this family's rank for the next trial; the lowest goes next.
+
+        The rank grows with the family's trials and with its gap to the `best` time. The gap weighs more as trials end.
+        """
         behind = min(self.best / best, 4) if best < math.inf else 1
-        return (len(self.sampler.rows) + 1) * behind ** (_IMPATIENCE * min(len(self.sampler.told) / _FAIR_TRIALS, 1))
+        return (len(self.sampler.rows) + 1) * behind ** (
+            _SLOWNESS_EXPONENT * min(len(self.sampler.told) / _FAIR_TRIALS, 1)
+        )

@@ -1,1 +1,1 @@
-"""`tuner moe`: the config files of the fused mixture-of-experts kernel of vLLM and SGLang."""
+"""`tuner moe`: tune the fused mixture-of-experts kernel of vLLM or SGLang, to produce the engine's config files."""

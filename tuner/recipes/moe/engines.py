@@ -1,4 +1,4 @@
-"""What differs between vLLM and SGLang: the kernel, its default config, and the files that are looked for."""
+"""What differs between vLLM and SGLang: the kernel, its default config, and the config files that each loads."""
 
 import inspect
 import os
@@ -14,17 +14,17 @@ from tuner import ArgumentError
 from tuner.recipes.moe.model import FP8, Model
 from tuner.recipes.moe.source import Unset, file_with, functions_of
 
-Settings = dict[str, Any]  # of one launch, as the engine's files have them
+Settings = dict[str, Any]  # one launch's config, in the format of the engine's files
 Table = dict[int, Settings]  # by token count
 
 _LOOKUPS = ("get_config_file_name", "get_moe_configs", "get_default_config")
 
 
 class Engine(ABC):
-    """Its own functions name its files, find the ones that it has, and give its default."""
+    """An installed engine. Its own functions are called to name and load its config files and to get its default."""
 
     name: str
-    variable: str  # that names the folder
+    variable: str  # the environment variable that names the config folder
     kernel: Any
     lookups: Mapping[str, Any]
 
@@ -34,11 +34,11 @@ class Engine(ABC):
 
     @abstractmethod
     def files(self, folder: Path) -> list[Path]:
-        """One for both products, or one for each."""
+        """Return the paths of the config files: one for both of the layer's matrix products, or one for each."""
 
     @abstractmethod
     def installed(self) -> list[Table | None]:
-        """What it would load now, for each file."""
+        """Return the table that the engine would load now for each config file, or None where it finds none."""
 
     def default(self, tokens: int) -> Settings:
         model = self.model
@@ -59,7 +59,7 @@ class Engine(ABC):
         known |= {"block_n": block_n, "block_k": block_k, **more}
         try:
             parameters = inspect.signature(function := self.lookups[name]).parameters
-            return function(**{each: known[each] for each in parameters if each in known})
+            return function(**{parameter: known[parameter] for parameter in parameters if parameter in known})
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise ArgumentError(f"--for: {name} of the installed {self.name} raised {cause:.300}") from None
@@ -102,16 +102,16 @@ class Sglang(Engine):
 
     def files(self, folder: Path) -> list[Path]:
         folder = folder / "configs" / f"triton_{triton.__version__.replace('.', '_')}"
-        return [folder / self._ask("get_config_file_name", down_moe=each) for each in (False, True)]
+        return [folder / self._ask("get_config_file_name", down_moe=is_down) for is_down in (False, True)]
 
     def installed(self) -> list[Table | None]:
         if (folder := os.environ.get(self.variable)) and not Path(folder, "configs").is_dir():
             return [None, None]
-        return [self._ask("get_moe_configs", down_moe=each) for each in (False, True)]
+        return [self._ask("get_moe_configs", down_moe=is_down) for is_down in (False, True)]
 
     def swaps_operands(self, block_m: int, block_n: int) -> bool:
         rule = self._launching.get("should_enable_swap_ab")
         return bool(self.model.dtype == FP8 and rule and rule(block_m, block_n))
 
 
-ENGINES: dict[str, type[Engine]] = {each.name: each for each in (Vllm, Sglang)}
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm, Sglang)}

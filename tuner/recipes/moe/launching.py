@@ -1,4 +1,4 @@
-"""Launching an engine's kernel for one of a layer's products. Its arguments are given by their names."""
+"""Launch an engine's kernel for one of a layer's two matrix products, passing its arguments by name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +42,7 @@ def multiply(kernel: Any, layer: Layer, product: int, settings: Mapping[str, int
 
 
 def arguments(layer: Layer, product: int, settings: Mapping[str, int], swaps: bool) -> dict[str, Any]:
-    """For every parameter that either engine's kernel has."""
+    """Return an argument, by name, for every parameter that either engine's kernel has."""
     model, a, b, groups = (
         layer.model,
         layer.rows[product],

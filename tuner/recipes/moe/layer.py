@@ -1,4 +1,4 @@
-"""The tensors of an expert layer's two products, and what they should give."""
+"""The input tensors and reference results of an expert layer's two matrix products."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tuner.recipes.moe.model import FP8, Model
 
 @dataclass(frozen=True)
 class Matrices:
-    """With the scales of fp8 values: a single one, one for each expert, or one for each block."""
+    """Activations or weights, with their scales if they are fp8: a single scale, one per expert, or one per block."""
 
     values: torch.Tensor
     scales: torch.Tensor | None
@@ -19,23 +19,23 @@ class Matrices:
 
 @dataclass(frozen=True)
 class Groups:
-    """The pairs of a token and an expert, sorted by expert, with each expert's padded to whole blocks."""
+    """The (token, expert) pairs sorted by expert, with each expert's pairs padded to whole blocks."""
 
-    pairs: torch.Tensor  # a padding row has the number of pairs
-    experts: torch.Tensor  # of each block
-    length: torch.Tensor  # of the rows that are in use
+    pairs: torch.Tensor  # each row's pair index; a padding row holds the number of pairs
+    experts: torch.Tensor  # each block's expert
+    length: torch.Tensor  # the number of rows in use
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The first product takes each token's row, and the second a row for each pair."""
+    """An expert layer's inputs. The first product reads a row per token, and the second one per (token, expert)."""
 
     model: Model
     routing: torch.Tensor  # [tokens, top_k]: the experts
     topk_weights: torch.Tensor  # [tokens, top_k]
     rows: tuple[Matrices, Matrices]
     weights: tuple[Matrices, Matrices]
-    groups: dict[int, Groups]  # by the rows in a block
+    groups: dict[int, Groups]  # keyed by the number of rows in a block
 
 
 def draw_weights(model: Model, device: str) -> tuple[Matrices, Matrices]:
@@ -51,7 +51,7 @@ def draw_layer(
         _draw(model, (len(routing), model.hidden), device),
         _draw(model, (routing.numel(), model.intermediate), device),
     )
-    groups = {each: group_by_expert(routing, model.experts, each) for each in sorted(blocks)}
+    groups = {block: group_by_expert(routing, model.experts, block) for block in sorted(blocks)}
     return Layer(model, routing, torch.randn(routing.shape, device=device).softmax(1), rows, weights, groups)
 
 
@@ -70,15 +70,15 @@ def group_by_expert(routing: torch.Tensor, experts: int, block: int) -> Groups:
 
 
 def expected(layer: Layer, product: int) -> torch.Tensor:
-    """[pairs, outputs], in fp32."""
+    """Compute the reference result of one product in fp32, with shape [pairs, outputs]."""
     flat, weights = layer.routing.flatten(), layer.weights[product]
     block_n, block_k = layer.model.block or (0, 0)
     rows = _scaled(layer.rows[product].values, layer.rows[product].scales, 1, block_k)
     result = rows.new_empty(len(flat), weights.values.shape[1])
     for expert in flat.unique().tolist():
-        own, scales = (flat == expert).nonzero()[:, 0], None if weights.scales is None else weights.scales[expert]
-        result[own] = (
-            rows[own if product else own // layer.model.top_k]
+        pairs, scales = (flat == expert).nonzero()[:, 0], None if weights.scales is None else weights.scales[expert]
+        result[pairs] = (
+            rows[pairs if product else pairs // layer.model.top_k]
             @ _scaled(weights.values[expert], scales, block_n, block_k).T
         )
     return result * layer.topk_weights.view(-1, 1) if product else result

@@ -1,4 +1,4 @@
-"""Taking functions from an installed engine's files. Importing it would take a minute and all its dependencies."""
+"""Load functions from an engine's source files, since importing it takes a minute and needs all its dependencies."""
 
 import __future__
 
@@ -21,7 +21,7 @@ _MODULES = {"functools": functools, "json": json, "os": os, "torch": torch, "tri
 
 
 class Unset:
-    """Stands for the engine's loggers and switches. Each switch is off, and each call does nothing."""
+    """A stub for the engine's loggers and flags: every flag is false, and every call does nothing."""
 
     def __init__(self, **known: Any) -> None:
         vars(self).update(known)
@@ -37,7 +37,7 @@ class Unset:
 
 
 def file_with(package: str, name: str, function: str) -> Path:
-    """The file of this name that defines a function. Engines move their files between releases."""
+    """Find the package's file called `name` that defines `function`. Engines move their files between releases."""
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
         raise ArgumentError(f"--for: {package} is not installed, and it is its own kernel that is tuned")
@@ -49,7 +49,10 @@ def file_with(package: str, name: str, function: str) -> Path:
 
 
 def functions_of(path: Path, names: Sequence[str], known: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that it has, with the functions that they call. Its other globals are `known`, or else `Unset`."""
+    """Load those of the named functions that the file defines, along with the functions that they call.
+
+    Their other globals come from `known`, `_MODULES` or the file's constants, or else are `Unset` stubs.
+    """
     tree = ast.parse(path.read_text(encoding="utf-8"), str(path))
     defined = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     used, waiting = set[str](), list(names)
@@ -57,12 +60,12 @@ def functions_of(path: Path, names: Sequence[str], known: Mapping[str, Any]) -> 
         if (name := waiting.pop()) not in used:
             used.add(name)
             waiting += (
-                [each.id for each in ast.walk(defined[name]) if isinstance(each, ast.Name)] if name in defined else []
+                [node.id for node in ast.walk(defined[name]) if isinstance(node, ast.Name)] if name in defined else []
             )
-    imports = (each for node in tree.body for each in ast.walk(node) if isinstance(each, ast.alias))
-    assigned = (each for node in tree.body if isinstance(node, ast.Assign) for each in node.targets)
-    unset = [each.asname or each.name for each in imports] + [
-        each.id for each in assigned if isinstance(each, ast.Name)
+    imports = (child for node in tree.body for child in ast.walk(node) if isinstance(child, ast.alias))
+    assigned = (target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets)
+    unset = [alias.asname or alias.name for alias in imports] + [
+        target.id for target in assigned if isinstance(target, ast.Name)
     ]
     scope: dict[str, Any] = (
         {name: Unset() for name in unset if name in used} | _MODULES | _constants(tree, used) | dict(known)
@@ -74,11 +77,11 @@ def functions_of(path: Path, names: Sequence[str], known: Mapping[str, Any]) -> 
 
 
 def _constants(tree: ast.Module, names: set[str]) -> dict[str, Any]:
-    """The globals that are numbers, written out or computed from numbers."""
+    """Evaluate the named globals that are literals, or arithmetic on literals."""
     found = {}
     for node in tree.body:
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name) and target.id in names:
             parts = ast.walk(node.value)
-            if all(isinstance(each, ast.Constant | ast.BinOp | ast.operator) for each in parts):
+            if all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in parts):
                 found[target.id] = eval(compile(ast.Expression(node.value), "", "eval"))
     return found
