@@ -10,7 +10,7 @@ from tuner import ArgumentError, Device, IndexMap, TensorSpec
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 ALL_DTYPES = (*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 VECTOR_BYTES = 16
-_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # by NVIDIA's architecture; the others have 99
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # by NVIDIA architecture; all others have 99
 
 Value = TypeVar("Value")
 
@@ -20,7 +20,7 @@ def cdiv(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least one that is at least n."""
+    """Return the smallest power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
 
 
@@ -35,10 +35,10 @@ def spec_of(name: str, tensor: Any) -> TensorSpec:
 
 
 def dense_in_order(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorSpec:
-    """A dense, aligned tensor whose dims lie in memory in this order, the fastest last."""
+    """Describe a dense, aligned tensor whose dims lie in memory in `order`, the fastest last."""
     strides = TensorSpec.dense([shape[dim] for dim in order], dtype).strides
     return TensorSpec(
-        shape=tuple(shape), strides=tuple(strides[order.index(d)] for d in range(len(shape))), dtype=dtype
+        shape=tuple(shape), strides=tuple(strides[order.index(dim)] for dim in range(len(shape))), dtype=dtype
     )
 
 
@@ -56,14 +56,17 @@ def check_shape(shape: Sequence[int], least: int, most: int) -> None:
 def check_dtypes(dtypes: Mapping[str, torch.dtype], allowed: Sequence[torch.dtype]) -> None:
     for name, dtype in dtypes.items():
         if dtype not in allowed:
-            names = ", ".join(str(each).removeprefix("torch.") for each in allowed)
+            names = ", ".join(str(choice).removeprefix("torch.") for choice in allowed)
             raise ArgumentError(f"{name}: expected one of the dtypes {names}, got {dtype!r}")
 
 
 def vector_refusal(
     name: str, spec: TensorSpec, width: int, *, length: int, strides: Sequence[int], where: str
 ) -> str | None:
-    """Why a tensor cannot be accessed in vectors along a dim of `length`, whose stride is the last of `strides`."""
+    """Return why a tensor cannot be accessed in vectors of `width` elements, or None if it can.
+
+    The vectors run along a dim of `length`, whose stride is the last of `strides`.
+    """
     if width == 1:
         return None
     size, needs = width * spec.dtype.itemsize, f"{name}: vector width {width} needs"
@@ -81,7 +84,7 @@ def vector_refusal(
 
 
 def last_dim_name(shape: Sequence[int], dims: Sequence[int], otherwise: str) -> str:
-    """How a refusal names the dim that a vector would run along."""
+    """Name the last of `dims` that is longer than 1, which vectors run along, for use in an error message."""
     return next((f"dim {dim}" for dim in reversed(dims) if shape[dim] > 1), otherwise)
 
 
@@ -90,14 +93,18 @@ def grid_refusal(name: str, programs: int) -> str | None:
 
 
 def split_refusal(split: int, splits: Sequence[int], walk: Callable[[int], int], length: int) -> str | None:
-    """Walks are rounded up to whole vectors, so the last parts may be empty. But a split must shorten the walk."""
+    """Refuse a split that gives each program as much of K as the next smaller split does.
+
+    `walk(split)` is a program's share of K. It is rounded up to whole vectors, so the last shares may be empty, which
+    is allowed.
+    """
     if split > 1 and walk(split) == walk(fewer := splits[splits.index(split) - 1]):
         return f"split: {fewer} parts of {walk(split)} already cover K = {length}, so {split} only add empty ones"
     return None
 
 
 def shared_limit(device: Device) -> int:
-    """The bytes of shared memory that a block may have."""
+    """Return the most bytes of shared memory that a block may use."""
     return 1024 * (64 if device.backend == "hip" else _SHARED_KIB.get(int(device.arch), 99))
 
 
@@ -108,14 +115,14 @@ def shared_refusal(name: str, size: int, device: Device) -> str | None:
 
 
 def strategy_preference(strategy: str, *maps: IndexMap) -> str | None:
-    if strategy != "divmod" and all(len(each.lengths) == 1 for each in maps):
+    if strategy != "divmod" and all(len(index_map.lengths) == 1 for index_map in maps):
         return "there is nothing to unravel"
     return None
 
 
 def default_strategy(*maps: IndexMap) -> str:
-    merged = any(len(each.lengths) > 1 for each in maps)
-    return "magic" if merged and not any(each.refusal("magic", walk=1) for each in maps) else "divmod"
+    merged = any(len(index_map.lengths) > 1 for index_map in maps)
+    return "magic" if merged and not any(index_map.refusal("magic", walk=1) for index_map in maps) else "divmod"
 
 
 def needs_wide_indices(*reaches: int) -> bool:
@@ -124,7 +131,7 @@ def needs_wide_indices(*reaches: int) -> bool:
 
 
 def can_overlap(device: Device) -> bool:
-    """Whether a launch can start while the kernel before it is finishing (programmatic dependent launch)."""
+    """Return whether a launch can start while the previous kernel is finishing (programmatic dependent launch)."""
     return device.backend == "cuda" and int(device.arch) >= 90
 
 
@@ -133,5 +140,8 @@ def launch_options(threads: int, device: Device) -> dict[str, Any]:
 
 
 def loads_first(device: Device, registers: int = 128) -> dict[str, Any]:
-    """The option that keeps a thread's loads together. Without a limit, ptxas saves registers by waiting for each."""
+    """Return the launch option that keeps a thread's loads in flight together.
+
+    Without a register limit, ptxas saves registers by waiting for each load before it issues the next.
+    """
     return {"maxnreg": registers} if device.backend == "cuda" else {}

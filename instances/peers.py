@@ -1,4 +1,4 @@
-"""What a program without the tuner would write for a problem."""
+"""The torch code that a program without the tuner would run for a problem, to compare against."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,22 +17,25 @@ from tuner.instances.pairwise_distance.problem import METRICS, DistanceProblem
 from tuner.instances.reduce.operation import ReduceProblem
 from tuner.instances.transfer.operation import FUNCTIONS, TransferProblem
 
-Expression = Callable[..., Any]  # of the problem's inputs, in order
+Expression = Callable[..., Any]  # takes the problem's inputs, in order
 
 _REDUCTIONS: dict[str, Expression] = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
 
 
 def as_passed(problem: Problem, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    """As a model has them: a norm's statistics have length 1 where they broadcast."""
+    """Return the inputs as a model would pass them: a norm's statistics have length 1 where they broadcast."""
     narrow = ("mean", "inv_std") if isinstance(problem, NormProblem) else ()
     return [
-        each[tuple(slice(None if stride else 1) for stride in each.stride())] if name in narrow else each
-        for name, each in inputs.items()
+        tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())] if name in narrow else tensor
+        for name, tensor in inputs.items()
     ]
 
 
 def plain_expression(problem: Problem) -> Expression | None:
-    """What torch.compile is given. A convolution has none: Inductor calls cuDNN, as eager torch does."""
+    """Return the expression to give torch.compile, or None.
+
+    A convolution has none, since Inductor calls cuDNN, as eager torch does.
+    """
     if isinstance(problem, NormProblem):
         return partial(_norm, problem.dims, problem.out_dtype)
     if isinstance(problem, BackwardProblem):
@@ -45,7 +48,10 @@ def plain_expression(problem: Problem) -> Expression | None:
 
 
 def single_call(problem: Problem) -> Expression | None:
-    """torch's own function, which returns less than we do: a norm without its statistics, or a position alone."""
+    """Return torch's own function for the problem, or None.
+
+    It may return less than the operation does: a norm without its statistics, or a position without its value.
+    """
     if isinstance(problem, ForwardProblem):
         return partial(_normalization, problem)
     if (
@@ -62,12 +68,12 @@ def single_call(problem: Problem) -> Expression | None:
 
 
 def _norm(dims: tuple[int, ...], dtype: torch.dtype, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    dy, x, mean, inv_std = (each.float() for each in inputs)
+    dy, x, mean, inv_std = (tensor.float() for tensor in inputs)
     return (dy * (x - mean) * inv_std).sum(dims).to(dtype), dy.sum(dims).to(dtype)
 
 
 def _normalization(problem: ForwardProblem, *inputs: Tensor) -> Tensor:
-    named = dict(zip(problem.inputs, (each.to(problem.out_dtype) for each in inputs), strict=True))
+    named = dict(zip(problem.inputs, (tensor.to(problem.out_dtype) for tensor in inputs), strict=True))
     size = problem.num_groups or problem.normalized_shape
     return functional_norm(
         named["x"], size, named.get("weight"), named.get("bias"), problem.eps, problem.activation, problem.centered
@@ -75,8 +81,8 @@ def _normalization(problem: ForwardProblem, *inputs: Tensor) -> Tensor:
 
 
 def _norm_gradients(problem: BackwardProblem, outputs: list[TensorSpec], *inputs: Tensor) -> list[Tensor]:
-    found = backward_formula(problem, **dict(zip(problem.inputs, inputs, strict=True)))
-    return [each.reshape(spec.shape).to(spec.dtype) for each, spec in zip(found, outputs, strict=False)]
+    gradients = backward_formula(problem, **dict(zip(problem.inputs, inputs, strict=True)))
+    return [gradient.reshape(spec.shape).to(spec.dtype) for gradient, spec in zip(gradients, outputs, strict=False)]
 
 
 def _distances(name: str, p: float | None, a: Tensor, b: Tensor) -> Tensor:

@@ -40,25 +40,28 @@ class SplitProblem(Problem):
         return IndexMap.merge(shape=self.x.shape, dims=dims, strides=strides)
 
     def walk(self, split: int) -> int:
-        """How much of K each of `split` programs reduces. No aligned vector along K straddles two of them."""
+        """Return how much of K each of `split` programs reduces. No aligned vector along K straddles two programs."""
         granule = math.gcd(self.k.lengths[-1], VECTOR_BYTES)
         return max(cdiv(self.k.length, split * granule), 1) * granule
 
     def edges(self) -> list[int]:
-        """The first and last positions of the walks of all splits: where a kernel is likeliest to slip."""
+        """Return the first and last K position of each program under every split, where kernel bugs are likeliest."""
         starts = {start for split in SPLITS for start in range(0, self.k.length, self.walk(split))}
         return sorted(starts | {(start - 1) % self.k.length for start in starts})
 
     def at_positions(self, positions: Sequence[int], tensor: torch.Tensor) -> torch.Tensor:
-        """A mask, which broadcasts to an input that is being filled, of these positions along K."""
+        """Return a mask of these positions along K, which broadcasts to `tensor`, an input that is being filled."""
         mask = torch.zeros(self.k.length, dtype=torch.bool, device=tensor.device)
         mask[list(positions)] = True
         mask = mask.view([n if dim in self.dims else 1 for dim, n in enumerate(self.x.shape)])
         return mask[tuple(slice(n) for n in tensor.shape)]
 
     def fastest_axis(self, *names: str) -> str:
-        """The axis along which the first of these inputs that is not one broadcast value has its smaller stride."""
-        m, k = ([each.strides[name][-1] or math.inf for name in names] for each in (self.m, self.k))
+        """Return the axis, "m" or "k", along which the first named input has its smaller stride.
+
+        An input that is a single broadcast value is skipped.
+        """
+        m, k = ([index_map.strides[name][-1] or math.inf for name in names] for index_map in (self.m, self.k))
         return "k" if k < m else "m"
 
     def vector_refusal(self, name: str, axis: str, width: int) -> str | None:
@@ -86,7 +89,7 @@ def sorted_dims(dims: Any, rank: int) -> tuple[int, ...]:
 
 
 def fill_signs(tensor: torch.Tensor) -> None:
-    # Through a copy, since the elements of a view may overlap.
+    # Fill through a copy, since the elements of a view may overlap.
     tensor.copy_(torch.randint_like(tensor, 0, 2, dtype=torch.int8).mul_(2).sub_(1))
 
 
@@ -109,7 +112,10 @@ ONE_STRATEGY = Rule(name="one_strategy", check=_strategy_matters)
 def filling_preference(
     problem: SplitProblem, device: Device, *, split: int, block: int, m_tile: int, k_tile: int
 ) -> str | None:
-    """On an H100 the fastest instances have 250 to 1,500 threads an SM, and tiles that the problem fills."""
+    """Return why a config fills the device badly, or None.
+
+    On an H100 the fastest instances have 250 to 1,500 threads per SM, and tiles that the problem fills.
+    """
     programs, walk = cdiv(problem.m.length, m_tile) * split, problem.walk(split)
     threads = programs * block / device.processors
     if k_tile >= 2 * walk:
@@ -122,14 +128,19 @@ def filling_preference(
 
 
 def default_split(problem: SplitProblem, device: Device, *, threads: int, block: int, m_tile: int, k_tile: int) -> int:
-    """The largest split that gives an SM at most `threads`."""
+    """Return the largest split that gives an SM at most `threads` threads."""
     k_tiles = problem.k.length // k_tile
     if k_tiles <= 4:  # a second launch would cost more than it saves
         return 1
     most = max(min(threads * device.processors // (block * max(cdiv(problem.m.length, m_tile), 1)), k_tiles), 1)
-    return max(each for each in SPLITS if each <= most and not _split_shortens_walk(problem, {"split": each}, device))
+    return max(
+        split for split in SPLITS if split <= most and not _split_shortens_walk(problem, {"split": split}, device)
+    )
 
 
 def threads_over_splits(split: int) -> int:
-    """The K cluster of the second launch. Five sizes cover all splits, so a new split rarely needs a new binary."""
+    """Return the K cluster of the launch that combines the splits.
+
+    Five sizes cover all splits, so a new split rarely needs a new binary.
+    """
     return next(threads for threads in (2, 8, 32, 128, 256) if SPLITS_PER_THREAD * threads >= split)

@@ -15,7 +15,10 @@ Forced = Instance | str | None
 
 
 class LibraryDispatcher(Dispatcher):
-    """`through_library` has the operation's signature. It is taken under compile and autograd, and nowhere else."""
+    """A dispatcher that calls `through_library` under torch.compile and autograd, and nowhere else.
+
+    `through_library` has the operation's signature, and calls its `torch.library` operator.
+    """
 
     def __init__(self, operation: Operation, through_library: Callable[..., Any]) -> None:
         super().__init__(operation)
@@ -25,7 +28,7 @@ class LibraryDispatcher(Dispatcher):
 def name_of(instance: Forced) -> str | None:
     if not isinstance(instance, Instance):
         return instance
-    # Dynamo may hold a number as a symbol, which has no text until it is taken as an index.
+    # Dynamo may hold an int as a symbol, which cannot be formatted until `index` makes it concrete.
     config = {name: index(value) if type(value) is int else value for name, value in instance.config.items()}
     return Instance(family=instance.family, config=config).name
 
@@ -35,13 +38,19 @@ def as_list(numbers: Any) -> list[int]:
 
 
 def own(output: Tensor) -> Tensor:
-    """torch's implementation may return a view of a temporary, which autograd would let nobody write to."""
+    """Detach `output` if it is a view.
+
+    torch's implementation may return a view of a temporary, and autograd would forbid writing to that in place.
+    """
     return output.detach() if output._is_view() else output
 
 
 @torch.library.custom_op("tuner::no_derivative", mutates_args=())
 def no_derivative(gradient: Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
-    """Stands for a gradient. Tracing a backward pass succeeds, so that a forward pass alone can be compiled."""
+    """Stand in for a missing gradient, and raise when run.
+
+    Tracing the backward pass still succeeds, so the forward pass alone can be compiled.
+    """
     raise NotImplementedError(f"{name} has no derivative")
 
 
@@ -54,7 +63,7 @@ def refuse_backward(operator: Any, name: str) -> None:
     """Make a backward pass through `operator` raise."""
 
     def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.layouts = [(list(each.shape), each.dtype) if isinstance(each, Tensor) else None for each in inputs]
+        ctx.layouts = [(list(value.shape), value.dtype) if isinstance(value, Tensor) else None for value in inputs]
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(layout and no_derivative(gradients[0], *layout, name) for layout in ctx.layouts)

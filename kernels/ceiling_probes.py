@@ -19,7 +19,7 @@ def copy_all(source: tl.tensor, target: tl.tensor, BLOCK: tl.constexpr) -> None:
 
 @triton.jit
 def add_all(data: tl.tensor, rounds: tl.tensor, ADDS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """One fp32 instruction after another, in several independent chains a thread."""
+    """Run fp32 additions back to back, in several independent chains per thread."""
     pointers = data + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(pointers)
     for _ in range(rounds):

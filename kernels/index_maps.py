@@ -23,7 +23,7 @@ def _unravel(upper: tl.tensor, divisors: tl.tuple, strides: tl.tuple, MAGIC: tl.
 def merged_offset(
     start: tl.tensor, step: tl.tensor, divisors: tl.tuple, strides: tl.tuple, STRATEGY: tl.constexpr
 ) -> tl.tensor:
-    """The offset, in elements, of the merged index `start + step`.
+    """Return the offset, in elements, of the merged index `start + step`.
 
     `start` is where this program's walk begins and `step` is how far it has come. `divisors` and
     `strides` come from an `IndexMap`, whose `refusal` says whether `STRATEGY` is valid for the walk.

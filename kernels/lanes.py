@@ -1,4 +1,4 @@
-"""Moving values between the 32 lanes of a warp.
+"""Device functions that move values between the 32 lanes of a warp.
 
 A vector is taken apart into one [groups, 32] tensor for each element. Triton lays such a tensor out
 with a lane for each column, so a gather along a row is one shuffle and needs no shared memory.
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def take_apart(vectors: tl.tensor) -> tl.tuple:
-    """[groups, 32, V] as a tuple of V tensors of [groups, 32]."""
+    """Split a [groups, 32, V] tensor into a tuple of V tensors of [groups, 32]."""
     GROUPS: tl.constexpr = vectors.shape[0]
     WIDTH: tl.constexpr = vectors.shape[2]
     if WIDTH == 1:
@@ -22,7 +22,7 @@ def take_apart(vectors: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def put_together(elements: tl.tuple, START: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """[groups, 32, WIDTH], from every `STEP`-th of `elements` from `START` on."""
+    """Join every `STEP`-th of `elements`, from `START` on, into a [groups, 32, WIDTH] tensor."""
     if WIDTH == 1:
         return elements[START][:, :, None]
     else:
@@ -33,7 +33,7 @@ def put_together(elements: tl.tuple, START: tl.constexpr, STEP: tl.constexpr, WI
 
 @triton.jit
 def from_lane(values: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """Each lane of [groups, 32] takes the value of the lane that `lane`, of [1, 32], names for it."""
+    """Give each lane of `values`, [groups, 32], the value of the lane that `lane`, [1, 32], names for it."""
     return tl.gather(values, tl.broadcast_to(lane, values.shape), 1)
 
 
@@ -65,10 +65,10 @@ def inter_row_exchange(
     elements = take_apart(tl.reshape(values, (values.shape[0] // 32, 32, WIDTH)))
     firsts, seconds = (), ()
     for i in tl.static_range(WIDTH):
-        own = elements[i]
+        element = elements[i]
         if SWIZZLE:
-            own = from_lane(own, row | (place >> 1) | ((place & 1) << 3))
-        other = from_lane(own, across)
-        firsts += (tl.where(row == 0, own, other),)
-        seconds += (tl.where(row == 0, other, own),)
+            element = from_lane(element, row | (place >> 1) | ((place & 1) << 3))
+        other = from_lane(element, across)
+        firsts += (tl.where(row == 0, element, other),)
+        seconds += (tl.where(row == 0, other, element),)
     return tl.reshape(put_together(firsts + seconds, 0, 1, 2 * WIDTH), (values.shape[0], 2 * WIDTH))

@@ -43,7 +43,7 @@ def sum_tiles(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) sums M tile i over the j-th `k_walk` elements of K.
+    """Sum dgamma and dbeta: program (i, j) takes M tile i over the j-th `k_walk` elements of K.
 
     `strides` holds (M strides, K strides) of each input, and `partials` is [splits, 2, row].
     """
@@ -95,7 +95,7 @@ def add_splits(
     DBETA_WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) adds up M tile i of output j. One tile spans all splits, so it waits for L2 once."""
+    """Add up the splits: program (i, j) takes M tile i of output j. One tile spans all splits, to wait for L2 once."""
     m_first = tl.program_id(0).to(tl.int64) * (TILE.m_cluster * TILE.m_slice)
     output = tl.program_id(1)
     m = m_first + m_positions(TILE, ACCESS.width)

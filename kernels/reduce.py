@@ -20,7 +20,7 @@ from .tiles import full_tile, k_positions, load_tile, m_positions, per_item, sto
 
 @triton.jit
 def _map(values: tl.tensor, count: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    # fp32's own division and square root are approximate.
+    # In fp32 the plain division and square root are approximate, so the correctly rounded ones are used.
     if NAME == "abs":
         values = tl.abs(values)
     elif NAME == "square":
@@ -54,20 +54,20 @@ def _combine(a: tl.tensor, b: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _beats(later: tl.tensor, earlier: tl.tensor) -> tl.tensor:
-    """Greater, or the first NaN."""
+    """Return whether `later` replaces `earlier` as the maximum: it is greater, or it is the first NaN."""
     return ~(later <= earlier) & (earlier == earlier)
 
 
 @triton.jit
 def _pairs(tile: tl.tensor) -> tl.tuple:
-    """The even and the odd items of each thread's K slice."""
+    """Split each thread's K slice into its even and its odd items."""
     tile = tl.reshape(tile, (tile.shape[0] // 2, 2, tile.shape[1], tile.shape[2], tile.shape[3]))
     return tl.split(tl.permute(tile, (0, 2, 3, 4, 1)))
 
 
 @triton.jit
 def _fold_slice(values: tl.tensor, items: tl.tensor, SPAN: tl.constexpr, COMBINE: tl.constexpr) -> tl.tuple:
-    """Combine each thread's K slice pairwise, with the item of its maximum. Each value stands for `SPAN` items."""
+    """Combine each thread's K slice pairwise, and track which item holds the maximum. A value covers `SPAN` items."""
     if values.shape[0] == 1:
         return values, items
     else:
@@ -89,7 +89,10 @@ def _mirror_negatives(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _comparable(values: tl.tensor, COMBINE: tl.constexpr) -> tl.tensor:
-    """For a maximum of floats, integers in the same order, with one zero, and one NaN above infinity."""
+    """Map floats to integers in the same order if `COMBINE` is "max", and leave other values as they are.
+
+    Both zeros map to one integer, and all NaNs to one above infinity.
+    """
     if COMBINE == "max" and values.dtype.is_floating():
         bits = tl.where(values == 0, 0, values).to(tl.int32 if values.dtype == tl.float32 else tl.int64, bitcast=True)
         return tl.where(values == values, _mirror_negatives(bits), (1 << (bits.dtype.primitive_bitwidth - 1)) - 1)
@@ -109,7 +112,7 @@ def _fold(values: tl.tensor, AXIS: tl.constexpr, COMBINE: tl.constexpr) -> tl.te
 
 @triton.jit
 def _first(values: tl.tensor, best: tl.tensor, positions: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The least position at which `best` is found."""
+    """Return the smallest of `positions` at which `values` equals `best`."""
     NOWHERE: tl.constexpr = (1 << (positions.dtype.primitive_bitwidth - 1)) - 1
     return tl.min(tl.where(values == best, positions, NOWHERE), AXIS, keep_dims=True)
 
@@ -143,7 +146,7 @@ def reduce_tiles(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) reduces M tile i over the j-th `k_walk` elements of K, in the dtype of `partials`.
+    """Reduce x in the dtype of `partials`: program (i, j) takes M tile i over the j-th `k_walk` elements of K.
 
     index: None unless positions are wanted. x_index: the positions that x's values came from, if x
     holds partial results. PADDING: a value of x that changes no result. ENDS: None if all vectors
@@ -174,7 +177,7 @@ def reduce_tiles(
         loose = tl.where(loose < head, loose, loose + body)
         ends = load_tile(x, rows + k_first + loose, in_m & (loose < k_count), SCALAR, PADDING, COMPUTE)
 
-    # Until the end, `found` counts among the items that this thread reads, unless `x_index` gives positions.
+    # Until the loop ends, `found` is an index into this thread's own items, unless `x_index` gives positions.
     totals, found = full_tile(TILE, 1, IDENTITY, COMPUTE), full_tile(TILE, 1, 0, INDEX)
     walked = tl.zeros_like(k_first)
     while walked < k_count:
@@ -197,17 +200,17 @@ def reduce_tiles(
         gdc_launch_dependents()
 
     totals = _comparable(totals, COMBINE)
-    own = totals
+    thread_totals = totals
     if ENDS is not None:
         end_items = _comparable(_map(ends, count, PRE), COMBINE)
-        own = _combine(own, _fold(end_items, 0, COMBINE), COMBINE)
-    total = _fold(own, ACROSS, COMBINE)
+        thread_totals = _combine(thread_totals, _fold(end_items, 0, COMBINE), COMBINE)
+    total = _fold(thread_totals, ACROSS, COMBINE)
 
     if index is not None:
         position = found
         if x_index is None:
-            own_run = per_item(k_positions(TILE, TILE.k_slice))
-            position = found // TILE.k_run * (TILE.k_cluster * TILE.k_run) + own_run + found % TILE.k_run
+            run_start = per_item(k_positions(TILE, TILE.k_slice))
+            position = found // TILE.k_run * (TILE.k_cluster * TILE.k_run) + run_start + found % TILE.k_run
         if ENDS is None:
             position = _first(totals, total, position, 0)
         else:

@@ -1,4 +1,4 @@
-"""Between a tuple of tensors and one tensor whose last dim lies in each thread's registers.
+"""Conversions between a tuple of tensors and one tensor whose last dim lies in each thread's registers.
 
 Neither direction costs an instruction. The last dim is reshaped once, into dims of 2, since every
 reshape is checked again after each of the compiler's passes.
@@ -33,7 +33,7 @@ def _split(values: tl.tensor, LENGTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def unstack(values: tl.tensor) -> tl.tuple:
-    """The slices along the last dim."""
+    """Return the slices of `values` along its last dim, as a tuple."""
     return _split(tl.reshape(values, _in_twos(values.shape)), values.shape[len(values.shape) - 1])
 
 
@@ -48,6 +48,6 @@ def _join(slices: tl.tuple, FIRST: tl.constexpr, EVERY: tl.constexpr, LENGTH: tl
 
 @triton.jit
 def stack(slices: tl.tuple) -> tl.tensor:
-    """The slices along a new last dim. Zeros fill it up to a power of two."""
+    """Stack the slices along a new last dim, which is padded with zeros to a power of two."""
     LENGTH: tl.constexpr = triton.next_power_of_2(len(slices))
     return tl.reshape(_join(slices, 0, 1, LENGTH), _with_last(slices[0].shape, LENGTH))

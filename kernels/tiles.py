@@ -21,7 +21,7 @@ from .index_maps import merged_offset
 
 class _Constants:
     def __post_init__(self) -> None:
-        # Triton 3.6 does not take a plain int that it finds on an object for a compile-time constant.
+        # Triton 3.6 does not treat a plain int attribute as a compile-time constant, so wrap each field.
         for name, value in vars(self).items():
             object.__setattr__(self, name, value if isinstance(value, tl.constexpr) else tl.constexpr(value))
 
@@ -70,7 +70,7 @@ def _range_on(COUNT: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def m_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
-    """Where in the tile each `EVERY`-th item of each thread's M slice lies."""
+    """Return the position in the tile of each `EVERY`-th item of each thread's M slice."""
     item = _range_on(TILE.m_slice // EVERY, 1) * EVERY
     thread = _range_on(TILE.m_cluster, 2 if TILE.k_fastest else 3)
     return (item // TILE.m_run * TILE.m_cluster + thread) * TILE.m_run + item % TILE.m_run
@@ -78,7 +78,7 @@ def m_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def k_positions(TILE: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
-    """Where in the tile each `EVERY`-th item of each thread's K slice lies."""
+    """Return the position in the tile of each `EVERY`-th item of each thread's K slice."""
     item = _range_on(TILE.k_slice // EVERY, 0) * EVERY
     thread = _range_on(TILE.k_cluster, 3 if TILE.k_fastest else 2)
     return (item // TILE.k_run * TILE.k_cluster + thread) * TILE.k_run + item % TILE.k_run
@@ -120,7 +120,10 @@ def load_mapped(
     ACCESS: tl.constexpr,
     STRATEGY: tl.constexpr,
 ) -> tl.tensor:
-    """The tile `walked` elements along K. `kept` and `reduced` are each a first index, a count and divisors."""
+    """Load the tile that starts `walked` elements along K, as fp32.
+
+    `kept` describes M and `reduced` describes K, each as (first index, count, divisors).
+    """
     m_first, m_count, m_divisors = kept
     k_first, k_count, k_divisors = reduced
     m = m_positions(TILE, ACCESS.m_share * (1 if ACCESS.along_k else ACCESS.width))
@@ -140,7 +143,7 @@ def _locate(
     ACCESS: tl.constexpr,
     STRATEGY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offset and the mask of each vector of a tensor that is not broadcast."""
+    """Return the offset and the mask of each vector of a tensor that is not broadcast."""
     m = m_positions(TILE, 1 if ACCESS.along_k else ACCESS.width)
     k = walked + k_positions(TILE, ACCESS.width if ACCESS.along_k else 1)
     offsets = merged_offset(kept[0], m, kept[2], strides[0], "divmod")
@@ -159,7 +162,7 @@ def load_packed(
     STRATEGY: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tensor:
-    """The first half of `load_mapped`: vectors in the tensor's own dtype. A thread waits for them in `unpack`."""
+    """Load a tile as `load_mapped` does, but as vectors in the tensor's dtype. A thread waits for them in `unpack`."""
     offsets, mask = _locate(strides, kept, reduced, walked, TILE, ACCESS, STRATEGY)
     return tl.load(_vectors(base, offsets, ACCESS.width), mask, 0, eviction_policy="evict_first" if EVICT else "")
 
@@ -183,7 +186,7 @@ def store_mapped(
     STRATEGY: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> None:
-    """The inverse of `load_mapped`. With `EVICT`, L2 lets go of these lines before others."""
+    """Store a tile that is laid out as `load_mapped` returns it. With `EVICT`, L2 evicts these lines first."""
     offsets, mask = _locate(strides, kept, reduced, walked, TILE, ACCESS, STRATEGY)
     M_WIDTH: tl.constexpr = 1 if ACCESS.along_k else ACCESS.width
     K_WIDTH: tl.constexpr = ACCESS.width if ACCESS.along_k else 1
@@ -213,7 +216,7 @@ def prefetch_mapped(
 
 @triton.jit
 def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
-    """Start to bring these into L2, on an NVIDIA GPU. It holds no registers, and nothing waits for it."""
+    """Prefetch these addresses into L2, on an NVIDIA GPU. A prefetch holds no registers, and nothing waits for it."""
     TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
     arguments = [pointers.to(tl.int64, bitcast=True), mask.to(tl.int32)]
     tl.inline_asm_elementwise(TEXT, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
@@ -221,22 +224,23 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def load_totals(base: tl.tensor, kept: tl.tuple, group: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """A value for each item of the M slice, from a dense row that has one for each `group` indices."""
+    """Load a value for each item of the M slice, from a dense row that has one for each `group` indices."""
     m = m_positions(TILE, 1)
-    # The second term is 0. If Triton could tell, one row's address would become a scalar, on which the hints crash it.
+    # The second term is always 0, which Triton cannot tell. Without it, a single row's address would become a scalar,
+    # and the hints crash Triton on a scalar.
     offsets = (kept[0] + m) // group + k_positions(TILE, TILE.k_slice) // (TILE.k_cluster * TILE.k_run)
     return per_item(tl.load(_vectors(base, offsets, 1), mask=m < kept[1], other=0))
 
 
 @triton.jit
 def per_item(positions: tl.tensor) -> tl.tensor:
-    """Positions without their vector dim, to go with a loaded tile."""
+    """Drop the vector dim of `positions`, so that they broadcast against a loaded tile."""
     return tl.reshape(positions, (positions.shape[0], positions.shape[1], positions.shape[2], positions.shape[3]))
 
 
 @triton.jit
 def full_tile(TILE: tl.constexpr, K_ITEMS: tl.constexpr, VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Accumulators: `K_ITEMS` for each item of each thread's M slice."""
+    """Return a tile of accumulators set to `VALUE`, with `K_ITEMS` for each item of each thread's M slice."""
     if TILE.k_fastest:
         return tl.full((K_ITEMS, TILE.m_slice, TILE.m_cluster, TILE.k_cluster), VALUE, DTYPE)
     else:
@@ -245,7 +249,7 @@ def full_tile(TILE: tl.constexpr, K_ITEMS: tl.constexpr, VALUE: tl.constexpr, DT
 
 @triton.jit
 def cluster_sum(sums: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Add up the threads along K."""
+    """Sum over the threads along K."""
     return tl.sum(sums, 3 if TILE.k_fastest else 2, keep_dims=True)
 
 

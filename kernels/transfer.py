@@ -37,7 +37,7 @@ def _named(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _convert(values: tl.tensor, NAME: tl.constexpr, FN: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Apply the named operation or the user's function, to 16-bit floats in fp32, and cast."""
+    """Apply the named operation or the user's function, and cast to `DTYPE`. 16-bit floats are computed in fp32."""
     if NAME is None and FN is None and values.dtype == DTYPE:
         return values
     else:
@@ -65,7 +65,7 @@ def _tile(
 
 @triton.jit
 def _inside(steps: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`steps < count`, in a form that shows the compiler that no vector is cut."""
+    """Return `steps < count`, in a form that shows the compiler that the mask never cuts a vector."""
     return steps // WIDTH < count // WIDTH
 
 
@@ -135,7 +135,7 @@ def _vectors(
     WIDTH: tl.constexpr,
     STRATEGY: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers and mask for each lane's `NUMBER`-th vector, such that a warp's vectors are adjacent."""
+    """Return the pointers and the mask of each lane's `NUMBER`-th vector, such that a warp's vectors are adjacent."""
     first, count, divisors = pixels
     strides, plane = side
     lane = tl.arange(0, 32)[None, :, None]
@@ -151,10 +151,10 @@ def _vectors(
 
 @triton.jit
 def _routes(NUMBER: tl.constexpr, OWNED: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
-    """The round in which a lane's `NUMBER`-th packed vector changes lanes, and the lane at the other end.
+    """Return the round in which a lane's `NUMBER`-th packed vector changes lanes, and the lane at the other end.
 
-    Of a warp's packed vectors, vector v is accessed by lane v % 32 and owned by lane v // CHANNELS.
-    It moves in a round of its own among those of either lane, so each round is one shuffle.
+    A warp's packed vector v is accessed by lane v % 32 and owned by lane v // CHANNELS. Neither lane moves another
+    vector in the same round, so each round is one shuffle.
     """
     lane = tl.arange(0, 32)[None, :]
     vector = CHANNELS * lane + NUMBER if OWNED else 32 * NUMBER + lane
@@ -239,6 +239,8 @@ def copy_lanes(
 def apply_function(
     values: tl.tensor, results: tl.tensor, count: tl.tensor, FN: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """A user's function on dense values: the reference for a function that torch does not have."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(results + at, FN(tl.load(values + at, at < count)).to(results.dtype.element_ty), at < count)
+    """Apply a user's function to dense values, as the reference for a function that torch does not have."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(
+        results + offsets, FN(tl.load(values + offsets, offsets < count)).to(results.dtype.element_ty), offsets < count
+    )

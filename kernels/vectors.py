@@ -37,7 +37,7 @@ def _hinted(
 def load_vectors(
     base: tl.tensor, offsets: tl.tensor, rows: tl.tensor, columns: tl.tensor, VECTORS: tl.constexpr
 ) -> tl.tensor:
-    """Zero wherever the mask of the rows or that of the columns is false."""
+    """Load a 2-D tile in vectors, with zero wherever the mask `rows` or the mask `columns` is false."""
     pointers, mask = _hinted(base, offsets, rows, columns, VECTORS)
     return tl.load(pointers, mask=mask, other=0.0)
 

@@ -1,4 +1,4 @@
-"""The gradient of a 2-D convolution's weights: the matrix product that CK's `Merge_v4_no_carry` belongs to."""
+"""The gradient of a 2-D convolution's weights, the matrix product for which CK uses `Merge_v4_no_carry`."""
 
 from tuner import Operation
 from tuner.instances.conv2d_bwd_weight.direct import DEPTHWISE, GROUPED

@@ -18,7 +18,7 @@ MOST_GROUP_WEIGHTS = 64  # output x input channels of a group; beyond it the ten
 _MOST_MULTIPLIES = 4096  # in the unrolled loop
 
 
-# The geometry of an instance. That of `depthwise` has one slice, of channels that are groups.
+# The geometry of an instance. `depthwise` has a single slice parameter, since each of its channels is a group.
 
 
 def _is_depthwise(problem: ConvProblem) -> bool:
@@ -30,7 +30,7 @@ def _slices(problem: ConvProblem, config: Config) -> tuple[int, int]:
 
 
 def _weights_a_thread(problem: ConvProblem, config: Config) -> int:
-    """For each tap."""
+    """Return how many weights a thread accumulates for each filter tap."""
     return config["slice"] if _is_depthwise(problem) else math.prod(_slices(problem, config))
 
 
@@ -112,13 +112,13 @@ def _default_slices(problem: ConvProblem) -> dict[str, int]:
     if _is_depthwise(problem):
         pairs = problem.channels_last and problem.groups % 2 == 0 and 2 * problem.taps <= 100
         return {"slice": 2 if pairs else 1}
-    most = max(each for each in powers_of_two(16) if each == 1 or each * problem.taps <= 144)
+    most = max(count for count in powers_of_two(16) if count == 1 or count * problem.taps <= 144)
     in_slice = math.gcd(problem.group_in, most, 4)
     return {"out_slice": math.gcd(problem.group_out, most // in_slice, 4), "in_slice": in_slice}
 
 
 def _channel_lanes(problem: ConvProblem, config: Config) -> int:
-    """For channels last: the most lanes along the channels that leave few of them idle."""
+    """Return the most lanes that can lie along the channels with few of them idle, for a channels-last input."""
     needed = _channel_threads(problem, config)
     return max(lanes for lanes in powers_of_two(32) if cdiv(needed, lanes) * lanes <= 1.15 * needed)
 
@@ -152,7 +152,7 @@ def _block_is_large(problem: ConvProblem, config: Config, device: Device) -> str
 
 
 def _resident(problem: ConvProblem, config: Config) -> int:
-    """About how many programs an SM holds at once."""
+    """Estimate how many programs an SM holds at once."""
     return 2**16 // (config["block"] * min(problem.taps * _weights_a_thread(problem, config) + 96, 256))
 
 
@@ -172,7 +172,10 @@ PREFERENCES = (
 
 
 def _default(problem: ConvProblem, device: Device) -> Config:
-    """With the slices of both families, since the one that does not fit is asked too, before its rule refuses."""
+    """Return the default config, with the slice parameters of both `depthwise` and `grouped`.
+
+    A family that does not fit the problem is also asked for its default, before its rule refuses it.
+    """
     config = {"patch_rows": 1, "patch_columns": 1, "block": 128, "channel_threads": 1, **_default_slices(problem)}
     height, width = problem.dy.shape[2:]
     rows, columns = ("patch_rows", height), ("patch_columns", width)
@@ -190,7 +193,7 @@ def _default(problem: ConvProblem, device: Device) -> Config:
 
 def _axis(problem: ConvProblem, dim: int, patch: int) -> Axis:
     taps, stride, dilation = problem.weight_shape[2 + dim], problem.stride[dim], problem.dilation[dim]
-    places = sorted({at * stride + tap * dilation for at in range(patch) for tap in range(taps)})
+    places = sorted({position * stride + tap * dilation for position in range(patch) for tap in range(taps)})
     return Axis(taps, patch, stride, dilation, tuple(places))
 
 
@@ -200,7 +203,7 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
     strategy, patch_threads = common.default_strategy(patches), config["block"] // config["channel_threads"]
     lanes = device.warp_size // config["channel_threads"] if problem.channels_last else device.warp_size
     patch_lanes = min(max(lanes, 1), patch_threads)
-    one = common.dense_in_order(problem.weight_shape, torch.float32, (2, 3, 0, 1))
+    partial_spec = common.dense_in_order(problem.weight_shape, torch.float32, (2, 3, 0, 1))
     slices = _slices(problem, config)
     tensors: dict[str, Any] = {}
     for name, length in zip(("dy", "x"), slices, strict=True):
@@ -243,7 +246,7 @@ def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:
         },
         options=common.launch_options(config["block"], device),
     )
-    return splits.finished(problem, device, launch, count, one)
+    return splits.finished(problem, device, launch, count, partial_spec)
 
 
 def _family(name: str, fits: Rule, *slices: str) -> Family:

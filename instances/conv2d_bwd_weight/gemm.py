@@ -1,4 +1,4 @@
-"""The implicit matrix product, which takes any call."""
+"""The `gemm` family: an implicit matrix product, which supports every problem."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from tuner.kernels.vectors import Vectors
 
 @dataclass(frozen=True, kw_only=True)
 class Operands:
-    """Where the elements of the two matrices lie. Each map has one tensor, under the name ""."""
+    """The index maps and vector accesses of the two matrices. Each map holds one tensor, under the name ""."""
 
     x_positions: IndexMap
     x_taps: IndexMap
@@ -36,7 +36,7 @@ def _map(lengths: tuple[int, ...], strides: tuple[int, ...], collapse: bool = Tr
 def _vectors(
     spec: TensorSpec, axes: tuple[IndexMap, IndexMap], other_stride: int, usable: tuple[bool, bool]
 ) -> Vectors:
-    """Along the axis with the smaller stride."""
+    """Return the widest valid vectors along the axis with the smaller stride."""
     axis = int((axes[1].strides[""][-1] or math.inf) <= (axes[0].strides[""][-1] or math.inf))
     strides = (other_stride, *axes[1 - axis].strides[""], *axes[axis].strides[""])
     return Vectors(axis, splits.widest(spec, axes[axis].lengths[-1], strides) if usable[axis] else 1)
@@ -47,7 +47,7 @@ def operands(problem: ConvProblem) -> Operands:
     x, dy, padded = problem.x, problem.dy, any(problem.padding)
     image, channel, row, column = x.strides
     positions = (dy.shape[0], *dy.shape[2:])
-    # Padding needs each position's and each tap's row and column, so then nothing collapses.
+    # Padding needs the row and the column of each position and tap, so with padding x's dims are not collapsed.
     x_positions = _map(positions, (image, row * problem.stride[0], column * problem.stride[1]), not padded)
     taps = (row * problem.dilation[0], column * problem.dilation[1], channel)
     x_taps = _map((*problem.weight_shape[2:], max(problem.group_in, 1)), taps, not padded)
@@ -75,7 +75,7 @@ def _sizes(problem: ConvProblem, config: Config) -> dict[str, int]:
 
 
 def _accumulators(config: Config, device: Device) -> float:
-    """For each thread."""
+    """Return the number of accumulators per thread."""
     return config["m_tile"] * config["n_tile"] * config["n_parts"] / (config["warps"] * device.warp_size)
 
 
@@ -126,7 +126,10 @@ def _default_strategy(problem: ConvProblem) -> str:
 
 
 def _wgmma_transposes(problem: ConvProblem) -> bool:
-    """Hopper's `wgmma`, which Triton takes from 64 rows up, needs TF32 tiles K-major. Others go in word by word."""
+    """Return whether Hopper's `wgmma` would need a TF32 tile transposed, which is done word by word.
+
+    Triton uses `wgmma` for tiles of 64 rows or more, and it needs TF32 tiles to be K-major.
+    """
     return problem.tf32 and (int(operands(problem).dy.axis), int(operands(problem).x.axis)) != (1, 0)
 
 
@@ -151,7 +154,7 @@ def _tile_is_large(problem: ConvProblem, config: Config, device: Device) -> str 
 
 
 def _tile_suits_a_filter(problem: ConvProblem, config: Config, device: Device) -> str | None:
-    """With many taps the loop is long, and its reads from L2 and its index arithmetic decide."""
+    """Prefer tiles that suit a filter with many taps, whose long loop is bound by L2 reads and index arithmetic."""
     if problem.taps == 1 or _n_length(problem) <= 256:
         return None
     rereads = config["n_parts"] == 1 and config["m_tile"] < 128
@@ -170,14 +173,14 @@ def _pipeline_is_deep(problem: ConvProblem, config: Config, device: Device) -> s
 
 
 def _resident(problem: ConvProblem, config: Config, device: Device) -> int:
-    """About how many programs an SM holds at once, up to the four that hide all latency."""
+    """Estimate how many programs an SM holds at once, up to the four that hide all latency."""
     registers = min(_accumulators(config, device) + 64, 255) * config["warps"] * device.warp_size
     return max(int(min(2**16 // registers, common.shared_limit(device) // _shared_bytes(problem, config), 4)), 1)
 
 
 def _waves_are_resident(problem: ConvProblem, config: Config, device: Device) -> str | None:
     sizes, resident = _sizes(problem, config), _resident(problem, config, device)
-    coarse = 4 * sizes["tiles"] > device.processors * resident  # whole multiples of so many tiles fit the SMs badly
+    coarse = 4 * sizes["tiles"] > device.processors * resident  # multiples of this many tiles fill the SMs unevenly
     most = splits.least_waves(resident * (1 + coarse), device, **sizes)
     if splits.least_waves(1, device, **sizes) <= config["waves"] <= most:
         return None
@@ -196,7 +199,10 @@ PREFERENCES = (
 
 
 def default(problem: ConvProblem, device: Device) -> Config:
-    """On an H100 one program an SM, with a large tile and four stages, is within a few percent of the best."""
+    """Return the default config.
+
+    On an H100, one program per SM with a large tile and four stages is within a few percent of the best.
+    """
     half, n = problem.x.dtype.itemsize == 2, _n_length(problem)
     tensor_cores = half or problem.tf32
     thirds = tensor_cores and cdiv(n, 192) * 192 <= cdiv(n, 128) * 128
@@ -221,11 +227,15 @@ def default(problem: ConvProblem, device: Device) -> Config:
 
 
 def product(problem: ConvProblem, config: Config, device: Device, *, result: ConvProblem, x: str, dy: str) -> Plan:
-    """Multiply the buffers named, which hold `problem`, into the gradient of `result`, whose weights may be fewer."""
+    """Plan the product of the buffers named `x` and `dy`, which `problem` describes.
+
+    The output is the gradient of `result`, which may have fewer weights than `problem`.
+    """
     maps, sizes, strategy = operands(problem), _sizes(problem, config), config["strategy"]
     steps, count = splits.walk_and_splits(config["waves"], device, **sizes)
-    one, dw = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST), result.outputs["dw"]
-    whole = count == 1 and (one.shape, one.strides) == (dw.shape, dw.strides)  # then there is nothing left to do
+    partial_spec, dw = common.dense_in_order(problem.weight_shape, torch.float32, CHANNELS_LAST), result.outputs["dw"]
+    # If so, the product writes dw itself.
+    writes_dw = count == 1 and (partial_spec.shape, partial_spec.strides) == (dw.shape, dw.strides)
     has_tf32 = device.arch == "gfx942" or (device.backend == "cuda" and int(device.arch) >= 80)
     launch = Launch(
         kernel=multiply,
@@ -233,7 +243,7 @@ def product(problem: ConvProblem, config: Config, device: Device, *, result: Con
         args={
             "x": Buffer(name=x),
             "dy": Buffer(name=dy),
-            "partials": Buffer(name="dw" if whole else "partials"),
+            "partials": Buffer(name="dw" if writes_dw else "partials"),
             "m_length": problem.group_out,
             "n_length": _n_length(problem),
             "k_length": problem.positions,
@@ -249,7 +259,8 @@ def product(problem: ConvProblem, config: Config, device: Device, *, result: Con
             "X": maps.x,
             "DY": maps.dy,
             "PARTIALS": Vectors(
-                1, math.gcd(_n_length(problem), common.VECTOR_BYTES // (dw if whole else one).dtype.itemsize)
+                1,
+                math.gcd(_n_length(problem), common.VECTOR_BYTES // (dw if writes_dw else partial_spec).dtype.itemsize),
             ),
             "PADDED": any(problem.padding),
             "PRECISION": "tf32" if problem.tf32 and has_tf32 else "ieee",
@@ -258,7 +269,7 @@ def product(problem: ConvProblem, config: Config, device: Device, *, result: Con
         },
         options=common.launch_options(config["warps"] * device.warp_size, device) | {"num_stages": config["stages"]},
     )
-    return Plan(launches=[launch]) if whole else splits.finished(result, device, launch, count, one)
+    return Plan(launches=[launch]) if writes_dw else splits.finished(result, device, launch, count, partial_spec)
 
 
 def plan(problem: ConvProblem, config: Config, device: Device) -> Plan:

@@ -28,7 +28,7 @@ class Conv2d(torch.nn.Conv2d):
         return y if input.dim() == 4 else y.squeeze(0)
 
     def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        """x with the padding that a convolution cannot add itself, and the rest of it."""
+        """Pad x where the convolution cannot do so itself, and return it with the padding that is left to add."""
         if self.padding_mode != "zeros":
             return functional.pad(x, self._reversed_padding_repeated_twice, mode=self.padding_mode), (0, 0)
         if not isinstance(self.padding, str):
@@ -59,7 +59,7 @@ class Convolution(torch.autograd.Function):
         rest = weight.shape[:1], *window, False, (0, 0), groups
         if leaves_to_torch(dy, x):
             return *_convolution_backward(dy, x, weight, *rest, wanted), None, None, None, None
-        # torch would make these same copies, and made here they serve all three gradients.
+        # torch would make the same copies. Making them here lets all three gradients share them.
         layout = torch.channels_last if ctx.channels_last else torch.contiguous_format
         dy, x = dy.contiguous(memory_format=layout), x.contiguous(memory_format=layout)
         dx = _convolution_backward(dy, x, weight, *rest, (True, False, False))[0] if wanted[0] else None
@@ -68,5 +68,5 @@ class Convolution(torch.autograd.Function):
 
 
 def _autocast_inputs(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any, Any]:
-    """What autocast does before torch's own function, which the backward pass has to see too."""
+    """Cast the inputs as autocast would, so that the backward pass sees the cast tensors too."""
     return x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

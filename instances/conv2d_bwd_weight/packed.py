@@ -1,4 +1,4 @@
-"""The matrix product on a copy of x that it can read in whole vectors: for few input channels, and for NCHW.
+"""The `packed` family: `gemm` on a copy of x that can be read in whole vectors, for few input channels and for NCHW.
 
 The copy is channels last and holds its padding. With 3 channels and stride 2, a fourth channel and
 an eighth filter column make each filter row 32 adjacent, aligned elements. Their sums are dropped.
@@ -18,7 +18,7 @@ from tuner.instances.conv2d_bwd_weight.problem import CHANNELS_LAST, ConvProblem
 from tuner.kernels.conv2d_bwd_weight.passes import pack
 from tuner.kernels.vectors import Vectors
 
-_GROWTH = 4  # times the elements of x, for its copy
+_GROWTH = 4  # the copy of x may have this many times its elements
 
 
 def _rounded_up(length: int, multiple: int) -> int:
@@ -31,7 +31,10 @@ def _is_narrow(vectors: Vectors, spec: TensorSpec, least_bytes: int) -> bool:
 
 @lru_cache(maxsize=64)
 def repacked(problem: ConvProblem) -> ConvProblem:
-    """The problem on the copies. dy is copied too if it cannot be read in words, and channels last would help."""
+    """Return the problem as it is on the packed copies.
+
+    dy is copied too if its vectors are under 8 bytes and a channels-last layout would widen them.
+    """
     dtype, (outputs, channels, rows, columns) = problem.x.dtype, problem.weight_shape
     vector = VECTOR_BYTES // dtype.itemsize
     # A vector may span the pixels that one stride skips, if a filter row's channels are all adjacent.

@@ -1,4 +1,4 @@
-"""What is computed: the description of a call, and the result in torch."""
+"""The problem of `conv2d_bwd_weight`, with its reference and its eager implementation in torch."""
 
 import itertools
 import math
@@ -76,7 +76,7 @@ class ConvProblem(Problem):
         order = common.chosen("layout", layout.replace("-", "_"), _LAYOUTS)
         tf32 = common.chosen("precision", precision, {"tf32": True, "ieee": False}) if precision else allows_tf32()
         window = _window(shape, weight_shape, stride or 1, padding or 0, dilation or 1, groups)
-        x, dy = (common.dense_in_order(each, dtype, order) for each in (shape, _output_shape(shape, **window)))
+        x, dy = (common.dense_in_order(lengths, dtype, order) for lengths in (shape, _output_shape(shape, **window)))
         return cls._checked(x, dy, window, tf32)
 
     @classmethod
@@ -102,7 +102,7 @@ class ConvProblem(Problem):
 
     @property
     def positions(self) -> int:
-        """The terms of each weight's sum."""
+        """The number of output positions, which is the number of terms in each weight's sum."""
         return self.dy.shape[0] * math.prod(self.dy.shape[2:])
 
     @property
@@ -129,12 +129,14 @@ class ConvProblem(Problem):
             if (pair := getattr(self, name)) != (usual, usual):
                 words += [name, ",".join(map(str, dict.fromkeys(pair)))]
         layout = "nhwc" if self.channels_last else "nchw"
-        dense = all(s == common.dense_in_order(s.shape, s.dtype, _LAYOUTS[layout]) for s in (self.x, self.dy))
+        dense = all(
+            spec == common.dense_in_order(spec.shape, spec.dtype, _LAYOUTS[layout]) for spec in (self.x, self.dy)
+        )
         dtype = "tf32" if self.tf32 else self.x.label.split()[1]
         return " ".join([*words, dtype, layout if dense else "(view)"])
 
     def fill_random(self, inputs: Mapping[str, Tensor]) -> None:
-        # The small bias keeps a lone sum away from 0, next to which any rounding would look large.
+        # The small bias keeps a single sum away from 0, where any rounding error would look large.
         inputs["x"].normal_(1)
         inputs["dy"].normal_(4 / math.sqrt(max(self.positions, 1)))
 
@@ -142,12 +144,12 @@ class ConvProblem(Problem):
         return self._fill_signs, self._fill_sparse
 
     def _fill_signs(self, inputs: Mapping[str, Tensor]) -> None:
-        """No term is 0, so every position counts."""
+        """Fill the inputs with 1 and -1, so that no term is 0 and every position affects the result."""
         for tensor in inputs.values():
             fill_signs(tensor)
 
     def _fill_sparse(self, inputs: Mapping[str, Tensor]) -> None:
-        """Each output channel has its own few thousand positions, so even a bf16 total shows each one."""
+        """Keep a few thousand random positions of dy per output channel, so that each shows even in a bf16 total."""
         self._fill_signs(inputs)
         dy = inputs["dy"]
         dy.copy_(dy * (torch.rand(dy.shape, device=dy.device) < min(4096 / max(self.positions, 1), 0.5)))
@@ -167,7 +169,7 @@ def _whole_numbers(name: str, given: Any, counts: tuple[int, ...], least: int) -
 def _window(
     shape: tuple[int, ...], weight_shape: Any, stride: Any, padding: Any, dilation: Any, groups: Any
 ) -> dict[str, Any]:
-    """The checked fields that describe the filter, and how it moves over an x of this shape."""
+    """Check and return the fields that describe the filter and how it moves over an x of this shape."""
     if len(shape) != 4:
         raise ArgumentError(f"x: expected the shape [N, C, H, W], got {shape}")
     [groups] = _whole_numbers("groups", groups, (1,), 1)
@@ -192,11 +194,15 @@ def _output_shape(
     padded = tuple(length + 2 * pad for length, pad in zip(shape[2:], padding, strict=True))
     if any(map(operator.gt, reach, padded)):
         raise ArgumentError(f"weight_shape: the filter spans {reach}, more than x with its padding, {padded}")
-    return shape[0], weight_shape[0], *((n - r) // step + 1 for n, r, step in zip(padded, reach, stride, strict=True))
+    return (
+        shape[0],
+        weight_shape[0],
+        *((size - span) // step + 1 for size, span, step in zip(padded, reach, stride, strict=True)),
+    )
 
 
 def tolerance(problem: ConvProblem) -> float | None:
-    """TF32 keeps ten bits of each factor, and cuts off the rest without rounding."""
+    """Return the tolerance for TF32, which truncates each factor to ten bits, or None for the default."""
     return 2**-9 if problem.tf32 else None
 
 
@@ -206,7 +212,10 @@ def arithmetic(problem: ConvProblem) -> tuple[str, int]:
 
 
 def reference(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
-    """One tap and a few images at a time. It shares nothing with cuDNN, which is verified against it too."""
+    """Compute the gradient in float64, one tap and a few images at a time.
+
+    It shares no code with cuDNN, which is verified against it too.
+    """
     groups, (rows, columns), (height, width) = problem.groups, problem.weight_shape[2:], dy.shape[2:]
     dw = x.new_zeros(rows, columns, groups, problem.group_out, problem.group_in, dtype=torch.float64)
     images = max(_PIECE // max(math.prod(x.shape[1:]), math.prod(dy.shape[1:]), 1), 1)
@@ -222,7 +231,7 @@ def reference(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
 
 
 def eager(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
-    """What autograd calls for a convolution: cuDNN on a GPU."""
+    """Compute the gradient with the call that autograd makes for a convolution, which is cuDNN on a GPU."""
     layout = torch.channels_last if problem.channels_last else torch.contiguous_format
     weight = torch.empty(problem.weight_shape, dtype=x.dtype, device=x.device, memory_format=layout)
     if not (x.numel() and dy.numel()):
@@ -235,7 +244,10 @@ def eager(problem: ConvProblem, x: Tensor, dy: Tensor) -> Tensor:
 
 @contextmanager
 def _precision_of(problem: ConvProblem) -> Iterator[None]:
-    """A caller's problem is made from torch's setting, so only a tuning worker ever has to change that."""
+    """Set cuDNN's fp32 precision to the problem's within the `with` block.
+
+    A caller's problem is built from torch's setting, so only a tuning worker ever has to change the setting.
+    """
     if problem.x.dtype != torch.float32 or problem.tf32 == allows_tf32():
         yield
         return

@@ -16,7 +16,11 @@ _FEW_CHANNELS = 4
 
 class _Target(OperationTarget):
     def unmeasured(self, problem: Any, instance: Instance, device: Device) -> Instance:
-        """On an H100 our defaults always beat cuDNN where a group has few input channels, unless by an fp32 product."""
+        """Choose torch for an untuned problem on a GPU, unless the default instance is known to be faster.
+
+        On an H100 the defaults always beat cuDNN where a group has few input channels, except for `gemm` and `packed`
+        in fp32.
+        """
         is_product = instance.family in (conv.GEMM.name, conv.PACKED.name)
         may_lose = problem.group_in > _FEW_CHANNELS or (is_product and problem.x.dtype == torch.float32)
         return TORCH if device.is_gpu and may_lose else instance
@@ -68,7 +72,7 @@ refuse_backward(_operator, conv.OPERATION.name)
 
 
 def _is_channels_last(x: Tensor, dy: Tensor) -> bool:
-    """`ConvProblem.channels_last`, for lengths that may be symbols."""
+    """Compute `ConvProblem.channels_last` from tensors whose lengths may be symbolic."""
     for tensor in (x, dy):
         used = [dim for dim in range(1, tensor.dim()) if tensor.shape[dim] > 1 and tensor.stride(dim) > 0]
         if tensor.numel() > 0 and len(used) > 1 and used[0] == 1:

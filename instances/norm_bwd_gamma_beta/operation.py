@@ -25,7 +25,7 @@ WRITES = ("dgamma", "dbeta")
 
 @dataclass(frozen=True, kw_only=True)
 class NormProblem(SplitProblem):
-    """The statistics are described as broadcast to x's shape."""
+    """A call of `norm_bwd_gamma_beta`. `mean` and `inv_std` are described as broadcast to x's shape."""
 
     dy: TensorSpec
     mean: TensorSpec
@@ -103,7 +103,7 @@ class NormProblem(SplitProblem):
         return super().label + ("" if layer_norm else f" dims {','.join(map(str, self.dims))}")
 
     def fill_random(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        # The small bias keeps a lone sum away from 0, next to which any rounding would look large.
+        # The small bias keeps a single sum away from 0, where any rounding error would look large.
         inputs["dy"].normal_(4 / math.sqrt(max(self.k.length, 1)))
         inputs["x"].normal_(2)
         inputs["mean"].uniform_(-0.5, 0.5)
@@ -113,14 +113,14 @@ class NormProblem(SplitProblem):
         return self._fill_signs, self._fill_edges
 
     def _fill_signs(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        """No term is 0, so every element counts."""
+        """Fill the inputs with small integers for which no term is 0, so that every element affects the result."""
         for name in ("dy", "x"):
             split_k.fill_signs(inputs[name])
         inputs["mean"].copy_(torch.randint_like(inputs["mean"], -1, 2).mul_(2))
         inputs["inv_std"].random_(1, 3)
 
     def _fill_edges(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        """Only the first and last terms of any split count, so even a bf16 total shows each one."""
+        """Zero all terms but the first and last of each split, so that each shows even in a bf16 total."""
         self._fill_signs(inputs)
         inputs["dy"].masked_fill_(~self.at_positions(self.edges(), inputs["dy"]), 0)
 
@@ -134,7 +134,7 @@ def _sums(problem: NormProblem, dtype: torch.dtype, *inputs: torch.Tensor) -> tu
 
 
 def reference(problem: NormProblem, **inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    # In pieces, since float64 temporaries of a whole input may not fit beside it.
+    # Work in chunks, since float64 temporaries of a whole input may not fit in memory beside it.
     shape = problem.x.shape
     dim = shape.index(max(shape))
     chunks = [inputs[name].expand(shape).chunk(math.prod(shape) // 2**26 + 1, dim) for name in problem.inputs]
@@ -147,7 +147,7 @@ def reference(problem: NormProblem, **inputs: torch.Tensor) -> tuple[torch.Tenso
 def eager(
     problem: NormProblem, dy: torch.Tensor, x: torch.Tensor, mean: torch.Tensor, inv_std: torch.Tensor
 ) -> Sequence[torch.Tensor]:
-    """torch's fused kernels where the call is one of theirs, and the plain expression elsewhere."""
+    """Compute the gradients with torch's fused kernels where they support the call, or else the plain expression."""
     shape, rank, columns = problem.x.shape, x.dim(), problem.m.length
     fused = x.is_cuda and x.numel() and x.is_contiguous() and dy.is_contiguous()
     fused = fused and dy.dtype == x.dtype == problem.out_dtype and type(x) is type(dy) is torch.Tensor
@@ -206,7 +206,7 @@ def _vector_refusal(problem: NormProblem, group: str, axis: str, width: int) -> 
 
 @lru_cache(maxsize=64)
 def _widest_in_layout(problem: NormProblem) -> dict[tuple[str, str], int]:
-    """For each group and axis. Every narrower width is valid too."""
+    """Return the widest valid vector for each group of tensors and each axis. Every narrower one is valid too."""
     widest = {}
     for group, axis in (*itertools.product(READS, "mk"), *itertools.product(WRITES, "m")):
         adjacent = group in WRITES or all(getattr(problem, axis).strides[name][-1] == 1 for name in READS[group])
@@ -222,7 +222,8 @@ def _axis_matters(group: str, problem: NormProblem, config: Config, device: Devi
 
 
 def _grid_fits(problem: NormProblem, config: Config, device: Device) -> str | None:
-    # Reading the tile only for a huge M keeps the clusters and the slices in separate tables.
+    # Read the tile's parameters only for a huge M, so that otherwise the search space can enumerate clusters and slices
+    # separately.
     return common.grid_refusal("m_cluster", _m_tiles(problem, config)) if problem.m.length >= 2**31 else None
 
 
@@ -253,7 +254,7 @@ def _widest_vectors(problem: NormProblem, m_slice: int, k_slice: int) -> Config:
     config: dict[str, Any] = {}
     for group in (*READS, *WRITES):
         axes = ("m",) if group in WRITES else (fastest,) if group == "dy" else ("m", "k")
-        width, axis = max((min(widest[group, each], slices[each]), each) for each in axes)
+        width, axis = max((min(widest[group, along], slices[along]), along) for along in axes)
         config[f"{group}_width"] = width
         if group in READS:
             config[f"{group}_axis"] = axis if width > 1 else fastest
@@ -284,7 +285,10 @@ def _tile_fits(problem: NormProblem, config: Config, device: Device) -> str | No
 
 
 def _sizes(config: Config) -> dict[str, int]:
-    return {"block": config["block"], **{f"{a}_tile": config[f"{a}_cluster"] * config[f"{a}_slice"] for a in "mk"}}
+    return {
+        "block": config["block"],
+        **{f"{axis}_tile": config[f"{axis}_cluster"] * config[f"{axis}_slice"] for axis in "mk"},
+    }
 
 
 def _device_is_filled(problem: NormProblem, config: Config, device: Device) -> str | None:
@@ -302,7 +306,10 @@ PREFERENCES = (
 
 
 def default(problem: NormProblem, device: Device) -> Config:
-    """On an H100, small blocks that keep many loads in flight, at up to 512 threads an SM, are near the best."""
+    """Return the default config.
+
+    On an H100, small blocks that keep many loads in flight, with up to 512 threads per SM, are near the best.
+    """
     if problem.fastest_axis("dy", "x") == "m":
         block, m_slice = 128, min(4, power_of_two(problem.m.length))
         vectors = _widest_vectors(problem, m_slice, 8)["dy_width"] > 1
@@ -382,7 +389,10 @@ def plan(problem: NormProblem, config: Config, device: Device) -> Plan:
 
 
 def adding_splits(widths: Mapping[str, int], length: int, row: int, split: int, device: Device) -> Launch:
-    """From `partials`, which is [split, 2, row], to one or two outputs with these names and vector widths."""
+    """Return the launch that adds up `partials`, which is [split, 2, row], into one or two outputs.
+
+    `widths` maps each output's name to its vector width.
+    """
     k_cluster = split_k.threads_over_splits(split)
     m_cluster, m_slice = max(device.warp_size // k_cluster, 1), max(4, *widths.values())
     outputs = dict(zip(WRITES, itertools.cycle(widths)))

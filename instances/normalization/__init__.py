@@ -1,4 +1,4 @@
-"""Layer, RMS and group norm, after the rest of CK's normalisation. One set of kernels serves all three."""
+"""Layer, RMS and group norm, modelled on CK's normalisation. One set of kernels serves all three."""
 
 from tuner import Operation
 from tuner.instances.normalization import backward, forward, in_torch

@@ -16,8 +16,8 @@ from tuner.instances.normalization.views import WIDTHS, Tiling, View, block_of, 
 from tuner.kernels.normalization import backward as kernels
 from tuner.kernels.normalization.merging import SUMMED_CHANNELS, merge_sums
 
-_RESIDENT = 512  # threads of an SM, with 128 registers each
-_MOST_HELD = 2**14  # elements of a tile. Each takes two of an SM's 65,536 registers, and each column three more
+_RESIDENT = 512  # threads that an SM holds at 128 registers each
+_MOST_HELD = 2**14  # elements of a tile; each takes two of an SM's 65,536 registers, and each column three more
 
 
 def _rows_each(view: View, split: int) -> int:
@@ -27,8 +27,8 @@ def _rows_each(view: View, split: int) -> int:
 def _rows_plan(problem: BackwardProblem, config: Config, device: Device) -> Plan:
     view, split, sums = view_of(problem), config["split"], list(problem.summed)
     row = cdiv(view.k.length, WIDTHS[-1]) * WIDTHS[-1]
-    own = {"row": row, "SUMS": len(sums), "AHEAD": config["prefetch"], "PIPELINED": config["stages"] == 2}
-    tiling, arguments = Tiling(problem, view, config, device), own | {"partials": Buffer(name="partials")}
+    row_args = {"row": row, "SUMS": len(sums), "AHEAD": config["prefetch"], "PIPELINED": config["stages"] == 2}
+    tiling, arguments = Tiling(problem, view, config, device), row_args | {"partials": Buffer(name="partials")}
     launches = [tiling.launch_on((split,), block_of(config), kernels.row_gradients, arguments)]
     if sums:
         widths = dict.fromkeys(sums, math.gcd(view.k.length, 4))
@@ -64,10 +64,13 @@ def _split_plan(problem: BackwardProblem, config: Config, device: Device) -> Pla
 
 
 def _column_sums(problem: BackwardProblem, device: Device) -> Plan:
-    """A layer's weights follow K, so their gradients take a pass of their own. An RMS norm's mean holds zeros."""
+    """Plan the separate pass that sums the gradients of a layer or RMS norm's parameters.
+
+    Those parameters run along K, so the passes that sum over K cannot give them. An RMS norm's mean holds zeros.
+    """
     shape, trailing = problem.x.shape, len(problem.normalized_shape)
     strides = (*TensorSpec.dense(shape[:-trailing], torch.float32).strides, *[0] * trailing)
-    mean, inv_std = (replace(each, shape=shape, strides=strides) for each in (problem.mean, problem.inv_std))
+    mean, inv_std = (replace(spec, shape=shape, strides=strides) for spec in (problem.mean, problem.inv_std))
     dims = tuple(range(len(shape) - trailing))
     columns = gamma_beta.NormProblem(
         dy=problem.dy, x=problem.x, mean=mean, inv_std=inv_std, dims=dims, out_dtype=torch.float32
@@ -95,7 +98,10 @@ def _prefetch_exists(view: View, config: Config, device: Device) -> str | None:
 
 
 def _warps_keep_their_sums(view: View, config: Config, device: Device) -> str | None:
-    """Triton adds columns across warps with 32-way bank conflicts, which takes an H100 up to 10 us."""
+    """Prefer tiles in which few warps share a column.
+
+    Triton adds columns across warps with 32-way bank conflicts, which takes up to 10 us on an H100.
+    """
     if config["m_cluster"] > 1 and (config["k_cluster"] > device.warp_size or block_of(config) > 128):
         return "many warps must add up their columns"
     return None if block_of(config) >= 64 else "the block is very small"
@@ -109,7 +115,7 @@ def _slices_are_usual(view: View, config: Config, device: Device) -> str | None:
 
 
 def _one_wave(view: View, config: Config, device: Device) -> str | None:
-    """Programs stay for the whole launch, so all should fit the GPU at once and fill it."""
+    """Prefer a grid that fills the GPU in one wave, since each program runs for the whole launch."""
     split, rows = config["split"], tile_length(config, "m")
     if split > max(cdiv(view.m.length, rows), 1):
         return "some programs have no rows"
@@ -124,7 +130,7 @@ def _prefetch_helps(view: View, config: Config, device: Device) -> str | None:
 
 
 def _stages(view: View, tile: Config) -> int:
-    """Two, if the next tile fits a thread's registers beside this one, the weights and the sums."""
+    """Return 2 if the next tile fits a thread's registers beside this one, the weights and the sums, or else 1."""
     items, size = tile["m_slice"] * tile["k_slice"], sum(view.inputs[name].dtype.itemsize for name in ("x", "dy"))
     return 2 if items * (2 + size / 4) + 3 * tile["k_slice"] <= 96 else 1
 
@@ -134,7 +140,10 @@ def _stages_fit(view: View, config: Config, device: Device) -> str | None:
 
 
 def _rows_default(view: View, device: Device) -> Config:
-    """On an H100 a prefetch costs time if the tile is too large for two stages, or its loads are not vectors."""
+    """Return the default config of `rows`.
+
+    On an H100 a prefetch costs time if the tile is too large for two stages, or if its loads are not vectors.
+    """
     tile = dict(defaults.row_tile(view, k_slice=8, block=64))
     tile["m_slice"] = max(16 // max(tile["k_slice"], 8), 1)
     most = min(max(_RESIDENT // block_of(tile), 1) * device.processors, view.m.length // tile_length(tile, "m"))

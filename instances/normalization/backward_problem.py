@@ -1,4 +1,4 @@
-"""The call of the one backward pass of layer, RMS and group norm."""
+"""The problem of the backward pass that layer, RMS and group norm share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -97,7 +97,7 @@ class BackwardProblem(Normalization):
 
     @property
     def summed(self) -> dict[str, TensorSpec]:
-        """A bias alone gets a weight's gradient too, which is of no use to the caller."""
+        """The parameter gradients among the outputs. A bias with no weight also gets a dgamma, which callers ignore."""
         first = None if self.frozen else self.weight or self.bias
         specs = {"dgamma": first, "dbeta": first and self.bias}
         return {name: TensorSpec.dense(spec.shape, spec.dtype) for name, spec in specs.items() if spec}
@@ -115,7 +115,10 @@ class BackwardProblem(Normalization):
         return f"{'group' if self.num_groups else 'layer' if self.centered else 'rms'} {super().label}"
 
     def fill_random(self, inputs: Mapping[str, Tensor]) -> None:
-        """dy follows x, so that both of a row's means count in dx. Sums over a million terms still fit fp16."""
+        """Fill the inputs with random values, with dy correlated to x so that both row means affect dx.
+
+        dy is scaled so that sums of a million terms still fit fp16.
+        """
         super().fill_random(inputs)
         dy, x = inputs["dy"].normal_(0.25), inputs["x"]
         dy.copy_((dy + x / 4 if dy.shape == x.shape else dy) * min(1, 1024 / max(self.terms, 1)))
@@ -124,14 +127,14 @@ class BackwardProblem(Normalization):
 
     @property
     def terms(self) -> int:
-        """Of the sum for one weight."""
+        """The number of terms in the sum for one weight."""
         return math.prod(self.x.shape) // max(math.prod(self.weight_shape), 1)
 
     def exact_fills(self) -> Sequence[Any]:
         return [self._fill_signs] if self.summed and not self.activation else []
 
     def _fill_signs(self, inputs: Mapping[str, Tensor]) -> None:
-        """dx is 0, and every term counts in the bias's gradient."""
+        """Fill the inputs so that dx is 0 and every term affects the bias's gradient."""
         for tensor in inputs.values():
             fill_signs(tensor)
         inputs["mean"].zero_()

@@ -1,4 +1,4 @@
-"""What to run without searching."""
+"""The default families and configs of the normalisations."""
 
 from functools import lru_cache
 
@@ -13,7 +13,10 @@ from tuner.instances.normalization.views import View, tile_length, view_of
 
 @lru_cache(maxsize=64)
 def suited_family(problem: Normalization, device: Device) -> str:
-    """The fastest on an H100. One launch wins where a program's reads are long, and the rows fill the device."""
+    """Return the name of the family that is fastest for this problem on an H100.
+
+    A single launch wins where a program's reads are long and the rows fill the device.
+    """
     view = view_of(problem)
     is_backward, is_full = "dy" in view.inputs, problem.rows >= 0.9 * device.processors
     adjacent = view.k.lengths[-1] * view.x.dtype.itemsize if view.k.strides["x"][-1] <= 1 else 0
@@ -30,7 +33,7 @@ def suited_family(problem: Normalization, device: Device) -> str:
 
 
 def row_tile(view: View, k_slice: int, block: int) -> Config:
-    """A tile that holds a row, if any does, with about this slice and at least this block."""
+    """Return a tile that holds a whole row if any tile can, with about this `k_slice` and at least `block` threads."""
     length = power_of_two(view.k.length)
     k_cluster = min(max(length // k_slice, min(4, length)), 512)
     k_slice = min(length // k_cluster, MOST_ITEMS)
@@ -58,5 +61,5 @@ def split_default(k_slices: dict[str, int], view: View, device: Device) -> Confi
 
 
 def largest_split(most: int, check: Check, view: View, device: Device) -> int:
-    valid = (each for each in split_k.SPLITS if each <= most and not check(view, {"split": each}, device))
+    valid = (split for split in split_k.SPLITS if split <= most and not check(view, {"split": split}, device))
     return max(valid, default=1)

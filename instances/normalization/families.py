@@ -1,4 +1,4 @@
-"""Making a family whose rules, preferences and default see the problem as (M, K) matrices.
+"""Builders of families whose rules, preferences and default see the problem as (M, K) matrices.
 
 `rows` holds whole rows in registers. `loops` goes over each row twice in one launch. `split` spreads K over programs,
 with a launch for each pass, and `exchange` does so in one launch.
@@ -37,24 +37,27 @@ def family(
     applies: tuple[Rule, ...] = (),
     implied: Config | None = None,
 ) -> Family:
-    """Its checks and its default are given the problem's view."""
+    """Build a family whose `rules`, `preferences` and `default` are given the problem's `View`."""
     view = partial(view_of, by_channel="axis" in parameters)
 
     def of_view(checks: dict[str, Check]) -> list[Rule]:
-        return [Rule(name=each, check=partial(_on_view, view, check)) for each, check in checks.items()]
+        return [Rule(name=rule_name, check=partial(_on_view, view, check)) for rule_name, check in checks.items()]
 
     tile = {"m_cluster": powers_of_two(256), "k_cluster": powers_of_two(1024), "m_slice": WIDTHS}
     parameters = {**tile, "k_slice": powers_of_two(MOST_ITEMS), "width": WIDTHS, **parameters}
-    own_default = partial(_on_view, view, default)
+    problem_default = partial(_on_view, view, default)
     return Family(
         name=name,
         parameters=parameters,
         rules=[*applies, *of_view(TILE_RULES | rules)],
         preferences=[
-            *(Rule(name="contends", check=partial(contends, name, own_default, each)) for each in parameters),
+            *(
+                Rule(name="contends", check=partial(contends, name, problem_default, parameter))
+                for parameter in parameters
+            ),
             *of_view(PREFERENCES | preferences),
         ],
-        default=own_default,
+        default=problem_default,
         plan=plan,
         implied=implied or {},
     )
@@ -65,7 +68,7 @@ def _on_view(view: Callable[[Any], View], function: Callable[..., Any], problem:
 
 
 def split_family(plan: Planner, k_slices: dict[str, int]) -> Family:
-    """`k_slices` has the default's for each axis."""
+    """Build a `split` family. `k_slices` gives the default `k_slice` for each value of `axis`."""
     return family(
         "split",
         {"axis": ("m", "k"), "split": split_k.SPLITS, "evict": (0, 1)},

@@ -14,7 +14,7 @@ from tuner.kernels.normalization import exchange
 from tuner.kernels.normalization import forward as kernels
 from tuner.kernels.normalization.merging import merge_moments
 
-_POLLS = 128  # after which a program of `exchange` stops waiting: about 0.1 ms
+_POLLS = 128  # polls after which a program of `exchange` stops waiting: about 0.1 ms
 
 
 def _rows_plan(problem: ForwardProblem, config: Config, device: Device) -> Plan:
@@ -46,16 +46,19 @@ def _exchange_plan(problem: ForwardProblem, config: Config, device: Device) -> P
     grid = (cdiv(count, exchange.CLEARED_SLOTS.value),)
     clearing = tiling.launch_on(grid, 128, exchange.clear_slots, {"slots": slots, "count": count})
     groups, tiles = map(power_of_two, pieces.overlaps(view, config))
-    own = {"slots": slots, "eps": problem.eps, "splits": config["split"], "lag": config["lag"], "GROUP": view.group}
-    own["PEERS"] = exchange.Peers(groups, tiles, max(power_of_two(config["split"]), block // (groups * tiles)))
-    own["POLLS"] = _POLLS if device.is_gpu else 1  # the interpreter runs one program at a time
+    args = {"slots": slots, "eps": problem.eps, "splits": config["split"], "lag": config["lag"], "GROUP": view.group}
+    args["PEERS"] = exchange.Peers(groups, tiles, max(power_of_two(config["split"]), block // (groups * tiles)))
+    args["POLLS"] = _POLLS if device.is_gpu else 1  # the interpreter runs one program at a time
     grid = (pieces.piece_count(view, config) + config["lag"],)
-    main = tiling.launch_on(grid, block, exchange.normalize_by_exchange, own, pieces.register_limit(config))
+    main = tiling.launch_on(grid, block, exchange.normalize_by_exchange, args, pieces.register_limit(config))
     return Plan(launches=[clearing, main], workspace={"slots": TensorSpec.dense((count,), torch.int64)})
 
 
 def _rows_default(view: View, device: Device) -> Config:
-    """On an H100, one vector of several rows is the fastest slice, since they share its weights."""
+    """Return the default config of `rows`.
+
+    On an H100 a thread is fastest with one vector from each of several rows, since the rows share its weights.
+    """
     tile = defaults.row_tile(view, k_slice=8 if view.k.length <= 4096 else 32, block=128)
     rows = view.m.length // (4 * device.processors * tile["m_cluster"])
     return {**tile, "m_slice": max(min(power_of_two(rows + 1) // 2, 32 // max(tile["k_slice"], 8)), 1)}
@@ -84,11 +87,13 @@ def _few_rows_a_thread(view: View, config: Config, device: Device) -> str | None
 
 
 def _piece_is_plain(view: View, config: Config, device: Device) -> str | None:
-    """Along M, a short tile has the least to add up across threads."""
+    """Prefer the few tile shapes that do well in `exchange`. Along M, a short tile adds up least across threads."""
     size, block = view.x.dtype.itemsize, block_of(config)
     loaded = config["m_slice"] * config["k_slice"] * size
     if config["axis"] == "m":
-        is_short = tile_length(config, "m") in (min(each // size, power_of_two(view.m.length)) for each in (64, 128))
+        is_short = tile_length(config, "m") in (
+            min(nbytes // size, power_of_two(view.m.length)) for nbytes in (64, 128)
+        )
         is_plain = is_short and config["m_slice"] == config["width"] and block == 128 and loaded == 128
     else:
         is_long = config["m_cluster"] == 1 or tile_length(config, "k") >= view.k.length

@@ -1,4 +1,4 @@
-"""The calls of layer, RMS and group norm."""
+"""The problems of the forward passes of layer, RMS and group norm."""
 
 import math
 import numbers
@@ -48,9 +48,9 @@ class ForwardProblem(Normalization):
         spec = common.spec_of("x", x)
         upcasts = UPCASTS[name] and x.is_cuda and in_autocast()
         specs = optional_specs(weight=weight, bias=bias)
-        for each, own in specs.items():  # torch's RMS norm and its autocast take any mixture
+        for parameter, parameter_spec in specs.items():  # torch's RMS norm and autocast take any mix of dtypes
             if kind.get("centered", True) and not upcasts and not x.is_meta:
-                common.check_dtypes({each: own.dtype}, list(dict.fromkeys([spec.dtype, torch.float32])))
+                common.check_dtypes({parameter: parameter_spec.dtype}, list(dict.fromkeys([spec.dtype, torch.float32])))
         return cls._checked(spec, specs, eps, torch.float32 if upcasts else None, **kind)
 
     @classmethod
@@ -70,7 +70,10 @@ class ForwardProblem(Normalization):
         return (6 + 4 * bool(self.activation)) * math.prod(self.x.shape)
 
     def fill_random(self, inputs: Mapping[str, Tensor]) -> None:
-        """The last element has a share of its row's variance that no tolerance hides."""
+        """Fill the inputs with random values, and make x's last element a large share of its row's variance.
+
+        No tolerance then hides a kernel that skips that element.
+        """
         super().fill_random(inputs)
         if (x := inputs["x"]).numel():
             x[(-1,) * x.dim()] += min(math.sqrt(self.row_length) / 2, 1000)

@@ -1,4 +1,4 @@
-"""Moving a SiLU into the `GroupNorm` whose output only it reads."""
+"""Fusion of a SiLU into the `GroupNorm` whose output only that SiLU reads."""
 
 import itertools
 from collections import Counter
@@ -14,14 +14,20 @@ _DIFFUSERS = ("diffusers.models.resnet", "diffusers.models.autoencoders.vae", "d
 
 
 class EmbeddingSiLU(nn.Module):
-    """What is left of a resnet block's one SiLU: it still applies to the time embedding, and images have had theirs."""
+    """The replacement for a resnet block's shared SiLU once it is fused into the block's norms.
+
+    It still applies SiLU to the time embedding, and passes images through unchanged.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return x if x.dim() == 4 else functional.silu(x)
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """Only where the parent's own `forward` is known, and no hook or second parent could see the difference."""
+    """Fuse each SiLU of the model into the `GroupNorm` layers before it, in place.
+
+    A SiLU is fused only if its parent's `forward` is known, and no hook or second parent could see the difference.
+    """
     parents = list(model.modules())
     uses = Counter(id(child) for parent in parents for child in parent._modules.values())
 
@@ -38,7 +44,7 @@ def fuse_activations(model: nn.Module) -> None:
 
 
 def _pairs(parent: Any) -> list[tuple[list[Any], str, type[nn.Module]]]:
-    """Its norms that feed one child alone, that child's name, and what takes its place."""
+    """List the candidates for fusion in `parent`, as (norms, name of the only child that reads them, replacement)."""
     kind, children = type(parent), parent._modules
     if "forward" in vars(parent):
         return []
@@ -47,7 +53,8 @@ def _pairs(parent: Any) -> list[tuple[list[Any], str, type[nn.Module]]]:
     name = kind.__name__ if kind.__module__.startswith(_DIFFUSERS) else ""
     if name in _ENDING_IN_SILU:
         return [([children.get("conv_norm_out")], "conv_act", nn.Identity)]
-    if name == "ResnetBlock2D" and parent.time_embedding_norm != "scale_shift":  # which comes between norm and SiLU
+    # Scale_shift runs between the norm and the SiLU.
+    if name == "ResnetBlock2D" and parent.time_embedding_norm != "scale_shift":
         return [([children.get("norm1"), children.get("norm2")], "nonlinearity", EmbeddingSiLU)]
     return []
 

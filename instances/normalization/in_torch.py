@@ -20,7 +20,7 @@ _BACKWARD_INPUTS = ("dy", "x", "mean", "inv_std", "weight", "bias")
 def functional_norm(
     x: Tensor, size: Any, weight: Tensor | None, bias: Tensor | None, eps: Any, activation: str | None, centered: bool
 ) -> Tensor:
-    """`size` is the number of groups, or else a sequence: the normalised shape."""
+    """Call torch's functional norm. `size` is the number of groups or, if it is a sequence, the normalised shape."""
     if not isinstance(size, Sequence):
         if weight is None and bias is not None:  # torch 2.11's backward pass fails for a bias alone
             weight = torch.ones_like(bias)
@@ -40,7 +40,7 @@ def _row_means(problem: Normalization, rows: Tensor) -> Tensor:
 
 
 def _spread(problem: Normalization, parameter: Tensor | None, otherwise: float) -> Tensor | float:
-    """A weight or bias, to broadcast against x."""
+    """Return a weight or bias in a shape that broadcasts against x, or `otherwise` if there is none."""
     if parameter is None:
         return otherwise
     return parameter.view(-1, *[1] * (len(problem.x.shape) - 2)) if problem.num_groups else parameter
@@ -58,7 +58,7 @@ def _forward(problem: ForwardProblem, x: Tensor, weight: Tensor | None, bias: Te
 def _before_activation(
     problem: BackwardProblem, dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, *affine: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The gradient there, and x normalised."""
+    """Return the gradient at the activation's input, and the normalised x."""
     x_hat = ((_rows(problem, x) - mean[:, None] * problem.centered) * inv_std[:, None]).view(x.shape)
     if problem.activation:
         dy = aten.silu_backward(dy, x_hat * _spread(problem, affine[0], 1) + _spread(problem, affine[1], 0))
@@ -72,16 +72,16 @@ def _backward(
     gradients, rows = _rows(problem, dy * _spread(problem, affine[0], 1)), _rows(problem, x_hat)
     dx = gradients - rows * _row_means(problem, gradients * rows) - _row_means(problem, gradients) * problem.centered
     weights = (len(x), x.shape[1], x.shape[2:].numel()) if problem.num_groups else (problem.rows, problem.row_length, 1)
-    sums = (each.reshape(weights).sum((0, 2)) for each in (dy * x_hat, dy))
+    sums = (terms.reshape(weights).sum((0, 2)) for terms in (dy * x_hat, dy))
     return dx * inv_std[:, None], *sums
 
 
 def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
-    return [None if each is None else each.to(dtype) for each in tensors]
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
 
 
 def _shaped(problem: Normalization, outputs: Sequence[Tensor]) -> list[Tensor]:
-    return [each.reshape(spec.shape) for each, spec in zip(outputs, problem.outputs.values(), strict=False)]
+    return [output.reshape(spec.shape) for output, spec in zip(outputs, problem.outputs.values(), strict=False)]
 
 
 def forward_reference(
@@ -95,7 +95,10 @@ def backward_reference(problem: BackwardProblem, **inputs: Tensor) -> Sequence[T
 
 
 def _kernel_dtype(problem: Normalization, x: Tensor, other: TensorSpec) -> torch.dtype:
-    """torch's kernels take one dtype. Those for a CPU or a group norm round the statistics to it, so they get fp32."""
+    """Return the one dtype in which to run torch's kernel, which takes no mix of dtypes.
+
+    The kernels for a CPU or a group norm round the statistics to that dtype, so they get fp32.
+    """
     dtypes = {spec.dtype for spec in (problem.x, other, *problem.affine.values())}
     return x.dtype if x.is_cuda and len(dtypes) == 1 and not problem.num_groups else torch.float32
 
@@ -106,7 +109,7 @@ def _has_kernel(problem: Normalization, x: Tensor) -> bool:
 
 def _as_specified(problem: Normalization, outputs: Sequence[Tensor]) -> list[Tensor]:
     first, *rest = (
-        each.to(spec.dtype) for each, spec in zip(_shaped(problem, outputs), problem.outputs.values(), strict=True)
+        output.to(spec.dtype) for output, spec in zip(_shaped(problem, outputs), problem.outputs.values(), strict=True)
     )
     last = torch.channels_last if first.dim() == 4 else torch.channels_last_3d
     return [first.contiguous(memory_format=last) if problem.channels_last else first.contiguous(), *rest]
@@ -124,7 +127,7 @@ def forward_eager(
         return _as_specified(problem, _forward(problem, *_cast(torch.float32, x, weight, bias)))
     x, weight, bias = _cast(_kernel_dtype(problem, x, problem.outputs["y"]), x, weight, bias)
     if problem.num_groups:
-        weight, bias = (each if each is None else each.contiguous() for each in (weight, bias))
+        weight, bias = (tensor if tensor is None else tensor.contiguous() for tensor in (weight, bias))
         y, mean, inv_std = torch.native_group_norm(x.contiguous(), weight, bias, *_planes(problem), problem.eps)
         y = functional.silu(y) if problem.activation else y
     elif problem.centered:
@@ -136,7 +139,7 @@ def forward_eager(
 
 
 def backward_formula(problem: BackwardProblem, **inputs: Tensor) -> Sequence[Tensor]:
-    """In fp32, and not yet in the outputs' shapes."""
+    """Compute the gradients by their formula in fp32, without reshaping them to the outputs' shapes."""
     return _backward(problem, *_cast(torch.float32, *map(inputs.get, _BACKWARD_INPUTS)))
 
 
@@ -150,7 +153,7 @@ def backward_eager(problem: BackwardProblem, **inputs: Tensor) -> Sequence[Tenso
     dy, x, wanted = dy.contiguous(), x.contiguous(), [True, "dgamma" in problem.outputs, "dbeta" in problem.outputs]
     weight = x.new_ones(problem.weight_shape) if weight is None else weight.contiguous()
     if problem.num_groups:
-        statistics = (each.view(len(x), -1) for each in (mean, inv_std))
+        statistics = (tensor.view(len(x), -1) for tensor in (mean, inv_std))
         outputs = aten.native_group_norm_backward(dy, x, *statistics, weight, *_planes(problem), wanted)
     elif problem.centered:
         outputs = aten.native_layer_norm_backward(dy, x, weight.shape, mean, inv_std, weight, weight, wanted)

@@ -1,4 +1,4 @@
-"""`LayerNorm`, `RMSNorm` and `GroupNorm`, on the operations of those names."""
+"""The layers `LayerNorm`, `RMSNorm` and `GroupNorm`, which run the corresponding operations."""
 
 from typing import Any
 
@@ -21,7 +21,10 @@ from tuner.runtime.torch_api import is_eager
 def _normalize(
     function: Normalizer, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: str | None = None
 ) -> Tensor | None:
-    """y, or None if the layer must run torch's `forward`. Layer and RMS norm give a contiguous y, as torch's do."""
+    """Return y, or None if the layer must run torch's `forward`.
+
+    Layer and RMS norm give a contiguous y, as in torch.
+    """
     if is_eager():
         # A transformer's forward pass is often bound by the host, and a cached launch has passed the checks below.
         launch = function.cached_launch(x, size, weight, bias, eps, activation)
@@ -37,7 +40,7 @@ def _normalize(
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`, on `ops.layer_norm`."""
+    """A `torch.nn.LayerNorm` that runs `ops.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
         y = _normalize(layer_norm, input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -45,7 +48,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, on `ops.rms_norm`."""
+    """A `torch.nn.RMSNorm` that runs `ops.rms_norm`."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = _normalize(rms_norm, x, self.normalized_shape, self.weight, None, self.eps)
@@ -53,7 +56,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm`, on `ops.group_norm`. With `activation="silu"` it applies that too."""
+    """A `torch.nn.GroupNorm` that runs `ops.group_norm`. With `activation="silu"` it also applies SiLU."""
 
     activation: str | None = None
 

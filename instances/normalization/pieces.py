@@ -1,4 +1,7 @@
-"""How `exchange` cuts a problem into pieces, each one M tile and one walk along K: what is valid, and what suits."""
+"""The rules, preferences and default of the `exchange` family.
+
+It cuts a problem into pieces, each of which is one M tile and one split of K.
+"""
 
 import math
 from functools import lru_cache
@@ -11,12 +14,12 @@ from tuner.instances.normalization.views import View, block_of, tile_length
 
 LAGS = (0, 256, 384, 512, 768, 1024)
 _SM_REGISTERS = 65536
-_MOST_SLOTS = 8  # that a thread polls
-_CACHED_STEPS = 3  # of each program of a wave, which an H100's L1 and L2 still hold for the second pass
+_MOST_SLOTS = 8  # the most slots that one thread polls
+_CACHED_STEPS = 3  # the loop steps per program of a wave that an H100's L1 and L2 still hold for the second pass
 
 
 def overlaps(view: View, config: Config) -> tuple[int, int]:
-    """The most groups that one M tile overlaps, and the most tiles that one group does."""
+    """Return the most groups that one M tile overlaps, and the most tiles that one group overlaps."""
     length = tile_length(config, "m")
     reach = length + view.group - math.gcd(length, view.group)
     return cdiv(reach, view.group), cdiv(reach, length)
@@ -31,13 +34,13 @@ def slot_count(view: View, config: Config) -> int:
 
 
 def register_limit(config: Config) -> int:
-    """Of a thread. It fixes how many programs an SM runs at once."""
+    """Return the register limit per thread, which fixes how many programs an SM runs at once."""
     is_light = config["axis"] == "k" and config["m_slice"] * config["k_slice"] <= 32
     return 64 if is_light or block_of(config) > 512 else 128
 
 
 def _wave(config: Config, device: Device) -> int:
-    """How many programs the device runs at once."""
+    """Return how many programs the device runs at once."""
     return _SM_REGISTERS // (register_limit(config) * block_of(config)) * device.processors
 
 
@@ -57,7 +60,10 @@ def _slots_fit(view: View, config: Config, device: Device) -> str | None:
 
 
 def _group_runs_at_once(view: View, config: Config, device: Device) -> str | None:
-    """Or its programs would stop waiting and do each other's work, which is right but slow."""
+    """Require that all programs of a group fit on the device at once.
+
+    Otherwise they would stop waiting and do each other's work, which is correct but slow.
+    """
     if device.is_gpu and (pieces := _pieces_of_a_group(view, config)) > (wave := _wave(config, device)):
         return f"split: a group has {pieces} programs, and the device runs {wave} at once"
     return None
@@ -84,7 +90,11 @@ RULES: dict[str, Check] = {
 
 
 def pieces_stay_in_cache(view: View, config: Config, device: Device) -> str | None:
-    """One wave needs no lag. Several need walks of one step, and a lag of a group and about half a wave."""
+    """Prefer configs whose second read of x finds it in cache.
+
+    A single wave needs no lag. Several waves need one loop step per program, and a lag of one group plus about half a
+    wave.
+    """
     pieces, wave, steps = piece_count(view, config), _wave(config, device), _steps(view, config)
     if steps <= 0.5 and config["split"] > 1:
         return "half of the tile is idle"
@@ -98,7 +108,7 @@ def pieces_stay_in_cache(view: View, config: Config, device: Device) -> str | No
 
 @lru_cache(maxsize=64)
 def exchange_default(view: View, device: Device) -> Config:
-    """The fullest single wave that stays in cache, or else several with a lag."""
+    """Return the config with the fullest single wave that stays in cache, or else one with several waves and a lag."""
     axis, size = view.fastest_axis("x"), view.x.dtype.itemsize
     width = view.widest(axis)
     if axis == "m":
@@ -122,12 +132,15 @@ def exchange_default(view: View, device: Device) -> Config:
         )
 
     configs = (unsplit | {"split": split, "lag": lag} for split in split_k.SPLITS for lag in LAGS)
-    valid = (each for each in configs if not any(check(view, each, device) for check in RULES.values()))
+    valid = (config for config in configs if not any(check(view, config, device) for check in RULES.values()))
     return min(valid, key=badness, default=unsplit)
 
 
 def exchange_suits(view: View, device: Device) -> bool:
-    """Along M, a problem that is too large for a single wave runs no faster than with `split` on an H100."""
+    """Return whether the default config of `exchange` is valid and worth running on this problem.
+
+    On an H100, a problem that is read along M and is too large for one wave runs no faster than with `split`.
+    """
     default = exchange_default(view, device)
     if default["lag"] and default["axis"] == "m":
         return False

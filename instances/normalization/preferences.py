@@ -1,4 +1,4 @@
-"""Where to search: the preferences that the families of both directions share."""
+"""The search preferences that the forward and backward families share."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,10 @@ from tuner.instances.normalization.views import WIDTHS, View, block_of, tile_len
 def contends(
     name: str, default: Callable[..., Config], parameter: str, problem: Normalization, config: Config, device: Device
 ) -> str | None:
-    """A family that cannot win gets one trial. Each parameter is checked apart, which keeps their tables apart."""
+    """Limit a family that cannot win to one trial, that of its default.
+
+    Each parameter has a check of its own, so that the search space can still enumerate the parameters separately.
+    """
     suited = suited_family(problem, device)
     cannot_win = name in ("loops", "exchange") if suited in ("split", "exchange") else problem.rows >= device.processors
     if name != suited and cannot_win and config[parameter] != default(problem, device)[parameter]:
@@ -26,7 +29,7 @@ def _vectors_are_widest(view: View, config: Config, device: Device) -> str | Non
     axis = config.get("axis", "k")
     if "axis" in config and axis != view.fastest_axis("x"):
         return "x is faster along the other axis"
-    most = config["m_slice"] if axis == "m" else WIDTHS[-1]  # there each element of a vector has its own sums
+    most = config["m_slice"] if axis == "m" else WIDTHS[-1]  # along M, each element of a vector has its own sums
     return None if config["width"] == view.widest(axis, max(most, 4)) else "a wider vector is valid"
 
 
@@ -59,7 +62,10 @@ PREFERENCES: dict[str, Check] = {
 
 
 def walks_are_plain(view: View, config: Config, device: Device) -> str | None:
-    """A loop has loads enough in flight with 64 or 128 bytes a thread. Along M, warps add up slowly, so few should."""
+    """Prefer the few tile shapes that do well in a loop along K.
+
+    64 or 128 bytes per thread keep enough loads in flight. Along M, sums across warps are slow, so small blocks win.
+    """
     size = sum(view.inputs[name].dtype.itemsize for name in ("x", "dy") if name in view.inputs)
     loaded, block, is_split = config["m_slice"] * config["k_slice"] * size, block_of(config), "split" in config
     if not (64 if is_split else 16) <= loaded <= 128:

@@ -1,4 +1,4 @@
-"""What the calls of layer, RMS and group norm and of their backward pass have in common."""
+"""The base class of the problems of layer, RMS and group norm and of their backward pass."""
 
 import math
 import operator
@@ -15,7 +15,10 @@ from tuner.instances import common
 
 @dataclass(frozen=True, kw_only=True)
 class Normalization(Problem):
-    """A group norm has `num_groups`, and the others have `normalized_shape`. RMS norm is not `centered`."""
+    """The fields that the forward and backward problems share.
+
+    A group norm has `num_groups`, and the others have `normalized_shape`. RMS norm is not `centered`.
+    """
 
     x: TensorSpec
     weight: TensorSpec | None = None
@@ -55,7 +58,7 @@ class Normalization(Problem):
 
     @property
     def rows(self) -> int:
-        """How many means there are. For a group norm, a row is one group of one sample."""
+        """The number of rows, each with its own mean. For a group norm, a row is one group of one sample."""
         shape = self.x.shape
         return shape[0] * self.num_groups if self.num_groups else math.prod(shape[: -len(self.normalized_shape)])
 
@@ -72,7 +75,7 @@ class Normalization(Problem):
         return is_channels_last(self.x.shape, self.x.strides)
 
     def like_x(self, dtype: torch.dtype) -> TensorSpec:
-        """Dense, in x's memory format."""
+        """Describe a dense tensor of this dtype with x's shape and memory format."""
         return in_format(self.x.shape, dtype, self.channels_last)
 
     @property
@@ -84,7 +87,7 @@ class Normalization(Problem):
         return " ".join([*words, *filter(None, [self.activation])])
 
     def fill_random(self, inputs: Mapping[str, Tensor]) -> None:
-        """Rows and channels differ in mean and spread, so one that gets another's statistics shows."""
+        """Fill x with a different mean and spread in each row or channel, so that using the wrong statistics shows."""
         x = inputs["x"].normal_()
         leading = 2 if self.num_groups else x.dim() - len(self.normalized_shape)
         spreads, means = x.new_empty(2, *x.shape[:leading], *[1] * (x.dim() - leading)).uniform_(0.5, 2.5)
@@ -94,7 +97,7 @@ class Normalization(Problem):
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the channels of an image or a volume are its fastest dim. The lengths may be symbols."""
+    """Return whether the channels of an image or a volume are its fastest dim. The lengths may be symbolic."""
     used = [dim for dim in range(1, len(shape)) if shape[dim] > 1 and strides[dim] > 0]
     if len(shape) not in (4, 5) or len(used) < 2 or used[0] != 1 or any(n == 0 for n in shape):
         return False
@@ -110,7 +113,7 @@ def in_format(shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> 
 
 
 def optional_specs(**tensors: Any) -> dict[str, Any]:
-    return {name: common.spec_of(name, each) for name, each in tensors.items() if each is not None}
+    return {name: common.spec_of(name, tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
 def lengths_of(lengths: Any) -> tuple[int, ...]:

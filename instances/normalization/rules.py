@@ -1,4 +1,4 @@
-"""The rules that the families of both directions share."""
+"""The rules that the forward and backward families share."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from tuner.instances.common import cdiv
 from tuner.instances.normalization.views import View, block_of, tile_length
 
 _MOST_THREADS = 1024
-MOST_ITEMS = 64  # of a thread. More would not fit its registers
+MOST_ITEMS = 64  # elements per thread; more would not fit its registers
 
 Check = Callable[[View, Config, Device], str | None]
 
@@ -35,7 +35,8 @@ def _layout_holds_vectors(view: View, config: Config, device: Device) -> str | N
 
 
 def grid_fits(view: View, config: Config, device: Device) -> str | None:
-    # Reading the tile only for a huge M keeps the clusters and the slices in separate tables.
+    # Read the tile's parameters only for a huge M, so that otherwise the search space can enumerate clusters and slices
+    # separately.
     return (
         common.grid_refusal("m_cluster", cdiv(view.m.length, tile_length(config, "m")))
         if view.m.length >= 2**31

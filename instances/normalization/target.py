@@ -1,4 +1,4 @@
-"""What runs a normalisation that has not been tuned."""
+"""The choice of what runs for a normalisation that has not been tuned."""
 
 from typing import Any
 
@@ -12,12 +12,18 @@ from tuner.targets.operation.target import OperationTarget
 class NormalizationTarget(OperationTarget):
     def default(self, problem: Any, device: Device) -> Instance:
         suited = (
-            each for each in self.family_defaults(problem, device) if each.family == suited_family(problem, device)
+            instance
+            for instance in self.family_defaults(problem, device)
+            if instance.family == suited_family(problem, device)
         )
         return next(suited, None) or super().default(problem, device)
 
     def unmeasured(self, problem: Any, instance: Instance, device: Device) -> Instance:
-        """torch first copies rows whose elements are apart, and reads long rows less often than `split`'s backward."""
+        """Choose torch for an untuned layer or RMS norm on a GPU in the two cases where torch is faster.
+
+        torch first copies rows whose elements are not adjacent, and it reads long rows fewer times than the backward
+        pass of `split`.
+        """
         if not device.is_gpu or problem.num_groups:
             return instance
         view = view_of(problem)

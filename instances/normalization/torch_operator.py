@@ -17,7 +17,7 @@ from tuner.instances.normalization.problem import is_channels_last
 from tuner.instances.normalization.target import NormalizationTarget
 from tuner.instances.torch_operators import Forced, as_list, name_of, own
 
-BoundLaunch = Callable[[], Sequence[Tensor]]  # it gives y, the mean and the inverse of the standard deviation
+BoundLaunch = Callable[[], Sequence[Tensor]]  # returns y, the mean and the inverse standard deviation
 
 
 class _Backward(Dispatcher):
@@ -28,7 +28,7 @@ norm_bwd = _Backward(normalization.BACKWARD)
 
 
 class Normalizer(Dispatcher):
-    """A call returns y. The statistics are for the backward pass.
+    """The dispatcher of a forward norm. A call returns only y, and the statistics are kept for the backward pass.
 
     Its own methods take `size`, which is the normalised shape or the number of groups.
     """
@@ -50,16 +50,19 @@ class Normalizer(Dispatcher):
         ]  # torch 2.11 cannot trace `super()` here
 
     def launch(self, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: Any, instance: Forced) -> Any:
-        """y, the mean and the inverse of the standard deviation. Gradients must be off."""
+        """Run the operation and return y, the mean and the inverse standard deviation. Gradients must be off."""
         args, kwargs = self._arguments(x, size, weight, bias, eps, activation)
         return Dispatcher.__call__(self, *args, instance=instance, **kwargs)
 
     def cached_launch(self, x: Any, size: Any, weight: Any, bias: Any, eps: Any, activation: Any) -> BoundLaunch | None:
-        """`launch` on these arguments, if they are plain tensors on a GPU and a call like this has been made."""
+        """Return the cached launch bound to these arguments, or None.
+
+        There is one if the arguments are plain tensors on a GPU and a call like this has been made before.
+        """
         tensors: list[Tensor] = []
         args, kwargs = self._arguments(x, size, weight, bias, eps, activation)
-        read = self._settings and self._settings()
-        run = self._launches.get(self._native_key(args, kwargs, None, read, tensors))
+        settings = self._settings and self._settings()
+        run = self._launches.get(self._native_key(args, kwargs, None, settings, tensors))
         return run and partial(run, tensors)
 
     def _arguments(self, x: Any, size: Any, weight: Any, bias: Any, eps: Any, activation: Any) -> tuple[Any, Any]:
@@ -69,7 +72,7 @@ class Normalizer(Dispatcher):
     def apply(
         self, x: Tensor, size: Any, weight: Any, bias: Any, eps: Any, activation: Any, instance: Forced
     ) -> Tensor:
-        """y, with a derivative. Outside a compiled graph it avoids the operator, which takes far more of the host."""
+        """Return y with autograd support. Only a compiled graph uses the operator, which costs far more host time."""
         if torch.compiler.is_compiling():
             upcasts = self._upcasts and x.is_cuda and in_autocast()
             return self._operator(x, weight, bias, as_list(size), eps, activation, upcasts, name_of(instance))[0]
@@ -99,17 +102,17 @@ class Normalizer(Dispatcher):
 
 
 def _gradients(ctx: Any, dy: Tensor, backward: Callable[..., Any]) -> tuple[Any, Any, Any]:
-    """Those of x, the weight and the bias."""
+    """Return the gradients of x, the weight and the bias."""
     (x, mean, inv_std, weight, bias), (function, size, eps, activation) = ctx.saved_tensors, ctx.call
     wanted = ctx.needs_input_grad[:3]
     if (backward is norm_bwd and leaves_to_torch(dy, x)) or torch.is_grad_enabled():
         return _torchs_gradients(function, dy, (x, weight, bias), wanted, size, eps, activation)
     kind = ((), size) if function.is_grouped else (size if isinstance(size, Sequence) else (size,), 0)
     frozen = not (wanted[1] or wanted[2])
-    found = backward(dy, x, mean, inv_std, weight, bias, *kind, function.is_centered, activation, frozen)
+    gradients = backward(dy, x, mean, inv_std, weight, bias, *kind, function.is_centered, activation, frozen)
     if frozen:
-        return found if isinstance(found, Tensor) else found[0], None, None
-    return found[0], found[1] if wanted[1] else None, found[2] if wanted[2] else None
+        return gradients if isinstance(gradients, Tensor) else gradients[0], None, None
+    return gradients[0], gradients[1] if wanted[1] else None, gradients[2] if wanted[2] else None
 
 
 def _torchs_gradients(
@@ -121,17 +124,18 @@ def _torchs_gradients(
     eps: Any,
     activation: Any,
 ) -> Any:
-    """Through autograd, so that they have derivatives of their own."""
-    dy = torch.zeros_like(inputs[0], dtype=dy.dtype) if dy._is_zerotensor() else dy  # torch 2.11 reads its memory
+    """Compute the gradients through torch's autograd, so that they can be differentiated again."""
+    # Torch 2.11 would read the memory of a zero tensor.
+    dy = torch.zeros_like(inputs[0], dtype=dy.dtype) if dy._is_zerotensor() else dy
     with torch.enable_grad():
-        # Views, or a weight that x itself depends on would get that path's gradient twice.
-        inputs = [each if each is None else each.view_as(each) for each in inputs]
-        weight, bias = (each if each is None else each.float() for each in inputs[1:])
+        # Differentiate views. Otherwise a weight that x itself depends on would get that path's gradient twice.
+        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        weight, bias = (tensor if tensor is None else tensor.float() for tensor in inputs[1:])
         size = size if function.is_grouped else as_list(size)
         y = functional_norm(inputs[0].float(), size, weight, bias, eps, activation, function.is_centered).to(dy.dtype)
-    sources = [each for each, needed in zip(inputs, wanted, strict=True) if needed]
-    found = iter(torch.autograd.grad(y, sources, dy, create_graph=torch.is_grad_enabled()))
-    return tuple(next(found) if needed else None for needed in wanted)
+    sources = [tensor for tensor, needed in zip(inputs, wanted, strict=True) if needed]
+    gradients = iter(torch.autograd.grad(y, sources, dy, create_graph=torch.is_grad_enabled()))
+    return tuple(next(gradients) if needed else None for needed in wanted)
 
 
 class _Normalize(torch.autograd.Function):
@@ -218,14 +222,14 @@ def _backward_operator(
     activation: str | None,
     frozen: bool,
 ) -> list[Tensor]:
-    found = norm_bwd(dy, x, mean, inv_std, weight, bias, normalized_shape, num_groups, centered, activation, frozen)
-    return list(map(own, [found] if isinstance(found, Tensor) else found))
+    gradients = norm_bwd(dy, x, mean, inv_std, weight, bias, normalized_shape, num_groups, centered, activation, frozen)
+    return list(map(own, [gradients] if isinstance(gradients, Tensor) else gradients))
 
 
 @_backward_operator.register_fake
 def _(dy: Tensor, x: Tensor, mean: Any, inv_std: Any, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
     parameters = () if rest[-1] else (bias if weight is None else weight, bias)
-    return [_empty_like(x, x.dtype), *(each.new_empty(each.shape) for each in parameters if each is not None)]
+    return [_empty_like(x, x.dtype), *(tensor.new_empty(tensor.shape) for tensor in parameters if tensor is not None)]
 
 
 layer_norm, rms_norm = Normalizer(normalization.LAYER_NORM), Normalizer(normalization.RMS_NORM)

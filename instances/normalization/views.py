@@ -21,7 +21,7 @@ _AFFINE = ("weight", "bias")
 
 @dataclass(frozen=True, kw_only=True)
 class View(SplitProblem):
-    """All the tensors in one shape. Each `group` adjacent indices of M share their statistics."""
+    """A normalisation's tensors, broadcast to one shape. Each run of `group` indices of M shares its statistics."""
 
     tensors: tuple[tuple[str, TensorSpec], ...]
     group: int
@@ -46,7 +46,7 @@ class View(SplitProblem):
         )
 
     def widest(self, axis: str, most: int = WIDTHS[-1], names: Sequence[str] = ("x",)) -> int:
-        valid = (each for each in WIDTHS if not any(self.vector_refusal(name, axis, each) for name in names))
+        valid = (width for width in WIDTHS if not any(self.vector_refusal(name, axis, width) for name in names))
         return min(max(valid), most)
 
     @property
@@ -57,16 +57,20 @@ class View(SplitProblem):
 
 @lru_cache(maxsize=256)
 def view_of(problem: Normalization, by_channel: bool = False) -> View:
-    """K is all that one mean covers. For a group norm `by_channel`, K is one channel, and M the batch and channels."""
+    """Return the problem as (M, K) matrices, where K is all the elements that one mean covers.
+
+    For a group norm with `by_channel`, K is one channel, and M is the batch and the channels.
+    """
     specs, shape = problem.inputs | problem.outputs, problem.x.shape
-    weights = 1 if problem.num_groups else len(shape) - len(problem.normalized_shape)  # the first dim that they follow
+    # The first dim of x that the weight and bias run along.
+    weight_dim = 1 if problem.num_groups else len(shape) - len(problem.normalized_shape)
     tensors = {name: specs[name] for name in _FULL if name in specs}
     for name, spec in problem.affine.items():
         tensors[name] = replace(
-            spec, shape=shape, strides=(*[0] * weights, *spec.strides, *[0] * len(shape))[: len(shape)]
+            spec, shape=shape, strides=(*[0] * weight_dim, *spec.strides, *[0] * len(shape))[: len(shape)]
         )
     if not problem.num_groups:
-        return _view(tensors, range(weights, len(shape)), 1)
+        return _view(tensors, range(weight_dim, len(shape)), 1)
     channels = shape[1] // problem.num_groups
     if by_channel:
         return _view(tensors, range(2, len(shape)), channels)
@@ -89,7 +93,10 @@ def block_of(config: Config) -> int:
 
 
 class Tiling:
-    """x is read as the config says. Each other tensor gets the widest vectors that are valid for it and no wider."""
+    """The builder of a config's kernel launches, which holds the arguments that they share.
+
+    x is read as the config says. Each other tensor gets its widest valid vectors, but none wider than x's.
+    """
 
     def __init__(self, problem: Normalization, view: View, config: Config, device: Device) -> None:
         self.view, self._device, self._config = view, device, config
@@ -97,22 +104,22 @@ class Tiling:
 
         def vectors(names: Sequence[str]) -> tuple[int, str]:
             axes = sorted("mk", key=lambda each: each != axis)
-            widths = {each: view.widest(each, min(width, config[f"{each}_slice"]), names) for each in axes}
+            widths = {along: view.widest(along, min(width, config[f"{along}_slice"]), names) for along in axes}
             return max(widths.values()), max(widths, key=widths.__getitem__)
 
         full = [name for name in _FULL if name in view.inputs]
-        found = {name.upper(): vectors([name]) for name in full} | {"X": (width, axis)}
-        found["AFFINE"] = vectors(affine) if affine else (1, axis)
-        runs = {each: max((n for n, along in found.values() if along == each), default=1) for each in "mk"}
+        chosen = {name.upper(): vectors([name]) for name in full} | {"X": (width, axis)}
+        chosen["AFFINE"] = vectors(affine) if affine else (1, axis)
+        runs = {run_axis: max((n for n, along in chosen.values() if along == run_axis), default=1) for run_axis in "mk"}
 
         def share(each: str) -> int:
             strides = [getattr(view, each).strides[name] for name in affine]
             if not any(map(any, strides)):
                 return int(config[f"{each}_slice"])
-            return 1 if any(own[-1] for own in strides) else runs[each]
+            return 1 if any(affine_strides[-1] for affine_strides in strides) else runs[each]
 
-        accesses = {name: Access(n, along == "k") for name, (n, along) in found.items()}
-        accesses["AFFINE"] = Access(found["AFFINE"][0], found["AFFINE"][1] == "k", share("m"), share("k"))
+        accesses = {name: Access(n, along == "k") for name, (n, along) in chosen.items()}
+        accesses["AFFINE"] = Access(chosen["AFFINE"][0], chosen["AFFINE"][1] == "k", share("m"), share("k"))
         sizes = {name: config[name] for name in ("m_cluster", "k_cluster", "m_slice", "k_slice")}
         strategy, spans = common.default_strategy(view.k), (spec.span for spec in view.inputs.values())
         self._arguments: dict[str, Any] = {
@@ -139,14 +146,14 @@ class Tiling:
         }
 
     def launch(self, kernel: Any, **more: Any) -> Launch:
-        """Of a program for each tile of M and each split."""
+        """Return a launch with one program for each M tile and each split."""
         grid = cdiv(self.view.m.length, tile_length(self._config, "m")), self._config.get("split", 1)
         return self.launch_on(grid, block_of(self._config), kernel, more)
 
     def merging(self, kernel: Any, groups: int, further_programs: int, /, **more: Any) -> Launch:
-        """Of the programs that merge each group's partial results. Five binaries cover all splits."""
+        """Return the launch that merges each group's partial results. Five binaries cover all splits."""
         splits = self._config["split"]
-        tile = {"SPLITS": next((each for each in (1, 4, 16, 64) if splits <= each), 256)}
+        tile = {"SPLITS": next((size for size in (1, 4, 16, 64) if splits <= size), 256)}
         tile["CHANNELS"] = min(common.power_of_two(self.view.group), 32, 4096 // tile["SPLITS"])
         tile["GROUPS"] = max(256 // math.prod(tile.values()), 1)
         grid, threads = (
@@ -158,10 +165,11 @@ class Tiling:
     def launch_on(
         self, grid: tuple[int, ...], threads: int, kernel: Any, more: Mapping[str, Any], registers: int = 128
     ) -> Launch:
-        """The kernel gets the arguments that it has parameters for."""
+        """Return a launch on this grid, passing the kernel only the arguments that it has parameters for."""
         known = {**self._arguments, **more}
         args = {name: known[name] for name in kernel.arg_names}
         options = common.launch_options(threads, self._device)
-        if threads <= 512 and kernel is not normalize_rows:  # that one has no loop, and gains more from occupancy
+        # `normalize_rows` has no loop, and gains more from occupancy.
+        if threads <= 512 and kernel is not normalize_rows:
             options |= common.loads_first(self._device, registers)
         return Launch(kernel=kernel, grid=grid, args=args, options=options)

@@ -1,4 +1,4 @@
-"""The two families. They differ in how threads are named and how tiles reach them, and share the rest."""
+"""The families `gluon` and `plain`, which differ only in their thread parameters and in how they load tiles."""
 
 import math
 from collections.abc import Mapping
@@ -51,12 +51,12 @@ def _tiles(problem: DistanceProblem, config: Config) -> int:
 
 
 def _walk(problem: DistanceProblem, split: int) -> int:
-    """The coordinates of one split. No vector straddles two."""
+    """Return the length of K in one split, rounded up so that no vector straddles two splits."""
     return max(cdiv(problem.lengths[2], split * max(WIDTHS)), 1) * max(WIDTHS)
 
 
 def _axis(spec: TensorSpec) -> int:
-    """The dim with the smaller stride, along which vectors run."""
+    """Return the dim with the smaller stride, along which vectors run."""
     return int((spec.strides[1] or math.inf) <= (spec.strides[0] or math.inf))
 
 
@@ -117,7 +117,9 @@ def _workspace_is_small(problem: DistanceProblem, config: Config, device: Device
 
 
 def _grid_fits(problem: DistanceProblem, config: Config, device: Device) -> str | None:
-    huge = math.prod(problem.lengths[:2]) >= 2**31  # only then is the tile read, which joins its tables
+    # Read the tile's parameters only for a huge output, so that otherwise the search space can enumerate them
+    # separately.
+    huge = math.prod(problem.lengths[:2]) >= 2**31
     return common.grid_refusal("m_slice", _tiles(problem, config)) if huge else None
 
 
@@ -140,7 +142,9 @@ RULES = (
 
 def _widest(name: str, problem: DistanceProblem, config: Config, device: Device) -> int:
     def valid(width: int) -> bool:
-        trial = {f"{name}_width": width} | {each: config[each] for each in ("k_step", f"{_SIDES[name]}_slice")}
+        trial = {f"{name}_width": width} | {
+            parameter: config[parameter] for parameter in ("k_step", f"{_SIDES[name]}_slice")
+        }
         return not any(check(name, problem, trial, device) for check in (_layout_holds_vectors, _slice_holds_vectors))
 
     return max(filter(valid, WIDTHS))
@@ -189,7 +193,7 @@ def _lanes_pay(name: str, best: int, problem: DistanceProblem, config: Config, d
 
 
 def _fill(problem: DistanceProblem, config: Config, device: Device, split: int) -> float:
-    """Threads for each SM."""
+    """Return the number of threads per SM."""
     return _tiles(problem, config) * _block(config) * split / device.processors
 
 
@@ -201,7 +205,10 @@ def _device_is_filled(problem: DistanceProblem, config: Config, device: Device) 
 
 
 def _preferences(lanes: str, best: int) -> tuple[Rule, ...]:
-    """`lanes` is the parameter that counts a warp's lanes along N, and `best` its value on an H100."""
+    """Return a family's preferences.
+
+    `lanes` names the parameter that counts a warp's lanes along N, and `best` is its best value on an H100.
+    """
     return (
         Rule(name="slices_pay", check=_slices_pay),
         Rule(name="step_pays", check=_step_pays),
@@ -214,7 +221,7 @@ def _preferences(lanes: str, best: int) -> tuple[Rule, ...]:
 
 
 def completed(problem: DistanceProblem, config: Config, device: Device) -> Config:
-    """With the widest vectors, and the largest split that gives an SM at most 512 threads."""
+    """Complete the config with the widest vectors, and the largest split that gives an SM at most 512 threads."""
     refusals = _split_shortens_walk, _workspace_is_small
     splits = [
         split
@@ -300,15 +307,15 @@ def _out_width(problem: DistanceProblem, config: Config) -> int:
 
 
 def _staged_plan(problem: DistanceProblem, config: Config, device: Device) -> Plan:
-    own = {name.upper(): config[name] for name in ("m_lanes", "n_lanes", "m_warps", "n_warps")}
-    own |= {name.upper(): Vectors(_axis(spec), config[f"{name}_width"]) for name, spec in problem.inputs.items()}
-    return _plan(problem, config, device, staged.distances, own | {"OUT": Vectors(1, _out_width(problem, config))})
+    args = {name.upper(): config[name] for name in ("m_lanes", "n_lanes", "m_warps", "n_warps")}
+    args |= {name.upper(): Vectors(_axis(spec), config[f"{name}_width"]) for name, spec in problem.inputs.items()}
+    return _plan(problem, config, device, staged.distances, args | {"OUT": Vectors(1, _out_width(problem, config))})
 
 
 def _plain_plan(problem: DistanceProblem, config: Config, device: Device) -> Plan:
-    own = {name.upper(): config[name] for name in ("m_threads", "n_threads")}
-    own |= {name.upper(): Access(config[f"{name}_width"], bool(_axis(spec))) for name, spec in problem.inputs.items()}
-    return _plan(problem, config, device, plain.distances, own | {"OUT_WIDTH": _out_width(problem, config)})
+    args = {name.upper(): config[name] for name in ("m_threads", "n_threads")}
+    args |= {name.upper(): Access(config[f"{name}_width"], bool(_axis(spec))) for name, spec in problem.inputs.items()}
+    return _plan(problem, config, device, plain.distances, args | {"OUT_WIDTH": _out_width(problem, config)})
 
 
 def _parameters(threads: Mapping[str, tuple[int, ...]], longest_step: int) -> dict[str, tuple[int, ...]]:

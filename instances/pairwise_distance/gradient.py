@@ -65,7 +65,7 @@ class GradientProblem(Problem):
 
     @cached_property
     def product(self) -> DistanceProblem:
-        """The problem that reads and writes as this one does."""
+        """The distance problem with the same reads and writes as this gradient: between dy and b's transpose."""
         return DistanceProblem(a=self.dy, b=_transposed(self.b), metric=self.metric)
 
     @property
@@ -85,7 +85,7 @@ class GradientProblem(Problem):
         return (self._fill_whole_numbers,)
 
     def _fill_whole_numbers(self, inputs: Mapping[str, Tensor]) -> None:
-        """A fifth of the coordinates tie, where l1's slope must be 0."""
+        """Fill the inputs with integers from -2 to 2, so that a fifth of the pairs tie, where l1's slope must be 0."""
         for tensor in inputs.values():
             tensor.copy_(torch.randint_like(tensor, -2, 3))
 
@@ -106,7 +106,7 @@ def _arithmetic(problem: GradientProblem) -> tuple[str, int]:
     return "fp32", 2 * math.prod(problem.product.lengths)
 
 
-# The family is `plain` on the product, with the widest vectors that the layouts allow.
+# The family is the forward `plain` applied to `problem.product`, with the widest vectors that the layouts allow.
 
 
 def _on_product(check: Callable[..., Any], problem: GradientProblem, *rest: Any) -> Any:

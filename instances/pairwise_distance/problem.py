@@ -1,4 +1,4 @@
-"""What is computed: the metrics, the description of a call, and the results in torch."""
+"""The metrics and the problem of `pairwise_distance`, with its reference and its eager implementation in torch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +18,14 @@ _PIECE = 2**25  # pairs of coordinates that torch holds at a time
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    """`terms` and `root` are `step` and `finish` in torch."""
+    """A distance metric. `step` and `finish` are device functions, and `terms` and `root` do the same in torch."""
 
     step: Any
     finish: Any = metrics.as_it_is
     terms: Callable[[Tensor, Tensor, Any], Tensor]
     root: Callable[[Tensor, int, Any], Tensor] = lambda total, length, p: total
     largest: bool = False  # whether the total is the largest term, not their sum
-    instructions: int = 2  # for a pair of coordinates; a reciprocal, a logarithm or a power takes the time of 8
+    instructions: int = 2  # per pair of coordinates; a reciprocal, a logarithm or a power counts as 8
 
 
 def _canberra_terms(a: Tensor, b: Tensor, p: Any) -> Tensor:
@@ -65,7 +65,7 @@ _NORMS = {1: "l1", 2: "euclidean", math.inf: "chebyshev"}
 
 @dataclass(frozen=True, kw_only=True)
 class DistanceProblem(Problem):
-    """A Minkowski distance that has a name of its own is described by that name."""
+    """A call of `pairwise_distance`. Minkowski's orders 1, 2 and infinity are stored as l1, euclidean and chebyshev."""
 
     a: TensorSpec
     b: TensorSpec
@@ -120,7 +120,7 @@ class DistanceProblem(Problem):
 
     @property
     def lengths(self) -> tuple[int, int, int]:
-        """M, N and K."""
+        """The lengths M, N and K."""
         return self.a.shape[0], self.b.shape[0], self.a.shape[1]
 
     @property
@@ -147,7 +147,7 @@ class DistanceProblem(Problem):
             super().fill_random(inputs)
 
     def exact_fills(self) -> Sequence[Any]:
-        # A power is not exact even of a whole number.
+        # minkowski has no exact fill, since even the power of a whole number is not computed exactly.
         return {"minkowski": (), "canberra": (self._fill_signs,), "chebyshev": (self._fill_peaks,)}.get(
             self.metric, (self._fill_whole_numbers,)
         )
@@ -157,12 +157,12 @@ class DistanceProblem(Problem):
             tensor.copy_(torch.randint_like(tensor, -2, 3))
 
     def _fill_signs(self, inputs: Mapping[str, Tensor]) -> None:
-        """With -1, 0 and 1 each term is 0 or 1, and some are 0/0."""
+        """Fill the inputs with -1, 0 and 1, so that each canberra term is 0 or 1, and some are 0/0."""
         for tensor in inputs.values():
             tensor.copy_(torch.randint_like(tensor, -1, 2))
 
     def _fill_peaks(self, inputs: Mapping[str, Tensor]) -> None:
-        """Each row has one coordinate that decides its distances, so that a skipped one shows."""
+        """Give each row one nonzero coordinate, which decides its distances, so that a skipped coordinate shows."""
         for sign, tensor in zip((1, -1), inputs.values(), strict=True):
             rows, length = tensor.shape
             peaks = torch.randint(max(length, 1), (rows, 1), device=tensor.device)
@@ -188,8 +188,11 @@ def reference(problem: DistanceProblem, a: Tensor, b: Tensor) -> Tensor:
 
 
 def eager(problem: DistanceProblem, a: Tensor, b: Tensor) -> Tensor:
-    """`torch.cdist` where it has the metric, but never by matrix product: that leaves equal rows apart."""
+    """Compute the distances with `torch.cdist` where it has the metric, or else in chunks.
+
+    cdist's matrix product is never used, since it gives equal rows a distance above 0.
+    """
     orders: dict[str, Any] = {name: order for order, name in _NORMS.items()} | {"minkowski": problem.p}
-    if problem.metric not in orders or math.prod(problem.lengths[:2]) >= 2**31:  # its grid has a block a distance
+    if problem.metric not in orders or math.prod(problem.lengths[:2]) >= 2**31:  # cdist's grid has a block per distance
         return _in_pieces(problem, a.float(), b.float())
     return torch.cdist(a.float(), b.float(), orders[problem.metric], compute_mode="donot_use_mm_for_euclid_dist")

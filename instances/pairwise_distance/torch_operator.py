@@ -59,7 +59,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
             return no_derivative(dy, list(first.shape), first.dtype, f"pairwise_distance with the metric {metric}")
         return _gradient_operator(first, second, dy, metric, None).to(first.dtype)
 
-    dy = dy.contiguous()  # whatever the loss, these are the two problems that the flags describe
+    dy = dy.contiguous()  # so that any loss gives the two problems that `from_flags` describes
     da = gradient_of(a, b, dy) if ctx.needs_input_grad[0] else None
     db = gradient_of(b, a, dy.t()) if ctx.needs_input_grad[1] else None
     return da, db, None, None, None

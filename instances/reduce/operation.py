@@ -34,9 +34,9 @@ KINDS = {
     "norm2": Kind("square", "sum", "root"),
 }
 COMPUTE_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
-LANES = 32  # what the parameters call a warp, on any GPU
+LANES = 32  # the lanes of a warp as the parameters count them, on any GPU
 WIDTHS = powers_of_two(16)
-MOST_ITEMS = 128  # of a thread; more would not stay in registers
+MOST_ITEMS = 128  # elements per thread; more would not stay in registers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +124,7 @@ class ReduceProblem(SplitProblem):
             x.copy_(torch.where(_chance(x, (2 if whole else 16) / length), x * (3 if whole else 1.1), x))
         elif whole:
             x.copy_(torch.randint_like(x, 0 if self._unsigned else -3, 4, dtype=torch.int8))
-        else:  # the small bias keeps a lone sum away from 0, next to which any rounding would look large
+        else:  # the small bias keeps a single sum away from 0, where any rounding error would look large
             x.normal_(4 / math.sqrt(length))
 
     def exact_fills(self) -> Sequence[Any]:
@@ -137,14 +137,17 @@ class ReduceProblem(SplitProblem):
         return self.x.dtype in (torch.bool, torch.uint8) or self.out_dtype == torch.uint8
 
     def _fill_signs(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        """Every element counts."""
+        """Fill x with 1 and -1, or only 1 if it is unsigned, so that every element affects the result."""
         if self._unsigned:
             inputs["x"].fill_(1)
         else:
             split_k.fill_signs(inputs["x"])
 
     def _fill_edges(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        """Only both ends count, and some of the splits' edges: so few that even a bf16 result shows each."""
+        """Fill x with the neutral value, except at both ends of K and at some edges of the splits.
+
+        So few elements are marked that each one shows even in a bf16 result.
+        """
         x, edges = inputs["x"], self.edges()
         chosen = self.at_positions(edges, x) & _chance(x, 64 / max(len(edges), 1))
         chosen |= self.at_positions(edges[:1] + edges[-1:], x)
@@ -159,7 +162,7 @@ class ReduceProblem(SplitProblem):
                 x.masked_fill_(_chance(x, 0.5 / self.k.length), special)
 
     def _fill_peaks(self, inputs: Mapping[str, torch.Tensor], *, last: bool) -> None:
-        """The extreme is the last element, or at a few of the splits' edges."""
+        """Put the extreme value at the last element of K if `last`, or else at a few edges of the splits."""
         x, edges = inputs["x"], self.edges()[-1:] if last else self.edges()
         plain, peak = (1, 0) if self.kind == "min" else (0, 1)
         x.fill_(plain).masked_fill_(self.at_positions(edges, x) & _chance(x, 3 / len(edges)), peak)
@@ -172,7 +175,7 @@ def _chance(like: torch.Tensor, probability: float) -> torch.Tensor:
 def _dtypes(
     x: torch.dtype, kind: str, compute: torch.dtype | None, out: torch.dtype | None
 ) -> tuple[torch.dtype, torch.dtype]:
-    """The compute and output dtypes, by default as in torch."""
+    """Check and return the compute and output dtypes, with torch's defaults."""
     selects, fractional = KINDS[kind].combine == "max", kind in ("mean", "norm2")
     if compute is not None:
         common.check_dtypes({"compute_dtype": compute}, COMPUTE_DTYPES)
@@ -199,7 +202,7 @@ def _dtypes(
 
 
 def _in_torch(problem: ReduceProblem, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-    """Accumulating in `dtype`. The outputs keep no reduced dim."""
+    """Reduce x in torch, accumulating in `dtype`. The outputs keep no reduced dim."""
     (pre, combine, post), dims = KINDS[problem.kind], problem.dims
     if pre in ("abs", "square"):
         x = x if pre == "abs" and x.is_floating_point() else x.to(dtype)
@@ -246,7 +249,7 @@ def _other(axis: str) -> str:
 
 
 def _lanes(fast: str, config: Config) -> dict[str, int]:
-    """A warp's lanes go along the fast axis as far as the tile has vectors there, and then across."""
+    """Return a warp's lanes along each axis: as many along `fast` as the tile has vectors, and the rest across."""
     along = max(min(LANES, config[f"{fast}_tile"] // (config["width"] * config[f"{fast}_warps"])), 1)
     return {fast: along, _other(fast): LANES // along}
 
@@ -271,7 +274,7 @@ def _traits(fast: str, config: Config) -> dict[str, bool]:
 
 
 def _has_loose_ends(problem: ReduceProblem, width: int) -> bool:
-    """Whether K is one run of adjacent elements that aligned vectors do not cover."""
+    """Return whether K is one run of adjacent elements that aligned vectors do not fully cover."""
     return problem.k.strides["x"] == (1,) and bool(problem.vector_refusal("x", "k", width))
 
 
@@ -315,7 +318,7 @@ def _grid_fits(problem: ReduceProblem, config: Config, device: Device) -> str | 
 
 
 def _widest(fast: str, problem: ReduceProblem, device: Device) -> int:
-    # Loose ends cost a pass of their own, which only a long row repays.
+    # Unaligned ends take an extra pass, which pays off only for a long row.
     allowed = (w for w in WIDTHS if not _vectors_fit(fast, problem, {"width": w}, device))
     return max(w for w in allowed if fast == "m" or not _has_loose_ends(problem, w) or problem.k.length >= 32 * w)
 
@@ -346,7 +349,7 @@ def _device_is_filled(problem: ReduceProblem, config: Config, device: Device) ->
 
 
 def _default(fast: str, problem: ReduceProblem, device: Device) -> Config:
-    """What is near the best on an H100, in a tile that is no larger than the problem needs."""
+    """Return a config that is near the best on an H100, with a tile no larger than the problem needs."""
     slow, width = _other(fast), _widest(fast, problem, device)
     lengths = {axis: power_of_two(getattr(problem, axis).length) for axis in "mk"}
     if fast == "k":
@@ -428,7 +431,7 @@ def _plan(fast: str, problem: ReduceProblem, config: Config, device: Device) -> 
 
 
 def _second_launch(problem: ReduceProblem, first: Mapping[str, Any], split: int, device: Device) -> Launch:
-    """The same kernel, over the partial results as columns of [split, M]."""
+    """Return the launch that combines the partial results: the same kernel, reducing the columns of [split, M]."""
     k_cluster = split_k.threads_over_splits(split)
     m_cluster = max(128 // k_cluster, 1)
     changes = {

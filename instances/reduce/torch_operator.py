@@ -84,7 +84,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _scaled(dy: Tensor, kind: str, x: Tensor, dims: tuple[int, ...], result: Any) -> Tensor:
-    """dy times each element's slope. `result` is norm2's output, or the index if there is one."""
+    """Return dy times each element's derivative. `result` is norm2's output, or the index if there is one."""
     if kind == "sumsq":
         return 2 * x * dy
     if kind == "norm1":
@@ -104,12 +104,15 @@ def _scaled(dy: Tensor, kind: str, x: Tensor, dims: tuple[int, ...], result: Any
 
 
 def _products_of_the_others(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """From both ends, since dividing the whole product fails at a zero."""
+    """Return for each element the product of all the others along `dims`.
+
+    It multiplies running products from both ends, since dividing the whole product fails at a zero.
+    """
     last = tuple(range(-len(dims), 0))
     moved = x.movedim(dims, last)
     rows = moved.flatten(last[0])
     before, after = (
-        torch.nn.functional.pad(each, (1, 0), value=1).cumprod(-1)[..., :-1] for each in (rows, rows.flip(-1))
+        torch.nn.functional.pad(factors, (1, 0), value=1).cumprod(-1)[..., :-1] for factors in (rows, rows.flip(-1))
     )
     return (before * after.flip(-1)).reshape(moved.shape).movedim(last, dims)
 

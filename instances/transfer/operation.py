@@ -33,14 +33,17 @@ FLOAT_FUNCTIONS = {"exp": torch.exp, "sigmoid": torch.sigmoid, "silu": functiona
 FUNCTIONS: dict[str, Any] = {**EXACT_FUNCTIONS, **FLOAT_FUNCTIONS}
 SIDES = ("src", "out")
 WIDTHS = powers_of_two(16)
-MOST_ITEMS = 128  # of a thread; more would not stay in registers
+MOST_ITEMS = 128  # elements per thread; more would not stay in registers
 MOST_CHANNELS = 8
 
 
 class Packing(NamedTuple):
-    """A short dim that is the fastest on one side, with the dim outside it the fastest on the other."""
+    """A copy between packed pixels and planes.
 
-    side: str  # where the channels of a pixel are adjacent
+    A short dim, the channels, is the fastest on one side, and the dim just outside it is the fastest on the other.
+    """
+
+    side: str  # the side on which the channels of a pixel are adjacent
     channels: int
     channel_strides: Mapping[str, int]
     pixels: IndexMap
@@ -90,7 +93,9 @@ class TransferProblem(Problem):
         if sorted(order) != list(range(rank)):
             raise ArgumentError(f"permute: expected each of the {rank} dims once, got {permute}")
         strides = TensorSpec.dense(shape, dtype).strides
-        src = TensorSpec(shape=tuple(shape[d] for d in order), strides=tuple(strides[d] for d in order), dtype=dtype)
+        src = TensorSpec(
+            shape=tuple(shape[dim] for dim in order), strides=tuple(strides[dim] for dim in order), dtype=dtype
+        )
         return cls._checked(src, out_dtype, fn)
 
     @classmethod
@@ -115,9 +120,9 @@ class TransferProblem(Problem):
 
     @property
     def label(self) -> str:
-        """With the shape and the permutation as the flags would give them."""
+        """The problem's label, with the shape and the permutation as the flags would give them."""
         stored = sorted(range(len(self.src.shape)), key=lambda dim: -(self.src.strides[dim] or math.inf))
-        shape, strides = (tuple(each[dim] for dim in stored) for each in (self.src.shape, self.src.strides))
+        shape, strides = (tuple(values[dim] for dim in stored) for values in (self.src.shape, self.src.strides))
         words = [replace(self.src, shape=shape, strides=strides).label]
         if stored != sorted(stored):
             words.append(f"permute {','.join(str(stored.index(dim)) for dim in range(len(stored)))}")
@@ -137,7 +142,7 @@ class TransferProblem(Problem):
 
     @cached_property
     def _runs(self) -> list[list[int]]:
-        """The dims in the order of out's memory, grouped where they collapse."""
+        """The dims in the order of out's memory, grouped into runs that collapse to one dim."""
         runs: list[list[int]] = []
         dims = [dim for dim, n in enumerate(self.src.shape) if n != 1]
         for dim in sorted(dims, key=lambda dim: -self.out.strides[dim]):
@@ -149,7 +154,7 @@ class TransferProblem(Problem):
 
     @cached_property
     def _fastest_read(self) -> int:
-        """The run with src's smallest stride; the later one of equals."""
+        """The index of the run with src's smallest stride, or of the last such run in a tie."""
         strides = [self._merge(run).strides["src"][0] or math.inf for run in self._runs]
         return min(reversed(range(len(strides))), key=strides.__getitem__)
 
@@ -159,7 +164,10 @@ class TransferProblem(Problem):
 
     @cached_property
     def dims(self) -> dict[str, list[int]]:
-        """The copy as a matrix: out is fastest along a row, and src, if it transposes, along a column."""
+        """The dims that form the rows and the columns when the copy is seen as a matrix.
+
+        out is fastest along a row. If the copy transposes, src is fastest along a column.
+        """
         cut = self._fastest_read + self.transposes
         parts = {"rows": self._runs[:cut], "columns": self._runs[cut:]}
         return {axis: [dim for run in runs for dim in run] for axis, runs in parts.items()}
@@ -174,18 +182,20 @@ class TransferProblem(Problem):
             return None
         read, written = self._runs[self._fastest_read], self._runs[-1]
         others = [dim for run in self._runs if run not in (read, written) for dim in run]
-        found = []
+        packings = []
         for side, planar, inner, outer in (("src", "out", read, written), ("out", "src", written, read)):
             channel, pixels = self._merge(inner), self._merge([*others, *outer])
             strides = channel.strides[side][0], pixels.strides[side][-1], pixels.strides[planar][-1]
             if strides == (1, channel.length, 1) and channel.length <= MOST_CHANNELS:
-                found.append(Packing(side, channel.length, {each: channel.strides[each][0] for each in SIDES}, pixels))
-        return min(found, key=lambda packing: packing.channels, default=None)
+                packings.append(
+                    Packing(side, channel.length, {name: channel.strides[name][0] for name in SIDES}, pixels)
+                )
+        return min(packings, key=lambda packing: packing.channels, default=None)
 
     def fill_random(self, inputs: Mapping[str, torch.Tensor]) -> None:
         if self.src.dtype.is_floating_point and self.out.dtype.is_floating_point:
             inputs["src"].normal_()
-        else:  # where every cast to an integer is defined, and no rounding can tip it
+        else:  # small whole numbers, whose casts to an integer are defined and do not depend on rounding
             inputs["src"].random_(0, 2 if self.src.dtype == torch.bool else 100 if self.fn is None else 5)
 
     def exact_fills(self) -> Sequence[Any]:
@@ -245,7 +255,7 @@ def _threads(config: Config, device: Device) -> int:
 
 
 def _tile_counts(problem: TransferProblem, config: Config) -> dict[str, int]:
-    return {axis: cdiv(each.length, config[axis]) for axis, each in problem.maps.items()}
+    return {axis: cdiv(index_map.length, config[axis]) for axis, index_map in problem.maps.items()}
 
 
 def _tile_vector_refusal(problem: TransferProblem, side: str, axis: str, width: int) -> str | None:
@@ -280,7 +290,7 @@ def _slice_fits_threads(problem: TransferProblem, config: Config, device: Device
 
 
 def _tile_strategy_is_valid(problem: TransferProblem, config: Config, device: Device) -> str | None:
-    refusals = (each.refusal(config["strategy"], walk=config[axis]) for axis, each in problem.maps.items())
+    refusals = (index_map.refusal(config["strategy"], walk=config[axis]) for axis, index_map in problem.maps.items())
     return next(filter(None, refusals), None)
 
 
@@ -314,7 +324,7 @@ def _accesses_are_long(problem: TransferProblem, config: Config, device: Device)
         run = (64 if problem.transposes else 1024) // problem.spec(side).dtype.itemsize
         if config[axis] < min(run, problem.maps[axis].lengths[-1] // 2 + 1):
             return "it reads or writes in short runs"
-    if any(config[axis] >= 2 * each.length for axis, each in problem.maps.items()):
+    if any(config[axis] >= 2 * index_map.length for axis, index_map in problem.maps.items()):
         return "half of the slice is idle"
     return None
 
@@ -332,7 +342,7 @@ def _order_matters(problem: TransferProblem, config: Config, device: Device) -> 
 def _tiles_default(problem: TransferProblem, device: Device) -> Config:
     config = _widest_vectors(problem)
     width, threads = max(config["src_width"], config["out_width"]), 4 * device.warp_size
-    lengths = {axis: power_of_two(each.length) for axis, each in problem.maps.items()}
+    lengths = {axis: power_of_two(index_map.length) for axis, index_map in problem.maps.items()}
     elements = 4096 if problem.transposes else threads * max(width, 8)
     elements = max(min(elements, math.prod(lengths.values())), threads * width)
     columns = min(lengths["columns"], max(64, elements // lengths["rows"]) if problem.transposes else elements)
@@ -398,7 +408,7 @@ TILES = Family(
 
 
 def _packing(problem: TransferProblem) -> Packing:
-    assert problem.packing is not None  # the first rule has passed
+    assert problem.packing is not None  # the `layout` rule, which runs first, has checked this
     return problem.packing
 
 

@@ -36,7 +36,7 @@ def _through_library(
     if not (torch.is_grad_enabled() and (src.requires_grad or out.requires_grad)):
         _into(src, out, out_dtype, name, forced)
         return out
-    # An operator that writes cannot be differentiated, so it writes a stand-in with the layout of `out`.
+    # An operator that mutates its input cannot be differentiated, so it writes to a temporary with `out`'s layout.
     return out.copy_(_Overwriting.apply(src, out, out_dtype, name, forced))
 
 
@@ -49,12 +49,12 @@ def _function_name(fn: Any) -> str | None:
 
 
 def _name_while_tracing(context: Any) -> None:
-    """Turn the local `fn` into its name. Dynamo lets traced code launch a kernel, but learn nothing about it."""
+    """Replace the traced local `fn` with its name. Dynamo lets traced code launch a kernel, but not inspect it."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.variables import ConstantVariable
 
     variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
-    # The source comes first: once realised, a function that was met before has the source of that meeting.
+    # Read the source before realising: afterwards, a function that Dynamo has seen before has that earlier source.
     source, variable = variables["fn"].source, variables["fn"].realize()
     function = vars(variable).get("kernel", vars(variable).get("value"))
     if callable(function):

@@ -24,22 +24,22 @@ from .gemm import inside
 
 @dataclass(frozen=True)
 class Axis(_Constants):
-    """The filter and the patch along the rows or the columns."""
+    """The geometry of the filter and the patch along one axis, the rows or the columns."""
 
     taps: int
     patch: int
     stride: int
     dilation: int
-    places: tuple[int, ...]  # of x, from the window's start, that any tap of the patch touches
+    places: tuple[int, ...]  # the positions in x, from the window's start, that any tap of the patch touches
 
 
 @dataclass(frozen=True)
 class Threads(_Constants):
-    """A block is `channels` x `patches` threads. Depthwise, both slices are the same channels."""
+    """The layout of a block of `channels` x `patches` threads. If `depthwise`, both slices are the same channels."""
 
     channels: int
     patches: int
-    patch_lanes: int  # of those, within one warp
+    patch_lanes: int  # how many of the `patches` threads lie within one warp
     channels_fastest: bool
     out_slice: int
     in_slice: int
@@ -68,7 +68,7 @@ def _halved(read: Access) -> Access:
 
 @triton.jit
 def _look_up(PLACES: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """The index runs over a thread's registers, so all of this is folded into constants."""
+    """Return `PLACES[index]`. The index runs over a thread's registers, so the compiler folds this into constants."""
     place = index
     for i in tl.static_range(_count(PLACES)):
         if PLACES[i] != i:
@@ -87,7 +87,10 @@ def _load(
     READ: tl.constexpr,
     OUTER: tl.constexpr,
 ) -> tl.tuple:
-    """For each of `ROWS`, for each of `COLUMNS`, a slice of channels: along the first dim if `OUTER`."""
+    """Load a slice of channels at each of `ROWS` x `COLUMNS`, as a tuple of rows of slices.
+
+    A slice lies along the first dim if `OUTER`, or else along the second.
+    """
     top, height, row_stride = rows
     left, width, column_stride = columns
     COUNT: tl.constexpr = _count(ROWS) * _count(COLUMNS)
@@ -98,7 +101,7 @@ def _load(
     start += row * row_stride + left * column_stride
     offsets = column.to(left.dtype) * column_stride
     if start.dtype.element_ty == tl.bfloat16 and READ.width > 1:
-        # As words, each value costs one instruction. A cast would first take the pairs apart.
+        # Loaded as 32-bit words, each value converts in one instruction. A cast would first take the pairs apart.
         words = load_tile(start.to(tl.pointer_type(tl.uint32)), offsets // 2, mask, _halved(READ), 0, tl.uint32)
         values = tl.permute(tl.join(words << 16, words & 0xFFFF0000).to(tl.float32, bitcast=True), (0, 1, 4, 2, 3))
         values = tl.reshape(values, (words.shape[0], 2 * words.shape[1], words.shape[2], words.shape[3]))
@@ -123,18 +126,18 @@ def _filter_row(totals: tl.tuple, dy_row: tl.tuple, x_row: tl.tuple, COLUMNS: tl
     updated = ()
     for tap in tl.static_range(COLUMNS.taps):
         total = totals[tap]
-        for at in tl.static_range(COLUMNS.patch):
-            value = x_row[_index(COLUMNS.places, at * COLUMNS.stride + tap * COLUMNS.dilation)]
-            total = tl.fma(dy_row[at], value, total)
+        for position in tl.static_range(COLUMNS.patch):
+            value = x_row[_index(COLUMNS.places, position * COLUMNS.stride + tap * COLUMNS.dilation)]
+            total = tl.fma(dy_row[position], value, total)
         updated += (total,)
     return updated
 
 
 @triton.jit
 def _block_sum(totals: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
-    """Add up the threads along the patches, in a tensor with a fifth dim.
+    """Sum `totals`, which has the taps as a fifth dim, over the threads along the patches.
 
-    Lanes meet by shuffles. Warps meet by a change of layout, which moves whole vectors through shared
+    Lanes are summed by shuffles. Warps are summed after a change of layout, which moves whole vectors through shared
     memory, where `tl.sum` would take a store, a load and a shuffle for each value.
     """
     totals = tl.permute(totals, (0, 1, 3, 4, 2) if THREADS.channels_fastest else (0, 1, 2, 4, 3))
@@ -178,7 +181,7 @@ def slide(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) takes the i-th block of channel slices over the j-th `walk` patches.
+    """Compute partial weight gradients: program (i, j) takes block i of channel slices over the j-th `walk` patches.
 
     `divisors` unravel a patch into (image, row, column). The strides are (image, channel, row), and
     those of the columns are constants, so that they cost no instruction. `partials` is
@@ -244,9 +247,9 @@ def slide(
             updated = ()
             for tap in tl.static_range(ROWS.taps):
                 taps = totals[tap]
-                for at in tl.static_range(ROWS.patch):
-                    if at * ROWS.stride + tap * ROWS.dilation == ROWS.places[i]:
-                        taps = _filter_row(taps, dy_values[at], x_values[i], COLUMNS)
+                for position in tl.static_range(ROWS.patch):
+                    if position * ROWS.stride + tap * ROWS.dilation == ROWS.places[i]:
+                        taps = _filter_row(taps, dy_values[position], x_values[i], COLUMNS)
                 updated += (taps,)
             totals = updated
     if OVERLAP:

@@ -18,7 +18,7 @@ from ..vectors import load_vectors, store_vectors
 
 @triton.jit
 def inside(place: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """0 <= place < length, in one comparison."""
+    """Return 0 <= place < length, computed with one unsigned comparison."""
     UNSIGNED: tl.constexpr = tl.uint64 if place.dtype == tl.int64 else tl.uint32
     return place.to(UNSIGNED) < tl.cast(length, UNSIGNED)
 
@@ -52,10 +52,11 @@ def multiply(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) takes tile i over the j-th `k_walk` positions. `partials` is [splits, groups, M, N].
+    """Multiply dy by the gathered x: program (i, j) takes tile i over the j-th `k_walk` positions.
 
-    Each of the three index maps is (divisors, strides). If `PADDED`, those of x have all three dims.
-    `strides` are those of x's groups and of dy's channels. `window` is (stride, padding, dilation).
+    `partials` is [splits, groups, M, N]. Each of the three index maps is (divisors, strides). If `PADDED`, those of x
+    have all three dims. `strides` are those of x's groups and of dy's channels. `window` is (stride, padding,
+    dilation).
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     UNRAVEL: tl.constexpr = "divmod" if WIDE else "magic"  # for the taps, outside the loop
@@ -86,7 +87,7 @@ def multiply(
     if OVERLAP:
         gdc_wait()
 
-    # At least once: on a path around the loop, ptxas makes each matrix instruction wait for the one before.
+    # Loop at least once. If a path skips the loop, ptxas makes each matrix instruction wait for the one before.
     for walked in range(0, tl.maximum(k_count, 1), K_TILE):
         k = walked + tl.arange(0, K_TILE)
         offsets = channels + merged_offset(k_first, k, dy_positions[0], dy_positions[1], STRATEGY)[None, :]

@@ -1,4 +1,4 @@
-"""The passes before and after the product. Each reads its input once, and its time is that of the traffic."""
+"""The passes before and after the product. Each reads its input once and is bound by memory traffic."""
 
 import triton
 import triton.language as tl

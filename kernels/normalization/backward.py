@@ -38,7 +38,7 @@ def _store_columns(base: tl.tensor, sums: tl.tensor, k_length: tl.tensor, TILE: 
 
 @triton.jit
 def _rows_from(first: tl.tensor, m_length: tl.tensor, divisors: tl.tuple) -> tl.tuple:
-    """A tile that starts before row 0 is empty."""
+    """Return the `kept` tuple of the tile that starts at row `first`. A tile that starts before row 0 is empty."""
     return first, tl.where(first >= 0, m_length - first, 0), divisors[0]
 
 
@@ -105,10 +105,11 @@ def row_gradients(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`partials` is [programs, 2, row], and gets the first `SUMS` of the two.
+    """Compute dx with whole rows in registers, and each program's partial sums for dgamma and dbeta.
 
-    The programs take turns at the tiles from the last to the first, since the kernel before has left its last rows in
-    L2. Each step starts to bring the rows `AHEAD` steps later into L2, and if `PIPELINED` the next into registers.
+    `partials` is [programs, 2, row], and only the first `SUMS` of the two sums are written. The programs take the tiles
+    in turn from the last to the first, since the previous kernel has left its last rows in L2. Each step prefetches the
+    rows of `AHEAD` steps later into L2 and, if `PIPELINED`, loads the next step's rows into registers.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     ROWS: tl.constexpr = TILE.m_cluster * TILE.m_slice
@@ -116,15 +117,15 @@ def row_gradients(
     first, step = (tl.cdiv(m_length.to(INDEX), ROWS) - 1 - program) * ROWS, programs * ROWS
     tensors, reduced = (x, dy, mean, inv_std), (tl.zeros_like(first), k_length, divisors[1])
     share = 1 / tl.maximum(k_length, 1).to(tl.float32)
-    for ahead in tl.static_range(AHEAD):  # a prefetch gives no values, so it need not wait for the kernel before
+    for ahead in tl.static_range(AHEAD):  # a prefetch returns no values, so it need not wait for the previous kernel
         _prefetch_rows(
             tensors, strides, _rows_from(first - ahead * step, m_length, divisors), reduced, TILE, X, DY, STRATEGY
         )
     if OVERLAP:
         gdc_wait()
-    if AHEAD > 0:  # or each step would wait for its statistics to come from memory
-        for at in range(program.to(tl.int64) * 1024, m_length, programs * 1024):
-            rows = at + 8 * tl.arange(0, 128)
+    if AHEAD > 0:  # prefetch the statistics too, or each step would wait for them to come from memory
+        for start in range(program.to(tl.int64) * 1024, m_length, programs * 1024):
+            rows = start + 8 * tl.arange(0, 128)
             prefetch(inv_std + rows, rows < m_length)
             if CENTERED:
                 prefetch(mean + rows, rows < m_length)
@@ -137,9 +138,9 @@ def row_gradients(
     gamma_sums = tl.zeros((TILE.k_slice, 1, TILE.m_cluster, TILE.k_cluster), tl.float32)
     beta_sums = tl.zeros_like(gamma_sums)
     while first >= 0:
-        own = _rows_from(first, m_length, divisors)
+        kept = _rows_from(first, m_length, divisors)
         if not PIPELINED:
-            loaded = _load_rows(tensors, strides, own, reduced, TILE, X, DY, CENTERED, STRATEGY)
+            loaded = _load_rows(tensors, strides, kept, reduced, TILE, X, DY, CENTERED, STRATEGY)
         x_vectors, dy_vectors, means, inv_stds = loaded
         if PIPELINED:
             following = _rows_from(first - step, m_length, divisors)
@@ -157,7 +158,7 @@ def row_gradients(
         else:
             slopes = cluster_sum(thread_sums(gradients * x_hat), TILE)
         gradients = (gradients - x_hat * (slopes * share)) * inv_stds
-        store_mapped(dx, gradients, strides[4], own, reduced, 0, TILE, DX, STRATEGY, False)
+        store_mapped(dx, gradients, strides[4], kept, reduced, 0, TILE, DX, STRATEGY, False)
         first -= step
     if OVERLAP:
         gdc_launch_dependents()
@@ -206,7 +207,10 @@ def partial_sums(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`sums` is [splits, 2, row]: of g * x_hat and of g. A channel's lack its weight, and add up to its gradients."""
+    """Write each split's sums of g * x_hat and of g to `sums`, which is [splits, 2, row].
+
+    If `PER_CHANNEL`, the sums leave out the channel's weight, so they also add up to its dgamma and dbeta.
+    """
     kept, reduced = program_tile((m_length, k_length, walk), divisors, TILE, WIDE, False)
     if OVERLAP:
         gdc_wait()

@@ -19,7 +19,7 @@ from ..tiles import _Constants, m_positions, per_item
 from .forward import walk_moments, walk_outputs
 from .parts import load_affine
 
-CLEARED_SLOTS = tl.constexpr(512)  # by one program
+CLEARED_SLOTS = tl.constexpr(512)  # slots that one program of `clear_slots` clears
 _EMPTY = tl.constexpr(-1)  # a filled slot has a sum of squares in its upper half, so it is never negative
 _NO_PIECE = tl.constexpr(2**31 - 1)
 
@@ -41,15 +41,18 @@ def clear_slots(slots: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> No
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-    at = tl.program_id(0) * CLEARED_SLOTS + tl.arange(0, CLEARED_SLOTS)
-    tl.store(slots + at, _EMPTY, at < count)
+    offsets = tl.program_id(0) * CLEARED_SLOTS + tl.arange(0, CLEARED_SLOTS)
+    tl.store(slots + offsets, _EMPTY, offsets < count)
 
 
 @triton.jit
 def _bounds(
     piece: tl.tensor, splits: tl.tensor, lengths: tl.tuple, divisors: tl.tuple, TILE: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
-    """As `program_tile`, but the pieces of one M tile are adjacent, so they run at about the same time."""
+    """Return a piece's `kept` and `reduced` tuples, as `program_tile` does for a program.
+
+    The pieces of one M tile are numbered consecutively, so they run at about the same time.
+    """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     m_first = (piece // splits).to(INDEX) * (TILE.m_cluster * TILE.m_slice)
     k_first = (piece % splits).to(INDEX) * lengths[2]
@@ -63,13 +66,16 @@ def _walk_length(k_first: tl.tensor, lengths: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _unfused_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """A plain product would be fused into a sum across threads, and each thread would round that sum differently."""
+    """Return a * b in a form that the compiler cannot fuse into a later sum.
+
+    A plain product would be fused into a sum across threads, and each thread would round that sum differently.
+    """
     return tl.fma(a, b, 0.0)
 
 
 @triton.jit
 def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The moments of each column's `total` elements, from those of its parts. The second turn corrects the mean."""
+    """Merge the moments of each column's parts into those of its `total` elements. A second sum corrects the mean."""
     share = 1 / tl.maximum(total, 1)
     mean = tl.sum(_unfused_product(counts, means), 0, keep_dims=True) * share
     moved = means - mean
@@ -80,7 +86,7 @@ def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, total: tl.te
 
 @triton.jit
 def _pick(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """From any threads. Unlike a masked sum, it leaves the layouts on both sides of it independent."""
+    """Gather `values[index]` from any threads. Unlike a masked sum, this leaves the two layouts independent."""
     picked = tl.gather(tl.reshape(values, (values.numel,)), tl.reshape(index, (index.numel,)), 0)
     return tl.reshape(picked, index.shape)
 
@@ -96,7 +102,7 @@ def _fill_slots(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """From the moments of each index of M in the tile."""
+    """Merge the moments of the tile's M indices by group, and write each group's to its slot."""
     LENGTH: tl.constexpr = TILE.m_cluster * TILE.m_slice
     group = tl.arange(0, GROUPS)[None, :]
     if LENGTH == 1:
@@ -106,9 +112,9 @@ def _fill_slots(
         first, end = tl.maximum(start, 0), tl.minimum(start + GROUP, tl.minimum(kept[1], LENGTH))
         m = first + tl.arange(0, min(triton.next_power_of_2(GROUP), LENGTH))[:, None]
         run = m % LENGTH // TILE.m_run  # what follows is the inverse of `m_positions`
-        at = (run // TILE.m_cluster * TILE.m_run + m % TILE.m_run) * TILE.m_cluster + run % TILE.m_cluster
+        index = (run // TILE.m_cluster * TILE.m_run + m % TILE.m_run) * TILE.m_cluster + run % TILE.m_cluster
         inside, count = m < end, k_count.to(tl.float32)
-        means, squares = tl.where(inside, _pick(means, at), 0), tl.where(inside, _pick(squares, at), 0)
+        means, squares = tl.where(inside, _pick(means, index), 0), tl.where(inside, _pick(squares, index), 0)
         means, squares = _merge(tl.where(inside, count, 0), means, squares, (end - first) * count)
     upper = (squares.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.int64)  # a NaN may have a sign
     tl.atomic_xchg(slots + group, upper << 32 | means.to(tl.uint32, bitcast=True).to(tl.int64), sem="relaxed")
@@ -123,7 +129,10 @@ def _peers(
     GROUP: tl.constexpr,
     PEERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """For each group of a tile (a column): the pieces that overlap it, if they exist, their slots and their sizes."""
+    """Return the pieces that overlap each group of a tile, whether they exist, their slots and their element counts.
+
+    Each result has one column per group.
+    """
     LENGTH: tl.constexpr = TILE.m_cluster * TILE.m_slice
     group = m_first // GROUP + tl.arange(0, PEERS.groups)[None, :]
     peer = tl.arange(0, PEERS.tiles * PEERS.splits)[:, None]
@@ -168,10 +177,13 @@ def normalize_by_exchange(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid has a program for each piece, and `lag` more. `slots` is [pieces, PEERS.groups]."""
+    """Normalise x in one launch, in which the programs exchange their moments through `slots`.
+
+    The grid has a program for each piece, and `lag` more. `slots` is [pieces, PEERS.groups].
+    """
     lengths, program = (m_length, k_length, walk), tl.program_id(0)
-    own = program - lag
-    kept, reduced = _bounds(tl.maximum(own, 0), splits, lengths, divisors, TILE, WIDE)
+    output_piece = program - lag
+    kept, reduced = _bounds(tl.maximum(output_piece, 0), splits, lengths, divisors, TILE, WIDE)
     if OVERLAP:
         gdc_wait()
 
@@ -179,29 +191,31 @@ def normalize_by_exchange(
     piece, polls = program, 0
     while piece != _NO_PIECE:
         if piece < tl.num_programs(0) - lag:
-            its_kept, its_reduced = _bounds(piece, splits, lengths, divisors, TILE, WIDE)
-            its_means, its_squares = walk_moments(x, strides[2], its_kept, its_reduced, TILE, X, CENTERED, STRATEGY)
+            piece_kept, piece_reduced = _bounds(piece, splits, lengths, divisors, TILE, WIDE)
+            piece_means, piece_squares = walk_moments(
+                x, strides[2], piece_kept, piece_reduced, TILE, X, CENTERED, STRATEGY
+            )
             _fill_slots(
                 slots + piece * PEERS.groups,
-                its_means,
-                its_squares,
-                its_kept,
-                its_reduced[1],
+                piece_means,
+                piece_squares,
+                piece_kept,
+                piece_reduced[1],
                 TILE,
                 GROUP,
                 PEERS.groups,
             )
-        pieces, exists, at, _ = _peers(kept[0], splits, lengths, TILE, GROUP, PEERS)
+        pieces, exists, peer_slots, _ = _peers(kept[0], splits, lengths, TILE, GROUP, PEERS)
         waits = True
         while waits:
-            words = tl.load(slots + at, exists & (own >= 0), 0, volatile=True)
+            words = tl.load(slots + peer_slots, exists & (output_piece >= 0), 0, volatile=True)
             # The XOR makes programs that wait for the same pieces choose different ones.
             nearest = tl.min(tl.where(words < 0, pieces ^ program, _NO_PIECE))
             piece = tl.where(nearest == _NO_PIECE, _NO_PIECE, nearest ^ program)
             polls += 1
             waits = (piece != _NO_PIECE) & (polls < POLLS)
 
-    if own >= 0:
+    if output_piece >= 0:
         affine = load_affine(weight, bias, strides, kept, reduced, 0, TILE, AFFINE, STRATEGY) if PER_CHANNEL else None
         _, _, _, counts = _peers(kept[0], splits, lengths, TILE, GROUP, PEERS)
         means = words.to(tl.int32).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""The forward pass.
+"""The forward kernels of layer, RMS and group norm.
 
 `normalize_rows` holds whole rows in registers, so it reads x once and writes y once. The others read x twice, and the
 second pass finds some or all of it in L2: in one launch (`normalize_in_loops`), or with K split over programs
@@ -29,7 +29,7 @@ _LENGTHS = ["m_length", "k_length", "walk"]
 
 @triton.jit
 def _inside(walked: tl.tensor, k_count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """A run is all inside or all outside, so one comparison serves it."""
+    """Return the mask of the K items before `k_count`. A run is all inside or all outside, so it takes one test."""
     return per_item(k_positions(TILE, 1) & -TILE.k_run) < k_count - walked
 
 
@@ -76,7 +76,7 @@ def normalize_rows(
         means = sums * share
         means += tl.fma(-means, tl.maximum(k_length, 1).to(tl.float32), sums) * share  # as exact as a division
         values = tl.where(_inside(0, k_length, TILE), values - means, 0)
-    if CENTERED and x.dtype.element_ty == tl.float32:  # the rounding of a large mean's sum would show in fp32
+    if CENTERED and x.dtype.element_ty == tl.float32:  # in fp32, the rounding error of a large mean would show
         # Not `two_cluster_sums`, after which Triton 3.6 would give every thread the whole tile.
         rest, squares = cluster_sum(thread_sums(values), TILE), cluster_sum(thread_sums(values * values), TILE)
         means += rest * share
@@ -104,7 +104,7 @@ def walk_moments(
     CENTERED: tl.constexpr,
     STRATEGY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mean of a walk, and the sum of the squares around it.
+    """Return the mean of a program's share of K, and the sum of the squared deviations from that mean.
 
     Each thread sums around the mean of its own first slice, so a large mean does not cancel the spread.
     """
@@ -155,9 +155,10 @@ def walk_outputs(
     STRATEGY: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> None:
-    """`channel_affine` is the weight and the bias if they do not change along K, or else None.
+    """Normalise a program's share of K and write y, going from the last tile to the first.
 
-    This is the last read of x, so L2 may let go of it.
+    `channel_affine` is the weight and the bias if they do not change along K, or else None. This is the last read of x,
+    so L2 may evict it.
     """
     walked = last_step(reduced[1], TILE)
     while walked >= 0:
@@ -226,7 +227,7 @@ def partial_moments(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`moments` is [splits, 2, row]."""
+    """Write each split's mean and sum of squared deviations to `moments`, which is [splits, 2, row]."""
     kept, reduced = program_tile((m_length, k_length, walk), divisors, TILE, WIDE, False)
     if OVERLAP:
         gdc_wait()

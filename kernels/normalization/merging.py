@@ -1,4 +1,4 @@
-"""The launch between the two passes of a split: from partial results, [splits, 2, row], to those of each group.
+"""The kernels between the two passes of `split`, which merge partial results, [splits, 2, row], for each group.
 
 The GPU does nothing else meanwhile, so a tile of [GROUPS, SPLITS, CHANNELS] usually holds all of a group at once.
 """
@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _SIZES = ["row", "groups", "group", "splits"]
-SUMMED_CHANNELS = tl.constexpr(8)  # by one program: a sector of fp32
+SUMMED_CHANNELS = tl.constexpr(8)  # channels that one program sums: a 32-byte sector of fp32
 
 
 @triton.jit
@@ -33,8 +33,11 @@ def merge_moments(
     CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The first turn finds the mean. The second sums the squares around it, and corrects its rounding."""
-    own = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None, None]
+    """Merge the partial moments into each group's mean and inverse standard deviation.
+
+    The first pass finds the mean. The second sums the squared deviations from it, and corrects its rounding error.
+    """
+    group_index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None, None]
     share = 1 / tl.maximum(k_length.to(tl.float32) * group, 1)
     if OVERLAP:
         gdc_wait()
@@ -48,8 +51,8 @@ def merge_moments(
             counts = tl.maximum(tl.minimum(walk, k_length - split * walk), 0).to(tl.float32)
             for first_channel in range(0, group, CHANNELS):
                 channel = first_channel + tl.arange(0, CHANNELS)[None, None, :]
-                places = moments + own * group + 2 * split * row + channel
-                inside = (own < groups) & (split < splits) & (channel < group)
+                places = moments + group_index * group + 2 * split * row + channel
+                inside = (group_index < groups) & (split < splits) & (channel < group)
                 moved = tl.where(inside, tl.load(places, inside) - means, 0)
                 sums += counts * moved
                 if turn == 1:
@@ -57,8 +60,8 @@ def merge_moments(
         rest = _group_sums(sums) * share
         means += rest
     variances = tl.maximum(_group_sums(squares) * share - rest * rest, 0, tl.PropagateNan.ALL)
-    tl.store(mean + own, means, own < groups)
-    tl.store(inv_std + own, tl.rsqrt(variances + eps), own < groups)
+    tl.store(mean + group_index, means, group_index < groups)
+    tl.store(inv_std + group_index, tl.rsqrt(variances + eps), group_index < groups)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "weight_stride", "channels", "batch"])
@@ -82,28 +85,34 @@ def merge_sums(
     CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The first programs give each group's two means. The rest give the gradients of a group norm's parameters."""
-    later = tl.program_id(0) - tl.cdiv(groups, GROUPS)
+    """Merge the backward pass's partial sums.
+
+    The first programs write each group's means of g * x_hat and of g. The rest write the gradients of a group norm's
+    parameters.
+    """
+    channel_tile = tl.program_id(0) - tl.cdiv(groups, GROUPS)
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-    if later < 0:
-        own = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None, None]
+    if channel_tile < 0:
+        group_index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None, None]
         slopes = tl.zeros((GROUPS, SPLITS, CHANNELS), tl.float32)
         offsets = tl.zeros_like(slopes)
         for first_channel in range(0, group, CHANNELS):
             channel = first_channel + tl.arange(0, CHANNELS)[None, None, :]
-            m, valid, scale = own * group + channel, (own < groups) & (channel < group), 1.0
+            m, valid, scale = group_index * group + channel, (group_index < groups) & (channel < group), 1.0
             if weight is not None:
-                scale = tl.load(weight + (own * group % channels + channel) * weight_stride, valid, 0).to(tl.float32)
+                scale = tl.load(weight + (group_index * group % channels + channel) * weight_stride, valid, 0).to(
+                    tl.float32
+                )
             for first_split in range(0, splits, SPLITS):
                 split = first_split + tl.arange(0, SPLITS)[None, :, None].to(tl.int64)
                 slopes += scale * tl.load(sums + m + 2 * split * row, valid & (split < splits), 0)
                 offsets += scale * tl.load(sums + m + (2 * split + 1) * row, valid & (split < splits), 0)
-        tl.store(slope + own, _group_sums(slopes) * share, own < groups)
-        tl.store(offset + own, _group_sums(offsets) * share, own < groups)
+        tl.store(slope + group_index, _group_sums(slopes) * share, group_index < groups)
+        tl.store(offset + group_index, _group_sums(offsets) * share, group_index < groups)
     elif dgamma is not None:
-        _sum_channels(sums, dgamma, dbeta, later, row, splits, channels, batch, SPLITS)
+        _sum_channels(sums, dgamma, dbeta, channel_tile, row, splits, channels, batch, SPLITS)
 
 
 @triton.jit

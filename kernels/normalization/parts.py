@@ -1,4 +1,4 @@
-"""Device functions of both directions."""
+"""Device functions that the forward and backward kernels share."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,10 @@ from ..tiles import cluster_sum, load_mapped
 def program_tile(
     lengths: tl.tuple, divisors: tl.tuple, TILE: tl.constexpr, WIDE: tl.constexpr, REVERSED: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
-    """Program (i, j) has M tile i and the j-th walk along K. `lengths` are those of M, K and a walk."""
+    """Return the `kept` and `reduced` tuples of program (i, j), which takes M tile i and the j-th split of K.
+
+    `lengths` are those of M, of K and of one split.
+    """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     tile = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
     split = tl.num_programs(1) - 1 - tl.program_id(1) if REVERSED else tl.program_id(1)
@@ -22,7 +25,7 @@ def program_tile(
 
 @triton.jit
 def last_step(k_count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Where the last tile of a walk starts. A second pass goes backwards from it, through what is still in L2."""
+    """Return where a split's last tile starts. A second pass goes backwards from there, through what is still in L2."""
     STEP: tl.constexpr = TILE.k_cluster * TILE.k_slice
     return (k_count + STEP - 1) // STEP * STEP - STEP
 
@@ -39,7 +42,7 @@ def load_affine(
     AFFINE: tl.constexpr,
     STRATEGY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Either may be None. `strides` starts with theirs."""
+    """Load the weight and the bias, with 1 or 0 for one that is None. `strides` starts with their strides."""
     scale, shift = 1.0, 0.0
     if weight is not None:
         scale = load_mapped(weight, strides[0], kept, reduced, walked, TILE, AFFINE, STRATEGY)
@@ -55,12 +58,12 @@ def thread_sums(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def two_cluster_sums(first: tl.tensor, second: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Together, so that the warps meet once."""
+    """Sum two tensors over the threads along K in one reduction, so that the warps synchronise only once."""
     return tl.split(cluster_sum(tl.join(first, second), TILE))
 
 
 @triton.jit
 def sigmoid(z: tl.tensor) -> tl.tensor:
-    """Five instructions. A division would add as many again, and SiLU would no longer keep up with L2."""
+    """Return sigmoid(z) in five instructions. A division would double that, and SiLU would not keep up with L2."""
     root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
     return root * root

@@ -1,1 +1,1 @@
-"""Distances between all rows of two matrices: a matrix product's tiling, with another step than multiply-add."""
+"""Distances between all rows of two matrices, tiled as a matrix product with the multiply-add replaced."""

@@ -38,7 +38,10 @@ def gradient(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) takes tile i over the j-th `k_walk` rows of b. `strides` are dy's, then b's transposed."""
+    """Compute a's gradient: program (i, j) takes tile i over the j-th `k_walk` rows of b.
+
+    `strides` are those of dy, then those of b's transpose.
+    """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     tile, split = tl.program_id(0), tl.program_id(1).to(INDEX)
     across = tl.cdiv(n_length, N_THREADS * N_SLICE)
@@ -57,18 +60,18 @@ def gradient(
         gdc_wait()
 
     inside = (rows < m_length) & (columns < n_length)
-    own = load_tile(a, rows * a_strides[0] + columns * a_strides[1], inside, A, 0, tl.float32)
-    total = tl.zeros_like(own)
+    a_tile = load_tile(a, rows * a_strides[0] + columns * a_strides[1], inside, A, 0, tl.float32)
+    total = tl.zeros_like(a_tile)
     end = tl.minimum((split + 1) * k_walk, k_length)
     for k in range(split * k_walk, end, K_STEP):
         weights = _load((dy, m_length, strides[0], strides[1]), k, end, dy_rows, K_STEP, DY)
-        others = _load((b, n_length, strides[2], strides[3]), k, end, b_columns, K_STEP, B)
+        b_tile = _load((b, n_length, strides[2], strides[3]), k, end, b_columns, K_STEP, B)
         for i in tl.static_range(K_STEP):
             weight = tl.permute(weights[i], (1, 0, 2, 3))
             if SQUARES:
-                total += weight * (own - others[i])
+                total += weight * (a_tile - b_tile[i])
             else:
-                total += weight * ((own > others[i]).to(tl.float32) - (own < others[i]).to(tl.float32))
+                total += weight * ((a_tile > b_tile[i]).to(tl.float32) - (a_tile < b_tile[i]).to(tl.float32))
     if OVERLAP:
         gdc_launch_dependents()
 

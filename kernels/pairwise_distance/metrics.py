@@ -31,7 +31,10 @@ def powers(total: tl.tensor, a: tl.tensor, b: tl.tensor, p: tl.tensor) -> tl.ten
 
 @triton.jit
 def powers_on_nvidia(total: tl.tensor, a: tl.tensor, b: tl.tensor, p: tl.tensor) -> tl.tensor:
-    """`tl.log2` is a polynomial of some 25 instructions there. The hardware's own is good to 2^-22."""
+    """Do the step of `powers` with NVIDIA's hardware logarithm, which is accurate to 2^-22.
+
+    On NVIDIA GPUs `tl.log2` is a polynomial of some 25 instructions.
+    """
     logarithm = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [tl.abs(a - b)], tl.float32, True, 1)
     return total + tl.exp2(p * logarithm)
 

@@ -1,4 +1,4 @@
-"""The kernel in plain Triton, and the launch that combines splits for both families.
+"""The distance kernel in plain Triton, and the kernel that combines splits for both families.
 
 Each thread loads its own rows of a and b, so nothing passes through shared memory, and threads that
 want the same row meet in L1. The loads have the shape of `tiles`, with the M threads as the slower
@@ -18,7 +18,7 @@ from ..tiles import _range_on, _vectors, load_tile
 def _positions(
     SLICE: tl.constexpr, THREADS: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, EVERY: tl.constexpr
 ) -> tl.tensor:
-    """Where in the tile each `EVERY`-th of a thread's rows lies. They come in runs of adjacent ones."""
+    """Return the position in the tile of each `EVERY`-th of a thread's rows, which come in runs of `RUN`."""
     item = _range_on(SLICE // EVERY, 1) * EVERY
     return (item // RUN * THREADS + _range_on(THREADS, DIM)) * RUN + item % RUN
 
@@ -27,7 +27,7 @@ def _positions(
 def _load(
     matrix: tl.tuple, k: tl.tensor, k_end: tl.tensor, rows: tl.tensor, K_STEP: tl.constexpr, ACCESS: tl.constexpr
 ) -> tl.tuple:
-    """For each coordinate of the step, a thread's rows as [1, rows, M threads, N threads]."""
+    """Load one K step of a thread's rows, as a tensor of [1, rows, M threads, N threads] for each coordinate."""
     base, length, row_stride, k_stride = matrix
     EVERY: tl.constexpr = ACCESS.width if ACCESS.along_k else 1
     columns = k + _range_on(K_STEP // EVERY, 0) * EVERY
@@ -60,7 +60,7 @@ def distances(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Program (i, j) takes tile i over the j-th `k_walk` coordinates. `out` is [splits, M, N]."""
+    """Compute distances: program (i, j) takes tile i over the j-th `k_walk` coordinates. `out` is [splits, M, N]."""
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     n_tiles = tl.cdiv(n_length, N_THREADS * N_SLICE)
     m_first = (tl.program_id(0) // n_tiles).to(INDEX) * (M_THREADS * M_SLICE)
@@ -110,13 +110,15 @@ def combine_splits(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Add up the totals of the splits, or take the `LARGEST`, in a fixed order, and finish them."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if OVERLAP:
         gdc_wait()
     totals = tl.zeros((SPLITS, BLOCK), tl.float32)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)[:, None]
-        tile = tl.load(partials + split * size + at[None, :], mask=(split < splits) & (at < size)[None, :], other=0.0)
+        tile = tl.load(
+            partials + split * size + offsets[None, :], mask=(split < splits) & (offsets < size)[None, :], other=0.0
+        )
         totals = tl.maximum(totals, tile) if LARGEST else totals + tile
     total = tl.max(totals, 0) if LARGEST else tl.sum(totals, 0)
-    tl.store(out + at, FINISH(total, k_length, p), mask=at < size)
+    tl.store(out + offsets, FINISH(total, k_length, p), mask=offsets < size)

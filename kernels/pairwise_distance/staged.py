@@ -1,4 +1,4 @@
-"""The kernel in Gluon, where the register tile and the lanes of a warp are stated and not inferred.
+"""The distance kernel in Gluon, where the register tile and the lanes of a warp are stated and not inferred.
 
 The block loads each K step of a and b once, converts it to fp32 and stores it K-major in shared
 memory, whatever the inputs' layout. For one coordinate a thread with 8 x 8 accumulators then needs
@@ -14,7 +14,10 @@ from ..vectors import load_vectors, store_vectors
 
 @gluon.constexpr_function
 def _loading(rows: int, k_step: int, axis: int, width: int, lanes: int, warps: int) -> gl.BlockedLayout:
-    """Along K only two lanes share a row: that fills a 32-byte sector, and more would collide in the banks."""
+    """Return the layout in which a block loads a tile from global memory.
+
+    Along K only two lanes share a row: that fills a 32-byte sector, and more would cause bank conflicts.
+    """
     vector = [width, 1] if axis == 0 else [1, width]
     high, wide = rows // vector[0], k_step // vector[1]
     k_lanes = max(min(2 if axis == 1 else 1, wide), lanes // high, 1)
@@ -65,7 +68,7 @@ def distances(
     WIDE: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Program (i, j) takes tile i over the j-th `k_walk` coordinates. `out` is [splits, M, N]."""
+    """Compute distances: program (i, j) takes tile i over the j-th `k_walk` coordinates. `out` is [splits, M, N]."""
     INDEX: gl.constexpr = gl.int64 if WIDE else gl.int32
     M_TILE: gl.constexpr = M_WARPS * M_LANES * M_SLICE
     N_TILE: gl.constexpr = N_WARPS * N_LANES * N_SLICE
