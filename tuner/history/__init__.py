@@ -1,1 +1,1 @@
-"""What the stored trials say for the code as it is now: a problem's winners, and a ranking for one that has none."""
+"""Interprets stored trials for the present code: finds a problem's winners, or ranks candidates if it has none."""

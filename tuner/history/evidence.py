@@ -1,4 +1,4 @@
-"""What one tuned problem tells of others: its trials, as multiples of the best time, with what their plans launched."""
+"""Evidence for predictions: a tuned problem's times as multiples of its best, with each trial's launch grid."""
 
 import itertools
 import json
@@ -17,12 +17,12 @@ from tuner.history.winner import Result
 from tuner.storage.database import Database
 from tuner.storage.records import KILLED, Trial
 
-FORMAT = 1  # evidence of another is ignored, and made again from the trials
-WORST = 3.0  # times the best: a failure counts as this, and so does anything slower
+FORMAT = 1  # evidence in another format is ignored, and rebuilt from the trials
+WORST = 3.0  # the largest slowdown: a failure counts as this, and so does anything slower
 
 _BEST_TRIALS, _OTHER_TRIALS = 64, 32
-_LARGEST = 2**62  # of any number in evidence: its square still fits a float32
-_MOST_ADDED = 64  # problems whose missing evidence one run makes
+_LARGEST = 2**62  # bounds every number in evidence, so that its square still fits a float32
+_MOST_ADDED = 64  # the most problems for which one run builds missing evidence
 
 
 class Outcome(NamedTuple):
@@ -37,28 +37,31 @@ class Evidence:
     default: str
     flops: float
     min_bytes: int
-    run_time: Mapping[str, Mapping[str, float]]  # for each family, as from `run_time_parameters`
+    run_time: Mapping[str, Mapping[str, float]]  # what `run_time_parameters` returns, for each family
     outcomes: Sequence[Outcome]  # the winner, then the others from the fastest on
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """None if it is damaged. The text may be anyone's."""
+        """Parse evidence from JSON, or return None if it is damaged. The text is not trusted."""
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             fields = json.loads(text)
-            own = cls(**fields | {"outcomes": [Outcome(*each) for each in fields["outcomes"]]})
+            evidence = cls(**fields | {"outcomes": [Outcome(*row) for row in fields["outcomes"]]})
             if (
-                all(type(name) is str for name in (own.default, *(each.instance for each in own.outcomes)))
-                and len(own.outcomes) <= _BEST_TRIALS + _OTHER_TRIALS
-                and all(_within(1, each.slowdown, each.programs, each.warps) for each in own.outcomes)
-                and _within(0, own.flops, own.min_bytes)
-                and _within(-_LARGEST, *(power for each in own.run_time.values() for power in each.values()))
+                all(
+                    type(name) is str
+                    for name in (evidence.default, *(outcome.instance for outcome in evidence.outcomes))
+                )
+                and len(evidence.outcomes) <= _BEST_TRIALS + _OTHER_TRIALS
+                and all(_within(1, outcome.slowdown, outcome.programs, outcome.warps) for outcome in evidence.outcomes)
+                and _within(0, evidence.flops, evidence.min_bytes)
+                and _within(-_LARGEST, *(power for powers in evidence.run_time.values() for power in powers.values()))
             ):
-                return own
+                return evidence
         return None
 
 
 def parse_features(text: str) -> Features | None:
-    """None if they are damaged."""
+    """Parse a problem's features from JSON, or return None if they are damaged."""
     with suppress(ValueError, TypeError, AttributeError):
         if _within(-_LARGEST, *(features := json.loads(text)).values()):
             return features
@@ -66,11 +69,11 @@ def parse_features(text: str) -> Features | None:
 
 
 def _within(least: float, *numbers: Any) -> bool:
-    return all(type(each) in (int, float) and least <= each < _LARGEST for each in numbers)
+    return all(type(number) in (int, float) and least <= number < _LARGEST for number in numbers)
 
 
 def store_evidence(history: History, winner: Result) -> None:
-    """Store what the trials on the winner's call tell of similar problems."""
+    """Store the trials of the winner's call as evidence for predicting similar problems."""
     target, problem, device = history.target, history.problem, history.device
     slowdowns = _slowdowns(history.trials_on(winner.row.call_id))
     ranked = sorted(slowdowns, key=lambda name: (name != winner.name, slowdowns[name], name))
@@ -89,21 +92,24 @@ def store_evidence(history: History, winner: Result) -> None:
 
 
 def add_missing_evidence(database: Database, target: Target, device: Device) -> None:
-    """For problems that were stored without any, as far as their keys give them back."""
+    """Build evidence for the stored problems that have none and can be restored from their keys."""
     restored = (
         (key, target.restore(key.problem)) for key in database.evidence.lacking(target.name, device.name, FORMAT)
     )
     for key, problem in itertools.islice((pair for pair in restored if pair[1]), _MOST_ADDED):
         assert problem is not None
-        with suppress(Exception):  # it may make no sense to the code as it is now
+        with suppress(Exception):  # the present code may reject an old problem
             history = History(target, problem, device, database, key)
             if history.trials and (best := history.best) and best.won:
                 store_evidence(history, best)
 
 
 def _slowdowns(trials: Sequence[Trial]) -> dict[str, float]:
-    """A final's times are the better ones, and put the search's on their scale."""
-    search, final = ({t.instance: t.time_us for t in trials if t.stage == s and t.time_us} for s in ("search", "final"))
+    """Return each instance's time over the best. Search times are scaled to match the final's more precise ones."""
+    search, final = (
+        {trial.instance: trial.time_us for trial in trials if trial.stage == stage and trial.time_us}
+        for stage in ("search", "final")
+    )
     scale = statistics.median([final[name] / search[name] for name in final if name in search] or [1])
     failed = {trial.instance for trial in trials if trial.reason and trial.status != KILLED}
     times = {name: time * scale for name, time in search.items()} | final

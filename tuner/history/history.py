@@ -1,4 +1,4 @@
-"""What a database holds of one problem on one device, as a call or a tuning of it reads and extends it."""
+"""Reads and extends the stored results of one problem on one device, for dispatch and for tuning."""
 
 import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping
@@ -29,7 +29,7 @@ def problem_key(target: Target, problem: Problem, device: Device) -> ProblemKey:
 
 
 class History:
-    """Each part is worked out when it is first asked for, since a hit needs little of it."""
+    """The stored results of one problem on one device. Each part is computed lazily, since a hit needs few."""
 
     def __init__(
         self, target: Target, problem: Problem, device: Device, database: Database, key: ProblemKey | None = None
@@ -86,7 +86,7 @@ class History:
 
     @property
     def all_failed(self) -> bool:
-        """Whether a search has ended with nothing that works."""
+        """Whether a search has ended and every candidate that it tried has failed."""
         trials = list(self.validity.holding(self._current.trials)) if self._current.settled else []
         return bool(trials) and {row.instance for row in trials} == {row.instance for row in trials if row.reason}
 
@@ -151,7 +151,10 @@ class History:
         )
 
     def _replaces(self, new: Winner, old: Winner) -> bool:
-        """Return whether a new winner serves all calls of an old one. Another call's stays if its list was another."""
+        """Return whether a new winner serves all calls of an old one.
+
+        The winner of another call stays, unless that call's configs include the new winner and are all listed now.
+        """
         if old.call_id == new.call_id:
             return True
         listed = self.validity.listed or ()
@@ -167,7 +170,7 @@ class History:
 
     @property
     def added(self) -> list[str]:
-        """The listed configs that the winner's search could not choose from. None are if its list is not known."""
+        """The configs that were added to the list after the winner's search, or none if its list is unknown."""
         call_id = best.row.call_id if (best := self.best) else self.call_id
         lists = searched_lists(self._stored, call_id, self.validity)
         new = unsearched_configs(lists, self.validity, self._read_list) or []

@@ -1,4 +1,4 @@
-"""What a command can tell of stored results without a call. It knows only the targets and GPUs of its process."""
+"""Judges stored results for the commands, which have no call and know only this process's targets and GPUs."""
 
 import functools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from tuner.storage.records import ProblemKey, Trial, Winner
 
 
 class _NeedsDevice(BaseException):
-    """A rule has asked about a GPU that is not here. No `except Exception` in the rule hides that."""
+    """Raised when a rule asks about an absent GPU. A rule's own `except Exception` cannot catch it."""
 
 
 class _AbsentDevice:
@@ -33,7 +33,7 @@ class _AbsentDevice:
 
 
 class Inspector:
-    """`locations` has a place for each model of device that is here."""
+    """Checks stored results against the present code. `locations` has a torch device for each model that is here."""
 
     def __init__(self, targets: Mapping[str, Target], locations: Mapping[Device, torch.device]) -> None:
         self.targets, self.locations = targets, locations
@@ -43,7 +43,7 @@ class Inspector:
         self._change_of, self._refusal_of = functools.cache(self._code_change), functools.cache(self._refusal)
 
     def problem(self, key: ProblemKey) -> Problem | None:
-        """Return the problem of a key, if the key alone gives it back."""
+        """Return the problem of a key, or None if it cannot be restored from the key alone."""
         return self._problem_of(key.operation, key.problem) if key.operation in self.targets else None
 
     def code_change(self, key: ProblemKey, name: str, fingerprint: str) -> str | None:
@@ -68,7 +68,7 @@ class Inspector:
         return self._refusal_of(key, row.instance, row.fingerprint) if key.operation in self.targets else None
 
     def invalidity(self, key: ProblemKey, winner: Winner) -> str | None:
-        """Return the refusal of a winner of the present source. One of other source is never run as it is."""
+        """Return why a winner is refused, or None. One whose source has changed never runs, so it is not checked."""
         is_of_other_source = self.code_change(key, winner.instance, winner.fingerprint) == "source"
         return None if is_of_other_source else self.refusal(key, winner)
 

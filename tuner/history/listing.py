@@ -78,7 +78,7 @@ class _Lister:
             listed = self._listed(stored.key, call_id, searched)
             validity = _StoredValidity(self._inspector, group, toolchain, listed)
             results = ranked(group, validity, self._read_list)
-            if listed is None:  # nothing tells which call's configs another would have, so each keeps its own winner
+            if listed is None:  # the call's configs are unknown, so only its own winner counts
                 results = (result for result in results if result.row.call_id == call_id and result.won)
             if result := next(results, None):
                 rivals = (
@@ -105,7 +105,7 @@ class _Lister:
 
 
 def _calls(group: Sequence[StoredProblem]) -> list[tuple[str, StoredProblem, SearchedList | None]]:
-    """Return each call that was tuned, with its problem and its last list. That with the longest list comes first."""
+    """Return each tuned call with its problem and its last searched list. The longest list comes first."""
     calls: dict[str, tuple[str, StoredProblem, SearchedList | None]] = {}
     for stored in group:
         for searched in stored.lists:
@@ -117,7 +117,7 @@ def _calls(group: Sequence[StoredProblem]) -> list[tuple[str, StoredProblem, Sea
 
 
 class _StoredValidity(Validity):
-    """The validity that a command knows. Of code that it has not imported, it takes the newest winner's as present."""
+    """Validity as a command sees it. For code that is not imported, the newest winner's version counts as current."""
 
     def __init__(
         self, inspector: Inspector, group: Sequence[StoredProblem], toolchain: str, listed: Collection[str] | None

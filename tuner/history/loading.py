@@ -22,7 +22,7 @@ def load_problem(database: Database, target: Target, problem: Problem, key: Prob
     keys = [replace(key, problem=text) for text in stored_keys(database, target, problem, key.problem)]
     found = [stored for stored_key in keys for stored in database.find(stored_key)]
     for stored in found:
-        # Earlier releases did not note the call. Their row has the size of the first one that was tuned.
+        # Earlier releases stored no call id, but their problem row has the size of the first call that was tuned.
         translate(stored, target, target.call_id(problem) if stored.key.min_bytes == key.min_bytes else "")
     return found
 
@@ -37,9 +37,9 @@ def stored_keys(database: Database, target: Target, problem: Problem, key: str) 
 
 
 def translate(stored: StoredProblem, target: Target, call_id: str = "") -> None:
-    """Put a stored problem into today's form. Rows that name no call get `call_id`."""
+    """Translate a stored problem into today's form, in place. Rows that name no call get `call_id`."""
     stored.trials = [translated(trial, target, call_id) for trial in stored.trials]
-    # Release 0.1 did not record the checks that such a verdict rested on.
+    # Release 0.1 did not record the checks under which it found a result wrong.
     kept = (trial for trial in stored.wrong_before if not _is_of_release_0_1(trial.fingerprint))
     stored.wrong_before = [translated(trial, target, call_id) for trial in kept]
     stored.untranslated |= {

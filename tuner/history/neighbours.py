@@ -1,4 +1,4 @@
-"""The tuned problems that are nearest to a given one, with their evidence. What is read is kept while it holds."""
+"""Finds the tuned problems nearest to a given one, with their evidence. Reads are cached until the data changes."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -16,8 +16,8 @@ from tuner.storage.evidence import TunedProblem
 
 Value = TypeVar("Value")
 
-_RECENT = 2048  # problems whose evidence is read
-_OTHER_DEVICE = 1.0  # adds to a problem's distance
+_RECENT = 2048  # only this many of the newest problems are read
+_OTHER_DEVICE = 1.0  # added to the distance of a problem that was tuned on another device
 
 _kept: weakref.WeakKeyDictionary[Database, dict[Hashable, tuple[Hashable, Any]]] = weakref.WeakKeyDictionary()
 
@@ -31,17 +31,19 @@ class Neighbour:
 
 
 class TunedProblems:
-    """An operation's problems that have evidence, each by its newest."""
+    """An index of an operation's tuned problems, with the newest evidence of each."""
 
     def __init__(self, database: Database, operation: str, device: str | None, most: int = _RECENT) -> None:
         newest = {
-            (each.problem, each.device): each
-            for each in reversed(database.evidence.tuned_problems(operation, FORMAT, device, most))
+            (tuned.problem, tuned.device): tuned
+            for tuned in reversed(database.evidence.tuned_problems(operation, FORMAT, device, most))
         }
-        described = [(each, own) for _, each in sorted(newest.items()) if (own := parse_features(each.features))]
-        self.problems = [each for each, _ in described]
+        described = [
+            (tuned, features) for _, tuned in sorted(newest.items()) if (features := parse_features(tuned.features))
+        ]
+        self.problems = [tuned for tuned, _ in described]
         self.index = NeighbourIndex.of([features for _, features in described])
-        self._devices = np.array([each.device for each in self.problems], dtype=object)
+        self._devices = np.array([tuned.device for tuned in self.problems], dtype=object)
         self._evidence: dict[int, Evidence | None] = {}
 
     def nearest(self, history: History, features: Features, most: int) -> list[Neighbour]:
@@ -49,13 +51,13 @@ class TunedProblems:
         found = [
             (float(distances[at]), self.problems[at]) for at in np.argsort(distances, kind="stable")[:most].tolist()
         ]
-        if unread := [each for _, each in found if each.id not in self._evidence]:
+        if unread := [tuned for _, tuned in found if tuned.id not in self._evidence]:
             texts = history.database.evidence.trials(unread)
-            self._evidence |= {each.id: Evidence.parse(text) for each, text in zip(unread, texts, strict=True)}
+            self._evidence |= {tuned.id: Evidence.parse(text) for tuned, text in zip(unread, texts, strict=True)}
         return [
-            Neighbour(distance, each, _with_todays_names(evidence, history), history)
-            for distance, each in found
-            if (evidence := self._evidence[each.id]) and evidence.outcomes
+            Neighbour(distance, tuned, _with_todays_names(evidence, history), history)
+            for distance, tuned in found
+            if (evidence := self._evidence[tuned.id]) and evidence.outcomes
         ]
 
 
@@ -67,16 +69,16 @@ def _with_todays_names(evidence: Evidence, history: History) -> Evidence:
 
 
 def neighbours(histories: Sequence[History], features: Features, most: int, *, any_device: bool) -> list[Neighbour]:
-    """The nearest in all these databases, however far. The first database wins a tie."""
+    """Return the nearest tuned problems in these databases, however far they are. The first database wins a tie."""
     found = []
     for history in histories:
         arguments = history.database, history.key.operation, None if any_device else history.key.device
         found += _cached(history.revisions[0], TunedProblems, *arguments).nearest(history, features, most)
-    return sorted(found, key=lambda each: each.distance)[:most]
+    return sorted(found, key=lambda neighbour: neighbour.distance)[:most]
 
 
 def faults(history: History) -> list[tuple[str, str]]:
-    """The instances that were faulty on any problem of this operation and device, with their fingerprints."""
+    """Return the name and fingerprint of each instance that was faulty on any problem of this operation and device."""
     stored = _cached(history.revisions[1], _read_faults, history.database, history.key.operation, history.key.device)
     return [translated_candidate(name, fingerprint, history.target) for name, fingerprint in stored]
 
@@ -86,7 +88,7 @@ def _read_faults(database: Database, operation: str, device: str) -> list[tuple[
 
 
 def _cached(revision: Hashable, read: Callable[..., Value], database: Database, *arguments: Hashable) -> Value:
-    own = _kept.setdefault(database, {})
-    if own.get(key := (read, *arguments), (None, None))[0] != revision:
-        own[key] = revision, read(database, *arguments)
-    return own[key][1]
+    cache = _kept.setdefault(database, {})
+    if cache.get(key := (read, *arguments), (None, None))[0] != revision:
+        cache[key] = revision, read(database, *arguments)
+    return cache[key][1]

@@ -1,4 +1,4 @@
-"""What an instance's plan tells without a compile: how much it launches, and which parameters are only arguments."""
+"""Reads from an instance's plan, without compiling, its grid and which parameters are only run-time arguments."""
 
 import math
 import statistics
@@ -13,16 +13,16 @@ from tuner.core.target import Target
 from tuner.runtime.executable import nonempty_launches
 from tuner.runtime.triton_api.kernels import constant_names
 
-_MOST_VALUES, _MOST_FORMS = 32, 4  # of one parameter, that are probed
+_MOST_VALUES, _MOST_FORMS = 32, 4  # the most values, and compiled forms, that are probed for one parameter
 
 
 class Grid(NamedTuple):
     programs: int
-    warps: int  # of each
+    warps: int  # per program
 
 
 def main_launch(problem: Problem, plan: Plan | TorchPlan) -> Launch | None:
-    """The launch that is given the most tensors, as against one that prepares for it or adds up after it."""
+    """Return the launch that takes the most tensors, and not one that prepares for it or reduces its output."""
     launches = nonempty_launches(plan)
     if len(launches) < 2:
         return next(iter(launches), None)
@@ -41,14 +41,17 @@ def grid_of(problem: Problem, plan: Plan | TorchPlan) -> Grid:
 
 
 def binary_of(name: str, run_time: Mapping[str, Collection[str]]) -> Hashable:
-    """Equal for the instances whose main launches share a binary. `run_time` has each family's such parameters."""
+    """Return a key that is equal for instances whose main launches share a binary.
+
+    `run_time` names each family's run-time parameters, which the key leaves out.
+    """
     family, _, settings = name.partition(":")
     free = run_time.get(family, ())
-    return family, *(each for each in settings.split(",") if each.partition("=")[0] not in free)
+    return family, *(setting for setting in settings.split(",") if setting.partition("=")[0] not in free)
 
 
 def run_time_parameters(target: Target, problem: Problem, base: Instance, device: Device) -> dict[str, float]:
-    """The parameters that change no constant of the main launch, each with the power by which it scales the grid.
+    """Return the parameters that change no constant of the main launch, with the power by which each scales the grid.
 
     They are found by varying one at a time in a valid instance.
     """
@@ -75,6 +78,6 @@ def compiled_form(launch: Launch) -> str:
 
 
 def _power(grids: Sequence[tuple[Any, int]]) -> float:
-    """From pairs of a value and its programs. A value such as 0 has no logarithm, and is left out."""
+    """Fit the exponent in `programs ~ value ** exponent` to (value, programs) pairs, skipping values with no log."""
     points = [(math.log(value), math.log(n)) for value, n in grids if type(value) in (int, float) and value > 0]
     return round(statistics.linear_regression(*zip(*points, strict=True)).slope, 1) if len(points) > 1 else 0

@@ -1,4 +1,4 @@
-"""Ranking candidates for a problem that was never tuned, by how they did on the nearest tuned ones."""
+"""Ranks candidates for a problem that was never tuned, by how they did on the nearest tuned problems."""
 
 import functools
 import math
@@ -17,8 +17,8 @@ from tuner.history.plans import binary_of, grid_of
 from tuner.history.similarity import FAR, describe_problem
 
 _NEIGHBOURS = 8
-_UNTRIED = 1.2  # times the best: what a binary counts as on a problem whose search passed it over
-_MARGIN = 0.03  # by which another binary must seem faster than the default, since each costs some call a compile
+_UNTRIED = 1.2  # the slowdown that is assumed for a binary on a problem whose search did not try it
+_MARGIN = 0.03  # how much faster than the default another binary must seem, since using it costs a compile
 _MOST_RANKED = 16
 
 
@@ -30,9 +30,9 @@ class Ranked:
 
 
 class Ranking:
-    """Iterating gives valid instances, the most promising first, or none if no tuned problem is near.
+    """An iterable of valid instances, the most promising first. It is empty if no tuned problem is near.
 
-    `histories` are those of the problem in each database that may know others, the user's first.
+    `histories` has the problem's history in each database that may hold similar problems, the user's first.
     """
 
     def __init__(self, histories: Sequence[History]) -> None:
@@ -41,15 +41,15 @@ class Ranking:
         self.default = self._target.default(self._problem, self._device)
         features = describe_problem(self._target, self._problem, self.default.family)
         self.neighbours = neighbours(histories, features, _NEIGHBOURS, any_device=False)
-        self._near = [each for each in self.neighbours if each.distance <= FAR]
-        # A problem on which a parameter has a single valid value tells nothing of it, so any one that found it counts.
+        self._near = [neighbour for neighbour in self.neighbours if neighbour.distance <= FAR]
+        # A parameter counts as run-time if any neighbour found it so, since one with a single valid value cannot tell.
         self._run_time: dict[str, dict[str, float]] = defaultdict(dict)
-        for each in reversed(self._near):
-            for family, powers in each.evidence.run_time.items():
+        for neighbour in reversed(self._near):
+            for family, powers in neighbour.evidence.run_time.items():
                 self._run_time[family] |= powers
 
     def is_suspect(self, instance: Instance) -> bool:
-        """Whether its binary has been wrong or has crashed on any problem, with the same code and checks."""
+        """Return whether an instance's binary was wrong or crashed on any problem, with the same code and checks."""
         return any(
             not self._target.change(fingerprint, self._problem, instance, self._device.name, any_launches=True)
             for fingerprint in self._faults.get(binary_of(instance.name, self._run_time), ())
@@ -58,7 +58,7 @@ class Ranking:
     @cached_property
     def _faults(self) -> dict[Hashable, list[str]]:
         found = defaultdict(list)
-        for name, fingerprint in (each for history in self._histories for each in faults(history)):
+        for name, fingerprint in (fault for history in self._histories for fault in faults(history)):
             if instance := self._target.existing(name):
                 found[binary_of(instance.name, self._run_time)].append(fingerprint)
         return found
@@ -72,66 +72,75 @@ class Ranking:
                 yield Ranked(instance, math.exp(loss), outcome is None)
 
     def _losses(self) -> list[tuple[float, Outcome | None]]:
-        """For each binary its mean log slowdown, and its best on the nearest problem. None is the default."""
+        """Return each binary's mean log slowdown with its best outcome on the nearest problem, the lowest first.
+
+        The default has None as its outcome.
+        """
         if not self._near:
             return []
-        total = sum(math.exp(-each.distance) for each in self._near)
-        untried, free = math.log(_UNTRIED), tuple((family, tuple(own)) for family, own in self._run_time.items())
+        total = sum(math.exp(-neighbour.distance) for neighbour in self._near)
+        untried, free = math.log(_UNTRIED), tuple((family, tuple(powers)) for family, powers in self._run_time.items())
         losses: dict[Hashable, float] = defaultdict(lambda: untried)
         outcomes: dict[Hashable, Outcome] = {}
         default = 0.0
-        for each in self._near:
-            weight, evidence = math.exp(-each.distance) / total, each.evidence
-            own = next(
+        for neighbour in self._near:
+            weight, evidence = math.exp(-neighbour.distance) / total, neighbour.evidence
+            default_slowdown = next(
                 (outcome.slowdown for outcome in evidence.outcomes if outcome.instance == evidence.default), _UNTRIED
             )
-            default += weight * math.log(own)
+            default += weight * math.log(default_slowdown)
             for binary, outcome in _best_of_each_binary(tuple(evidence.outcomes), free).items():
                 losses[binary] += weight * (math.log(outcome.slowdown) - untried)
                 outcomes.setdefault(binary, outcome)
         best = sorted(losses, key=losses.__getitem__)[:_MOST_RANKED]
         ranked: list[tuple[float, Outcome | None]] = [
             (default, None),
-            *((losses[each], outcomes[each]) for each in best),
+            *((losses[binary], outcomes[binary]) for binary in best),
         ]
         return sorted(ranked, key=lambda pair: pair[0] + _MARGIN * bool(pair[1]))
 
     def _adapted(self, outcome: Outcome) -> Instance | None:
-        """Its binary, with the run-time values that launch about as many programs here. None if that is not valid."""
+        """Adapt a neighbour's outcome to this problem, or return None if the result is not valid.
+
+        The instance keeps its binary, and gets run-time values that launch about as many programs here.
+        """
         target = self._target
         if listed := target.listed(self._problem):
             return listed.get(outcome.instance)
-        if (theirs := target.existing(outcome.instance)) is None:
+        if (original := target.existing(outcome.instance)) is None:
             return None
-        family = target.families[theirs.family]
+        family = target.families[original.family]
         powers = {name: power for name, power in self._run_time[family.name].items() if name in family.parameters}
         with suppress(Exception):  # a family that does not apply here may have no default
-            usual = family.default(self._problem, self._device) if powers else {}
-            instance = replace(theirs, config={**theirs.config, **{name: usual[name] for name in powers}})
+            default_config = family.default(self._problem, self._device) if powers else {}
+            instance = replace(original, config={**original.config, **{name: default_config[name] for name in powers}})
             if self._suits(instance):
                 for name, power in powers.items():
-                    values = self._values(instance, name, power, outcome.programs) or [theirs.config[name]]
+                    values = self._values(instance, name, power, outcome.programs) or [original.config[name]]
                     variants = (replace(instance, config={**instance.config, name: value}) for value in values)
                     instance = next(filter(self._suits, variants), instance)
                 return instance
         return None
 
     def _values(self, instance: Instance, name: str, power: float, programs: int) -> list[Any]:
-        """A parameter's values, the nearest to so many programs first. None if it does not scale the grid."""
-        own, values = instance.config[name], self._target.families[instance.family].parameters[name]
-        if not power or not own > 0:
+        """Return a parameter's values, the nearest to launching `programs` first, or [] if the grid ignores it."""
+        current, values = instance.config[name], self._target.families[instance.family].parameters[name]
+        if not power or not current > 0:
             return []
         launched = grid_of(self._problem, self._target.plan(self._problem, instance, self._device)).programs
         positive = (value for value in values if value > 0)
-        return sorted(positive, key=lambda value: abs(math.log(launched / programs) + power * math.log(value / own)))
+        return sorted(
+            positive, key=lambda value: abs(math.log(launched / programs) + power * math.log(value / current))
+        )
 
     def _suits(self, instance: Instance) -> bool:
-        """Preferences count too, since they are what makes a narrow vector right for one length and not for another."""
+        """Return whether an instance meets the rules and the preferences, which match a vector width to a length."""
         problem, device = self._problem, self._device
         if self._target.refusal(problem, instance, device):
             return False
         return not any(
-            each.check(problem, instance.config, device) for each in self._target.families[instance.family].preferences
+            preference.check(problem, instance.config, device)
+            for preference in self._target.families[instance.family].preferences
         )
 
 
@@ -140,6 +149,6 @@ def _best_of_each_binary(
     outcomes: tuple[Outcome, ...], run_time: tuple[tuple[str, tuple[str, ...]], ...]
 ) -> dict[Hashable, Outcome]:
     best: dict[Hashable, Outcome] = {}
-    for each in outcomes:
-        best.setdefault(binary_of(each.instance, dict(run_time)), each)
+    for outcome in outcomes:
+        best.setdefault(binary_of(outcome.instance, dict(run_time)), outcome)
     return best

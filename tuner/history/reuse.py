@@ -16,22 +16,24 @@ _FACTOR = 2
 
 def reusable(histories: Sequence[History]) -> Iterator[Result]:
     """Yield the winners that are valid for this problem, the nearest first. The user's own must not be stale."""
-    users = histories[0]
-    target, found = users.target, {}
-    fixed, lengths = _split(target, users.key.problem)
+    user_history = histories[0]
+    target, found = user_history.target, {}
+    fixed, lengths = _split(target, user_history.key.problem)
     for at, history in enumerate(histories):
         for key, _ in history.database.winners_of(target.name):
             other_fixed, other_lengths = _split(target, key.problem)
             if key.device == history.key.device and other_fixed == fixed:
                 found[_distance(lengths, other_lengths), key.problem, at] = key
-    validity = CallValidity(target, users.problem, users.device, users.key.toolchain, any_launches=True)
+    validity = CallValidity(
+        target, user_history.problem, user_history.device, user_history.key.toolchain, any_launches=True
+    )
     for (distance, _, at), key in sorted(found.items(), key=lambda item: item[0]):
         if distance == math.inf:
             return
         stored, database = histories[at].database.find(key), histories[at].database
         for problem in stored:
             translate(problem, target)
-        allowed = (None,) if histories[at] is users else (None, "toolchain")
+        allowed = (None,) if histories[at] is user_history else (None, "toolchain")
         yield from (
             result
             for result in ranked(stored, validity, database.config_list)

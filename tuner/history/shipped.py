@@ -1,4 +1,4 @@
-"""The tables that come with a target: a kernel's `table`, or ours, of which each GPU model has a folder."""
+"""Finds the table that ships with a target: a kernel's `table`, or the package's in the GPU model's folder."""
 
 import functools
 import os
@@ -16,7 +16,10 @@ _opened = functools.cache(Database)
 
 
 def shipped_history(history: History) -> History | None:
-    """The same problem in the target's table. In ours it is under the product that it was measured on."""
+    """Return the same problem's history in the target's shipped table, or None if there is no table.
+
+    The package's tables store a problem under the name of the GPU that it was measured on.
+    """
     if table := history.target.table:
         if table.exists():
             return History(history.target, history.problem, history.device, _opened(str(table)), history.key)
@@ -30,7 +33,10 @@ def shipped_history(history: History) -> History | None:
 
 
 def serves(model: str, device: str) -> bool:
-    """The folder `h100` serves each product with that word in its name. A MIG slice has too few SMs to count as one."""
+    """Return whether a model's folder, such as `h100`, serves a GPU: its name must contain that word.
+
+    A MIG slice is never served, since it has too few SMs.
+    """
     words = re.findall(r"[a-z0-9]+", device.lower())
     return model in words and "mig" not in words
 

@@ -1,4 +1,4 @@
-"""How alike two problems are, from their tensors, their other fields, and their defaults' families."""
+"""Measures how alike two problems are, from their tensors, their other fields, and their defaults' families."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,16 @@ from tuner.core.tensors import WIDEST_ACCESS, TensorSpec, stored_shape
 
 Features = Mapping[str, float]
 
-# Doubling a length adds about 1 to the distance, and so does another option.
+# Doubling a length adds about 1 to the distance, and so does changing an option.
 NEAR = 2.5
 FAR = 5.0
 
 
 def describe_problem(target: Target, problem: Problem, family: str) -> Features:
-    """Named numbers, scaled for a Euclidean distance. `family` is the default's, which stands for the layout's kind."""
+    """Return a problem's features, scaled for a Euclidean distance.
+
+    `family` is the family of the default instance, and stands for the kind of layout.
+    """
     features = {f"family={family}": FAR, "flops": math.log2(problem.flops + 1) / 2}
     specs = {**problem.inputs, **problem.outputs}
     scale = len(specs) ** -0.5
@@ -34,11 +37,13 @@ def describe_problem(target: Target, problem: Problem, family: str) -> Features:
 
 
 def _describe_tensor(spec: TensorSpec) -> Features:
-    """The same names at any rank, so that [8, 1024, 768] is close to [8192, 768]."""
+    """Return a tensor's features. Every rank has the same ones, so that [8, 1024, 768] is close to [8192, 768]."""
     shape, size = stored_shape(spec), spec.dtype.itemsize
     dims = sorted((stride, n, dim) for dim, (stride, n) in enumerate(zip(spec.strides, shape, strict=True)) if n > 1)
     (stride, length, dim), *outer = dims or [(1, 1, len(shape) - 1)]
-    vector = math.gcd(WIDEST_ACCESS, spec.alignment, length * size, *(each * size for each, _, _ in outer))
+    vector = math.gcd(
+        WIDEST_ACCESS, spec.alignment, length * size, *(outer_stride * size for outer_stride, _, _ in outer)
+    )
     return {
         "elements": math.log2(math.prod(shape) + 1),
         "inner": math.log2(length),
@@ -51,24 +56,24 @@ def _describe_tensor(spec: TensorSpec) -> Features:
 
 @dataclass(frozen=True)
 class NeighbourIndex:
-    """Problems as the rows of a matrix. A feature that a problem lacks is 0."""
+    """A matrix with a row of features for each problem. A feature that a problem lacks is 0."""
 
     names: Sequence[str]
     rows: np.ndarray
 
     @classmethod
     def of(cls, problems: Sequence[Features]) -> Self:
-        names = sorted({name for each in problems for name in each})
-        rows = np.array([[each.get(name, 0) for name in names] for each in problems], dtype=np.float32)
+        names = sorted({name for features in problems for name in features})
+        rows = np.array([[features.get(name, 0) for name in names] for features in problems], dtype=np.float32)
         return cls(names, rows.reshape(len(problems), len(names)))
 
     def distances(self, features: Features) -> np.ndarray:
-        own = np.array([features.get(name, 0) for name in self.names], dtype=np.float32)
+        query = np.array([features.get(name, 0) for name in self.names], dtype=np.float32)
         unknown = sum(value**2 for name, value in features.items() if name not in self.names)
-        return np.sqrt(np.square(self.rows - own).sum(1) + unknown)
+        return np.sqrt(np.square(self.rows - query).sum(1) + unknown)
 
     def spread(self, most: int) -> list[int]:
-        """At most so many rows, each the farthest from those before it, and none twice."""
+        """Choose up to `most` distinct rows, each the farthest from those chosen before it."""
         chosen: list[int] = []
         gaps = np.full(len(self.rows), np.inf)
         while len(chosen) < most and gaps.max(initial=0) > 0:

@@ -1,4 +1,4 @@
-"""Exporting a database as a table, and importing one. Nothing that is known to be invalid goes either way."""
+"""Exports a database as a table, and imports one. Entries that are known to be invalid go neither way."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,10 @@ from tuner.storage.table import read_table, write_table
 from tuner.storage.table_entry import StoredEvidence, TableEntry, title
 from tuner.text import one_line
 
-# Problems that keep their evidence, which is ten times an entry's size: of one operation and device, and of all.
+# Evidence is ten times the size of an entry, so only some problems export it. These are the most and the fewest such
+# problems for one operation and device, and the number for the whole table.
 _MOST_EVIDENCE, _LEAST_EVIDENCE, _ALL_EVIDENCE = 256, 4, 2048
-_CHOSEN_FROM = 8  # times as many of the newest
+_CHOSEN_FROM = 8  # they are chosen from this many times as many of the newest problems
 
 
 def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[int, list[str]]:
@@ -22,14 +23,14 @@ def export_table(database: Database, path: Path, inspector: Inspector) -> tuple[
     entries, left_out = _valid_entries(database, inspector)
     evidence = _spread_out_evidence(database, {(entry.key.operation, entry.key.device) for entry in entries})
     for at, entry in enumerate(entries):
-        if own := evidence.get(entry.identity[:4]):
-            entries[at] = replace(entry, evidence=own)
+        if entry_evidence := evidence.get(entry.identity[:4]):
+            entries[at] = replace(entry, evidence=entry_evidence)
     write_table(entries, path)
     return len(entries), left_out
 
 
 def _valid_entries(database: Database, inspector: Inspector) -> tuple[list[TableEntry], list[str]]:
-    """The newest first, and a sentence for each of the others."""
+    """Return the valid entries, the newest first, and a sentence about each invalid one."""
     entries, left_out = [], []
     for entry in database.entries():
         if invalidity := _invalidity(entry, inspector):
@@ -54,7 +55,7 @@ def _spread_out_evidence(database: Database, groups: set[tuple[str, str]]) -> di
 
 
 def import_table(path: Path, database: Database, inspector: Inspector) -> tuple[list[TableEntry], int]:
-    """What was read, and how many of its entries were taken."""
+    """Merge a table into a database. Returns the table's entries, and how many of them were taken."""
     entries, faults = read_table(path), []
     for entry in entries:
         if invalidity := _invalidity(entry, inspector):

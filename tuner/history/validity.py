@@ -13,7 +13,7 @@ from tuner.storage.records import FAULTS, KILLED, SearchedList, StoredProblem, T
 
 
 class Validity(ABC):
-    """What is known of the present code. A call knows all of it, and a command knows what it has imported."""
+    """Judges stored rows against the present code. A call knows all of that code, and a command what it imported."""
 
     toolchain: str
     listed: Collection[str] | None  # the names of a call's configs; empty for an operation, and None if not known
@@ -60,7 +60,7 @@ class Validity(ABC):
 
 
 class CallValidity(Validity):
-    """The validity for one problem on one device. With `any_launches`, the rows may be those of another problem."""
+    """Validity as a call sees it, for one problem and device. With `any_launches`, rows may be another problem's."""
 
     def __init__(
         self, target: Target, problem: Problem, device: Device, toolchain: str, *, any_launches: bool = False

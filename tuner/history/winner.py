@@ -12,7 +12,7 @@ from tuner.storage.records import SearchedList, StoredProblem, Trial, Winner
 
 ReadList = Callable[[str], Collection[str] | None]  # returns the names in the list with a digest, if they are stored
 
-_NOISE = 0.02  # of a time, between two finals
+_NOISE = 0.02  # the share by which a time may differ between two finals
 
 
 @dataclass(frozen=True)
@@ -163,11 +163,11 @@ class _Ranking:
         return False
 
     def _order(self, result: Result, allowance: float = 0) -> tuple[object, ...]:
-        """Put stale results last. Only the times under one toolchain are compared."""
+        """Return a sort key that puts stale results last, and compares times only under one toolchain."""
         age = self._stored.index(result.stored)
         return result.stale == "checks", bool(result.stale), age, result.time_us - allowance
 
     def _order_within_noise(self, result: Result) -> tuple[object, ...]:
-        """Put a winner before a finalist that is faster by no more than the noise."""
+        """Return a sort key that puts a winner before a finalist that is faster by no more than the noise."""
         row = result.row
         return self._order(result, max(2 * row.spread_us, _NOISE * row.time_us) if isinstance(row, Winner) else 0)

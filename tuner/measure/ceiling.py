@@ -1,4 +1,4 @@
-"""The fastest that this GPU can do a problem, from measured rates of moving bytes and of arithmetic."""
+"""Estimates the fastest that this GPU can run a problem, from its measured bandwidth and arithmetic rates."""
 
 import functools
 from collections.abc import Callable
@@ -12,16 +12,16 @@ from tuner.errors import ArgumentError
 from tuner.kernels.ceiling_probes import add_all, copy_all, read_all
 from tuner.measure.clock import Call, GraphClock
 
-_READ_BLOCK, _COPY_BLOCK = 8192, 1024  # int32 elements a program
+_READ_BLOCK, _COPY_BLOCK = 8192, 1024  # int32 elements per program
 _ADD_BLOCK, _ADD_ROUNDS, _ADDS_A_ROUND = 2048, 128, 64
 _MATRIX_SIDE = 4096
 _MATRIX_UNITS = {"tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def ceiling(arithmetic: Callable[[Any], tuple[str, int]] | None, problem: Problem, location: torch.device) -> float:
-    """The problem's bytes a second, at the least time that both its bytes and its arithmetic allow.
+    """Return the problem's bytes per second at the least time that both its bytes and its arithmetic allow.
 
-    Each byte written, with one read, goes at the copy's rate; the rest at the read's.
+    Each byte written is paired with one byte read, and both move at the copy rate. The rest move at the read rate.
     """
     read, copy = _memory_rates(location)
     size = max(problem.min_bytes, 1)
@@ -34,12 +34,12 @@ def ceiling(arithmetic: Callable[[Any], tuple[str, int]] | None, problem: Proble
 
 
 def copied_share(problem: Problem) -> float:
-    """Of its bytes: those that it writes, each with one that it reads."""
+    """Return the share of a problem's bytes that move as in a copy: those written, and as many that are read."""
     return min(2 * sum(map(stored_bytes, problem.outputs.values())) / max(problem.min_bytes, 1), 1)
 
 
 def ceilings(location: torch.device) -> dict[str, tuple[str, float]]:
-    """Each rate that a ceiling may be made of, by name, with its unit."""
+    """Return the unit and value of each measured rate that a ceiling may use, by name."""
     read, copy = _memory_rates(location)
     return {
         "read": ("gb_per_s", read / 1e9),
@@ -56,7 +56,7 @@ def _least_seconds(call: Call) -> float:
 
 @functools.cache
 def _memory_rates(location: torch.device) -> tuple[float, float]:
-    """Over 2 GiB of random data, if that much is free."""
+    """Measure the read and copy rates in bytes per second, over 2 GiB of random data if enough memory is free."""
     free, _ = torch.cuda.mem_get_info(location)
     programs = min(2**31, free // 4) // (4 * _READ_BLOCK)
     data = torch.empty(programs * _READ_BLOCK, dtype=torch.int32, device=location).random_()
@@ -74,7 +74,7 @@ def _memory_rates(location: torch.device) -> tuple[float, float]:
 
 @functools.cache
 def _fp32_rate(location: torch.device) -> float:
-    """Instructions a second, summed over the threads."""
+    """Measure the fp32 instructions per second, summed over all threads."""
     programs = 16 * torch.cuda.get_device_properties(location).multi_processor_count
     data = torch.randn(programs * _ADD_BLOCK, device=location)
 
@@ -86,7 +86,7 @@ def _fp32_rate(location: torch.device) -> float:
 
 @functools.cache
 def _matrix_rate(unit: str, location: torch.device) -> float:
-    """The FLOPs a second of torch's product of two random matrices."""
+    """Measure the FLOPs per second of torch's product of two random matrices."""
     if unit not in _MATRIX_UNITS:
         raise ArgumentError(f"arithmetic: expected the unit fp32, {', '.join(_MATRIX_UNITS)}, got {unit!r}")
     a, b, c = torch.randn(3, _MATRIX_SIDE, _MATRIX_SIDE, dtype=_MATRIX_UNITS[unit], device=location)

@@ -1,4 +1,4 @@
-"""Timing calls: on a GPU by its events, and by the wall clock on the interpreter. Times are microseconds."""
+"""Times calls, with CUDA events on a GPU and the wall clock on the interpreter. Times are in microseconds."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _LONGEST_US = 1e15  # stands for an inf or a NaN from a user's clock. It loses t
 
 class Clock(Protocol):
     def sample(self, count: int) -> list[float]:
-        """`count` measurements of the time of one call."""
+        """Return `count` measurements of the time of one call."""
 
 
 def _captured(calls: Sequence[Call], stream: torch.cuda.Stream, pool: Any = None) -> torch.cuda.CUDAGraph:
@@ -35,14 +35,17 @@ def _captured(calls: Sequence[Call], stream: torch.cuda.Stream, pool: Any = None
 
 
 class FunctionGraphs:
-    """Captures a function's configs. Their graphs share one pool of memory, since nobody reads what they return."""
+    """Captures a function's configs as CUDA graphs. They share one memory pool, since nobody reads their outputs."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._last: torch.cuda.CUDAGraph | None = None  # it keeps the pool alive
 
     def replay_of(self, call: Call) -> Call | None:
-        """None if torch finds that it waits for the GPU. Any other obstacle raises, and may damage the process."""
+        """Capture a call and return the function that replays it, or None if torch finds that the call synchronizes.
+
+        Any other obstacle to the capture raises, and may damage the process.
+        """
         torch.cuda.synchronize()
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -98,13 +101,15 @@ class ColdClock:
 
 
 class GivenClock:
-    """A user's `do_bench`, asked once. Its median and its outer quantiles take turns as the samples."""
+    """Calls a user's `do_bench` once, and cycles through its median and outer quantiles as the samples."""
 
     def __init__(self, call: Call, do_bench: Callable[..., Any]) -> None:
         result = do_bench(call, quantiles=(0.5, 0.2, 0.8))
         milliseconds = result if isinstance(result, Iterable) else [result]
-        times = (1000 * float(each) for each in milliseconds)
-        self._times = itertools.cycle([max(each, 1e-3) if abs(each) < _LONGEST_US else _LONGEST_US for each in times])
+        times = (1000 * float(value) for value in milliseconds)
+        self._times = itertools.cycle(
+            [max(value, 1e-3) if abs(value) < _LONGEST_US else _LONGEST_US for value in times]
+        )
 
     def sample(self, count: int) -> list[float]:
         return list(itertools.islice(self._times, count))
@@ -124,7 +129,7 @@ class WallClock:
 
 
 def time_once(call: Call) -> float:
-    """An upper bound for one call on the GPU: the launch is counted too."""
+    """Time one call on the GPU. The result is an upper bound, since it includes the launch."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     call()
@@ -134,7 +139,7 @@ def time_once(call: Call) -> float:
 
 
 def interleave(clocks: Sequence[Clock], rounds: int) -> list[list[float]]:
-    """One sample a round from each clock, in an order that rotates, so that drift hits all alike."""
+    """Take one sample per round from each clock, in a rotating order, so that drift affects all alike."""
     samples: list[list[float]] = [[] for _ in clocks]
     for turn in range(rounds):
         for step in range(len(clocks)):
@@ -144,12 +149,12 @@ def interleave(clocks: Sequence[Clock], rounds: int) -> list[list[float]]:
 
 
 def spread(samples: Sequence[float]) -> float:
-    """The interquartile range."""
+    """Return the interquartile range."""
     low, _, high = statistics.quantiles(samples, method="inclusive")
     return high - low
 
 
 def copies_to_overflow_cache(size: int, location: torch.device) -> int:
-    """How many sets of tensors of `size` bytes to rotate through, so that no call finds its data in L2."""
+    """Return how many sets of tensors of `size` bytes to rotate through, so that no call finds its data in L2."""
     cache = torch.cuda.get_device_properties(location).L2_cache_size
     return min(math.ceil(4 * cache / max(size, 1)), _MOST_COPIES)

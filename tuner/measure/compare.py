@@ -1,4 +1,4 @@
-"""Whether an output agrees with its expected values, and if not, which tolerance would admit it."""
+"""Compares an output with its expected values, and finds the tolerance that would admit a mismatch."""
 
 import functools
 import math
@@ -10,21 +10,21 @@ import torch
 
 # What a long fp32 sum may lose, on top of the rounding of the output.
 ACCUMULATION = 1e-4
-ELEMENT_FACTOR = 2.0  # times the tolerance: what one element may be off by
+ELEMENT_FACTOR = 2.0  # one element may be off by this many times the tolerance
 # What an exact result may still lose, in a last division or square root: two units in fp32's last place.
 _LAST_STEP = 2**-22
 # Up to here a sum of small integers is exact in fp32 whatever its order, and a difference of 1 shows.
 _EXACT_LIMIT = 2**21
-_FLUSHED = 2**-100  # a GPU may flush to zero what leads to smaller values
+_FLUSHED = 2**-100  # a smaller value may come from intermediates that a GPU flushes to zero
 
 _WINDOW = 64  # elements of a row, which share one typical size
 _SHORT_ROW = 8
 _REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
 _SCALE_RANGE = 0.75, 4.0  # times the typical size
 _SENSITIVITY_FACTOR = 4.0
-_MARGIN = 1.25  # of a suggested tolerance, since atomics and other inputs give other errors
+_MARGIN = 1.25  # multiplies a suggested tolerance, since atomics and other inputs give other errors
 _DRAWS = 3  # perturbations from which a sensitivity is taken
-_MOST_CHANGE = 0.25  # of a value, by a perturbation
+_MOST_CHANGE = 0.25  # the largest share by which a perturbation changes a value
 
 Sensitivity = Callable[[], torch.Tensor]
 
@@ -32,7 +32,7 @@ Sensitivity = Callable[[], torch.Tensor]
 @dataclass(frozen=True)
 class Difference:
     text: str
-    tolerance: float = math.inf  # the least that admits it
+    tolerance: float = math.inf  # the least tolerance that admits this difference
 
     def of(self, name: str) -> Self:
         return replace(self, text=f"{name} {self.text}")
@@ -44,12 +44,12 @@ class Difference:
 
 
 def largest(differences: Iterable[Difference | None]) -> Difference | None:
-    """The one whose tolerance admits the others too."""
-    return max(filter(None, differences), key=lambda each: each.tolerance, default=None)
+    """Return the difference that needs the largest tolerance, or None if there is none."""
+    return max(filter(None, differences), key=lambda difference: difference.tolerance, default=None)
 
 
 def row_length(shape: Sequence[int]) -> int:
-    """That of the last dim, with those before it while it is as short as a filter's width."""
+    """Return the length of the last dim, merged with earlier dims while it is as short as a filter's width."""
     lengths = [n for n in shape if n > 1] or [1]
     while len(lengths) > 2 and lengths[-1] < _SHORT_ROW:
         lengths[-2:] = [lengths[-2] * lengths[-1]]
@@ -67,7 +67,7 @@ def mismatch(
     among: torch.Tensor | None = None,
     sensitivity: Sensitivity | None = None,
 ) -> Difference | None:
-    """What is wrong with `actual`, or None.
+    """Return how `actual` differs from `expected`, or None if they agree.
 
     An element's error counts relative to its own size, or to the output's RMS if that is larger, since a sum may
     cancel. The RMS is held near the typical size in the element's part of its row, so that neither a mask's value
@@ -119,7 +119,7 @@ def mismatch(
 
 
 class _Windows:
-    """The parts of their rows that some elements lie in. `at` are their flat positions, in order."""
+    """The windows of their rows in which some elements lie. `at` has those elements' flat positions, in order."""
 
     def __init__(self, at: torch.Tensor, row: int) -> None:
         width, column = min(row, _WINDOW), at % row
@@ -128,7 +128,7 @@ class _Windows:
         self._members = starts[:, None] + torch.arange(width, device=at.device)
 
     def typical(self, sizes: torch.Tensor) -> torch.Tensor:
-        """For each element, the upper quartile in its window, of the sizes that are neither 0 nor repeated."""
+        """Return for each element the upper quartile of the sizes in its window, ignoring zeros and repeated sizes."""
         ordered = sizes[self._members].sort(1).values
         alike = ordered[:, 1:] <= _REPEATED * ordered[:, :-1]
         counted = ordered > 0
@@ -139,14 +139,14 @@ class _Windows:
         return torch.where(quartile, ordered, 0).sum(1)[self._of_element]
 
     def scale(self, sizes: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
-        """The RMS, held near each typical size. A window of zeros tells nothing."""
+        """Return the RMS, clamped near each element's typical size. In a window of zeros it is not clamped."""
         typical, (low, high) = self.typical(sizes), _SCALE_RANGE
         has_values = sizes[self._members].any(1)[self._of_element]
         return torch.where(has_values, rms.clamp(low * typical, high * typical), rms)
 
 
 def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor, how: str) -> str:
-    """`wrong` are positions."""
+    """Say how many elements are wrong, and show the first. `wrong` has their flat positions."""
     first = int(wrong[0])
     got, wanted = actual[first].item(), expected[first].item()
     return f"has {len(wrong)} of {len(actual)} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
@@ -158,7 +158,7 @@ def largest_moves(move: Callable[[int], torch.Tensor]) -> torch.Tensor:
 
 
 def perturb(tensors: Iterable[torch.Tensor], change: float, seed: int) -> None:
-    """Change each floating-point value by up to this share of it, or by its dtype's epsilon. fp8 is too coarse."""
+    """Change each float by a random share of up to `change`, or its dtype's epsilon. fp8 is too coarse, and is kept."""
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.itemsize > 1:
             most = min(max(change, torch.finfo(tensor.dtype).eps), _MOST_CHANGE)

@@ -1,4 +1,4 @@
-"""Inputs that are drawn at random, and again with values whose results are exact, each with the reference's outputs."""
+"""Draws random inputs, and inputs whose results are exact, and verifies candidates against the reference on both."""
 
 import functools
 import math
@@ -35,7 +35,10 @@ class DrawnInputs(Inputs):
     def __init__(self, problem: Problem, checks: Checks, device: Device, location: torch.device) -> None:
         self._problem, self._checks, self._device, self._location = problem, checks, device, location
         self.ceiling = ceiling(checks.arithmetic, problem, location) if device.is_gpu else None
-        self._values = [self._draw(problem.fill_random, False), *(self._draw(f, True) for f in problem.exact_fills())]
+        self._values = [
+            self._draw(problem.fill_random, False),
+            *(self._draw(fill, True) for fill in problem.exact_fills()),
+        ]
         self._checksums = self._input_checksums()
         self._copies = self._make_copies()
         self.sets = len(self._values)
@@ -44,7 +47,7 @@ class DrawnInputs(Inputs):
 
     def _draw(self, fill: Fill, exact: bool) -> _Values:
         guarded = {name: Guarded(spec, self._location) for name, spec in self._problem.inputs.items()}
-        inputs = {name: each.tensor for name, each in guarded.items()}
+        inputs = {name: buffer.tensor for name, buffer in guarded.items()}
         fill_inputs(self._problem, inputs, fill)
         return _Values(list(guarded.values()), self._reference(list(inputs.values())), exact)
 
@@ -53,13 +56,13 @@ class DrawnInputs(Inputs):
         return as_tuple(self._checks.reference(self._problem, **dict(zip(self._problem.inputs, inputs, strict=True))))
 
     def _sensitivity(self, output: int) -> torch.Tensor:
-        """Of the random values."""
+        """Measure how far a rounding of the random inputs moves each element of this output."""
 
         def move(draw: int) -> torch.Tensor:
-            inputs = [each.tensor for each in self._values[0].inputs]
-            spans = [each.as_strided((TensorSpec.of(each).span,), (1,)).clone() for each in inputs]
+            inputs = [buffer.tensor for buffer in self._values[0].inputs]
+            spans = [tensor.as_strided((TensorSpec.of(tensor).span,), (1,)).clone() for tensor in inputs]
             perturb(spans, self._tolerance or ACCUMULATION, draw)
-            moved = [span.as_strided(each.shape, each.stride()) for span, each in zip(spans, inputs, strict=True)]
+            moved = [span.as_strided(tensor.shape, tensor.stride()) for span, tensor in zip(spans, inputs, strict=True)]
             return self._reference(moved)[output] - self._values[0].expected[output]
 
         if output not in self._sensitivities:
@@ -67,7 +70,7 @@ class DrawnInputs(Inputs):
         return self._sensitivities[output]
 
     def _input_checksums(self) -> list[int]:
-        return torch.stack([checksum(each.memory) for values in self._values for each in values.inputs]).tolist()
+        return torch.stack([checksum(buffer.memory) for values in self._values for buffer in values.inputs]).tolist()
 
     @contextmanager
     def checked_runs(self, plan: Plan | TorchPlan) -> Iterator[CheckedRun]:
@@ -77,15 +80,15 @@ class DrawnInputs(Inputs):
 
         def run(number: int, inspect: Inspect) -> None:
             values = self._values[number % self.sets]
-            inputs = [each.tensor for each in values.inputs]
+            inputs = [buffer.tensor for buffer in values.inputs]
             if isinstance(executable, Launches):
-                executable.launch([*inputs, *(each.tensor for each in written.values())])
+                executable.launch([*inputs, *(buffer.tensor for buffer in written.values())])
                 outputs: Tensors = [written[name].tensor for name in self._problem.outputs]
             else:
                 outputs = executable(inputs)
             inspect(outputs, lambda: self._fault(outputs, values, written))
-            for each in written.values():
-                each.poison()
+            for buffer in written.values():
+                buffer.poison()
 
         yield run
         self._check_memory(written)
@@ -108,8 +111,8 @@ class DrawnInputs(Inputs):
         return largest(found)
 
     def _check_memory(self, written: dict[str, Guarded]) -> None:
-        for name, each in written.items():
-            if not each.all_poison():
+        for name, buffer in written.items():
+            if not buffer.all_poison():
                 raise WrongResult(f"{name} was written out of bounds")
         names = list(self._problem.inputs) * self.sets
         for name, before, after in zip(names, self._checksums, self._input_checksums(), strict=True):
@@ -142,7 +145,7 @@ class DrawnInputs(Inputs):
         return GraphClock(calls * math.ceil(duration / (estimate * len(calls))))
 
     def _make_copies(self) -> list[tuple[Tensors, Tensors]]:
-        """Enough inputs and outputs that no timed launch finds its own in L2."""
+        """Make enough sets of inputs and outputs that no timed launch finds its tensors in L2."""
         problem, location = self._problem, self._location
         count = copies_to_overflow_cache(problem.min_bytes, location) if self._device.is_gpu else 1
         return [

@@ -29,7 +29,7 @@ def host_lock(name: str) -> Iterator[None]:
 
 
 def _leave_to_parent() -> None:
-    """Or a child would keep the lock of a parent that dies, and then wait for it itself."""
+    """Drop a forked child's copies of the locks. Otherwise it would keep a dead parent's lock, and then wait for it."""
     for descriptor in _open:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), descriptor, inheritable=False)

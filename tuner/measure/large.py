@@ -13,23 +13,23 @@ from tuner.measure.guarded import GUARD, GUARD_BYTES, checksum
 from tuner.measure.inputs import Mismatch
 from tuner.runtime.torch_api import DispatchMode
 
-COMPARED_SHARE = 4  # at most `large_bytes` over this is compared
+COMPARED_SHARE = 4  # at most `large_bytes / COMPARED_SHARE` bytes are compared
 _PAGE = 4096
 _CHUNK = 2**16  # pages that are scanned at a time
 
 
 class NoMemoryForCopy(Exception):
-    """It is the failure of one config, since another may only read the tensor."""
+    """Raised when a written region's copy does not fit. Only that config fails, since another may only read it."""
 
 
 class LargeRegion:
-    """`original` holds its bytes as the call found them. `memory` is what a launch gets."""
+    """A large region of memory. `original` holds its bytes as the call found them, and launches get `memory`."""
 
     def __init__(self, original: torch.Tensor, most_compared: int) -> None:
         self.original = self.memory = original
         self._checksum, self._most = checksum(original), most_compared // _PAGE
         self.is_copied = False
-        self.compared = torch.empty(0, dtype=torch.int64, device=original.device)  # the numbers of those pages
+        self.compared = torch.empty(0, dtype=torch.int64, device=original.device)  # the compared pages' numbers
 
     def is_intact(self) -> bool:
         return bool(checksum(self.original) == self._checksum)
@@ -48,15 +48,15 @@ class LargeRegion:
         self._whole = slice(-(-start // _PAGE), end // _PAGE)  # the pages that have no guard in them
         inside = original[self._whole.start * _PAGE - start : self._whole.stop * _PAGE - start]
         self._original_pages = inside.view(torch.int64).view(-1, _PAGE // 8)
-        self._written = torch.zeros(len(work), dtype=torch.bool, device=work.device)  # by any run
-        self.expected = self._written.clone()  # by the sample
+        self._written = torch.zeros(len(work), dtype=torch.bool, device=work.device)  # pages that any run wrote
+        self.expected = self._written.clone()  # pages that the sample of configs wrote
         self.forget_writes()
         self.reset()
         self._ends = [self._whole.start - 1, self._whole.stop]
         self._original_ends = self._pages[self._ends]
 
     def forget_writes(self) -> None:
-        """Any page may have changed."""
+        """Make the next `reset` restore the whole region, since any page may have changed."""
         self._to_restore: tuple[torch.Tensor, torch.Tensor] | None = None
         self._are_few = int(self._written.sum()) <= self._most
 
@@ -71,8 +71,8 @@ class LargeRegion:
             self._to_restore = numbers, self._pages[numbers]
 
     def changed_pages(self) -> torch.Tensor:
-        """A mask of those that differ from the original."""
-        if any((each != GUARD).any() for each in self._guards):
+        """Return a mask of the pages that differ from the original. Raises `Mismatch` if a guard was overwritten."""
+        if any((guard != GUARD).any() for guard in self._guards):
             self.forget_writes()
             raise Mismatch("it writes outside the storage of its tensors")
         changed = self._differing(self._original_pages)
@@ -83,7 +83,7 @@ class LargeRegion:
         return changed
 
     def mark(self, dtype: torch.dtype, value: float) -> None:
-        """Fill all of it, so that a write shows even if it stores what the original holds."""
+        """Fill the whole copy with a value, so that a write shows even if it stores what the original holds."""
         self._pages.view(dtype).fill_(value)
         self._mark = self._pages[0].clone()
         self.forget_writes()
@@ -92,7 +92,7 @@ class LargeRegion:
         return self._differing(self._mark.expand_as(self._original_pages))
 
     def choose_compared(self) -> None:
-        """The expected pages. Of too many, those at both ends and a random choice of the rest."""
+        """Choose the pages to compare: the expected ones or, if too many, those at both ends and a random sample."""
         self._written |= self.expected
         self.forget_writes()
         self.reset()
@@ -103,25 +103,25 @@ class LargeRegion:
             self.compared = numbers[order.argsort()[: self._most].sort().values.to(numbers.device)]
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:
-        """A copy of the compared pages, a row for each."""
+        """Return a copy of the compared pages, with a row for each."""
         return self._pages[self.compared].view(dtype)
 
     def fill(self, dtype: torch.dtype, value: float) -> None:
-        """The compared pages."""
+        """Fill the compared pages with a value, and restore the guards."""
         page = torch.full((_PAGE // dtype.itemsize,), value, dtype=dtype, device=self._pages.device)
         self._pages[self.compared] = page.view(torch.int64)
         self._restore_guards()
 
     def _differing(self, others: torch.Tensor) -> torch.Tensor:
         mask = torch.zeros_like(self._written)
-        parts = (each.split(_CHUNK) for each in (self._pages[self._whole], others, mask[self._whole]))
-        for own, other, found in zip(*parts, strict=True):
-            torch.any(own != other, 1, out=found)
+        parts = (tensor.split(_CHUNK) for tensor in (self._pages[self._whole], others, mask[self._whole]))
+        for pages, other, found in zip(*parts, strict=True):
+            torch.any(pages != other, 1, out=found)
         return mask
 
     def _restore_guards(self) -> None:
-        for each in self._guards:
-            each.fill_(GUARD)
+        for guard in self._guards:
+            guard.fill_(GUARD)
 
 
 class WriteToOriginal(BaseException):
@@ -134,16 +134,16 @@ class ReadOnly(DispatchMode):
 
     def __init__(self, regions: Collection[LargeRegion]) -> None:
         super().__init__()
-        self._regions = {each.original.untyped_storage().data_ptr(): each for each in regions}
+        self._regions = {region.original.untyped_storage().data_ptr(): region for region in regions}
 
     def check(self, written: Iterable[torch.Tensor]) -> None:
-        for each in written:
-            if region := self._regions.get(each.untyped_storage().data_ptr()):
+        for tensor in written:
+            if region := self._regions.get(tensor.untyped_storage().data_ptr()):
                 raise WriteToOriginal(region)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         parameters = function._schema.arguments
-        named = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
-        for each in (named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write):
-            self.check(each if isinstance(each, list | tuple) else [] if each is None else [each])
+        named = dict(zip((arg.name for arg in parameters), args, strict=False)) | (kwargs or {})
+        for value in (named.get(arg.name) for arg in parameters if arg.alias_info and arg.alias_info.is_write):
+            self.check(value if isinstance(value, list | tuple) else [] if value is None else [value])
         return function(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""Making a snapshot's regions in a worker: from the caller's bytes, or from drawn floats and saved integers."""
+"""Builds a snapshot's regions in a worker, from the caller's bytes or from random floats and saved integers."""
 
 import zlib
 
@@ -10,11 +10,11 @@ from tuner.measure.guarded import INTEGERS
 from tuner.runtime.ipc import open_shared
 
 _CHUNK = 2**26  # elements that are drawn at a time
-_DEVIATIONS = 7  # between the least and the most of some thousand normal values
+_DEVIATIONS = 7  # standard deviations between the minimum and the maximum of a few thousand normal values
 
 
 def tensor_in(memory: torch.Tensor, view: View, *, stored: bool = False, as_bits: bool = False) -> torch.Tensor:
-    """A view of a region's bytes. With `stored`, each broadcast dim counts once."""
+    """Return a tensor that views a region's bytes. With `stored`, each broadcast dim counts once."""
     spec, size = view.spec, view.spec.dtype.itemsize
     typed = memory[view.offset : view.offset + spec.span * size].view(INTEGERS[size] if as_bits else spec.dtype)
     return typed.as_strided(stored_shape(spec) if stored else spec.shape, view.strides)
@@ -30,17 +30,17 @@ def made_region(snapshot: Snapshot, at: int, location: torch.device) -> torch.Te
 
 
 def made_tensors(snapshot: Snapshot, location: torch.device) -> dict[str, torch.Tensor]:
-    """One copy of each, with no guards."""
+    """Build one copy of each of a snapshot's tensors, with no guards."""
     regions = {at: made_region(snapshot, at, location) for at in range(len(snapshot.regions))}
     nothing = torch.empty(0, dtype=torch.uint8, device=location)
     return {
-        name: tensor_in(nothing if each.region is None else regions[each.region], each)
-        for name, each in snapshot.views.items()
+        name: tensor_in(nothing if view.region is None else regions[view.region], view)
+        for name, view in snapshot.views.items()
     }
 
 
 def fill_region(memory: torch.Tensor, snapshot: Snapshot, at: int, *, is_large: bool = False) -> None:
-    """Every worker gets the same values."""
+    """Fill memory with a region's contents. Random values are seeded, so every worker gets the same ones."""
     if isinstance(source := snapshot.regions[at].source, FilePart):
         file = torch.from_file(source.path, True, source.offset + len(memory), dtype=torch.uint8, device="cpu")
         memory.copy_(file[source.offset :])
@@ -54,10 +54,11 @@ def fill_region(memory: torch.Tensor, snapshot: Snapshot, at: int, *, is_large: 
     memory.zero_()
     for name in floats[: 1 if is_large else None]:
         bounds = snapshot.ranges.get(name)
-        if is_large and bounds and bounds[0] == bounds[1]:  # a small one that is constant is also verified on others
+        # A constant large tensor gets random values. A small one need not, since it is verified on other values too.
+        if is_large and bounds and bounds[0] == bounds[1]:
             bounds = None
         random, dtype = torch.Generator(memory.device).manual_seed(zlib.crc32(name.encode())), views[name].spec.dtype
-        if name == floats[0]:  # the storage around the tensors too
+        if name == floats[0]:  # the first also fills the storage around the tensors
             lead = views[name].offset % dtype.itemsize
             parts = memory[lead : len(memory) - (len(memory) - lead) % dtype.itemsize].view(dtype).split(_CHUNK)
         else:

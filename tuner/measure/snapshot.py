@@ -1,4 +1,4 @@
-"""Handing one call's tensors to a worker: it copies the small ones, and shares the memory of the large ones.
+"""Hands one call's tensors to a worker, which copies the small ones and shares the memory of the large ones.
 
 Strides, alignment and aliasing survive, since each tensor keeps its place in the storage around it.
 """
@@ -21,29 +21,32 @@ from tuner.measure.guarded import checksum
 from tuner.runtime.ipc import open_shared, share, share_for_copy
 
 _CLOSE_ON_EXEC = 1
-MARGIN_BYTES = 64 * 2**20  # of a storage, at each end of a view: a kernel may use one as a mere base address
+MARGIN_BYTES = 64 * 2**20  # storage kept at each end of a view, since a kernel may use a view as a mere base address
 
 
 def large_bytes(device: Device) -> int:
-    """A tensor that spans more is large."""
+    """Return the span in bytes above which a tensor counts as large."""
     return 2**30 if device.is_gpu else 2**23
 
 
 def large_regions(snapshot: Snapshot, checks: Checks, device: Device) -> set[int]:
-    """Not one that is reset to zero, since a large region's runs start from the caller's own memory."""
+    """Return the indices of the large regions.
+
+    A region that is reset to zero never counts, since a large region's runs start from the caller's own memory.
+    """
     least, views = large_bytes(device), snapshot.views
-    large = {each.region for each in views.values() if each.spec.span * each.spec.dtype.itemsize > least}
+    large = {view.region for view in views.values() if view.spec.span * view.spec.dtype.itemsize > least}
     zeroed = {views[name].region for name in checks.reset_to_zero if name in views}
-    return {each for each in large - zeroed if each is not None}
+    return {region for region in large - zeroed if region is not None}
 
 
 class CallTensors:
-    """Making it reads no values. `layout` is a snapshot with no sources."""
+    """A call's tensors, grouped into regions without reading their values. `layout` is a snapshot with no sources."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], arguments: Mapping[str, Any]) -> None:
         self._pieces: list[list[torch.Tensor]] = []  # for each region, its bytes in order
-        views = {name: View(TensorSpec.of(each), each.stride()) for name, each in tensors.items()}
-        sources = {name: _storage_around(each) for name, each in tensors.items() if each.numel()}
+        views = {name: View(TensorSpec.of(tensor), tensor.stride()) for name, tensor in tensors.items()}
+        sources = {name: _storage_around(tensor) for name, tensor in tensors.items() if tensor.numel()}
         first = reached = 0
         for name in sorted(sources, key=lambda name: sources[name].data_ptr()):
             source = sources[name]
@@ -55,12 +58,12 @@ class CallTensors:
                 self._pieces[-1].append(source[reached - start :])
                 reached = end
             views[name] = views[name]._replace(region=len(self._pieces) - 1, offset=tensors[name].data_ptr() - first)
-        regions = [Region(sum(map(len, each)), each[0].data_ptr() % ALIGNMENT) for each in self._pieces]
+        regions = [Region(sum(map(len, pieces)), pieces[0].data_ptr() % ALIGNMENT) for pieces in self._pieces]
         self.layout = Snapshot(regions=regions, views=views, arguments=arguments)
 
     @contextmanager
     def snapshot(self, large: Collection[int]) -> Iterator[Snapshot]:
-        """Leaving it raises `TuningError` if memory that was shared has changed."""
+        """Yield a snapshot that a worker can read. On exit, raises `TuningError` if shared memory has changed."""
         regions, descriptor, used = list(self.layout.regions), _memory_file(), 0
         shared: dict[int, torch.Tensor] = {}
         try:
@@ -68,8 +71,8 @@ class CallTensors:
             on_gpu = {at for at in large if self._pieces[at][0].is_cuda}
             for at in set(range(len(regions))) - on_gpu:
                 regions[at] = regions[at]._replace(source=share_for_copy(self._pieces[at][0], regions[at].size))
-            # It is mapped once, since torch writes a zero to the start of a file that it makes longer.
-            size = sum(each.size for at, each in enumerate(regions) if at not in on_gpu and not each.source)
+            # The file is mapped once, since torch writes a zero to the start of a file that it makes longer.
+            size = sum(region.size for at, region in enumerate(regions) if at not in on_gpu and not region.source)
             file = torch.from_file(path, shared=True, size=size + 1, dtype=torch.uint8, device="cpu")
             for at, pieces in enumerate(self._pieces):
                 if at in on_gpu:
@@ -77,10 +80,10 @@ class CallTensors:
                     shared[at] = open_shared(source, regions[at].size, pieces[0].device)
                 elif not regions[at].source:
                     regions[at] = regions[at]._replace(source=FilePart(path, used))
-                    for each in pieces:
-                        file[used : used + len(each)] = each
-                        used += len(each)
-            before = {at: int(checksum(each)) for at, each in shared.items()}
+                    for piece in pieces:
+                        file[used : used + len(piece)] = piece
+                        used += len(piece)
+            before = {at: int(checksum(memory)) for at, memory in shared.items()}
             yield replace(self.layout, regions=regions)
         finally:
             os.close(descriptor)
@@ -91,14 +94,14 @@ class CallTensors:
 
 
 def _memory_file() -> int:
-    """conda's Python has no `os.memfd_create`."""
+    """Create a file in memory and return its descriptor. It calls libc, as conda's Python has no `os.memfd_create`."""
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"instance-tuner", _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), "no file in memory can be made for a call's tensors")
     return descriptor
 
 
 def _storage_around(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of its storage, up to the margin."""
+    """Return the bytes of a tensor's storage, up to `MARGIN_BYTES` before and after the tensor."""
     storage, first = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     start = max(first - MARGIN_BYTES, 0)
     end = min(first + TensorSpec.of(tensor).span * tensor.itemsize + MARGIN_BYTES, storage.nbytes())

@@ -1,4 +1,4 @@
-"""What `--db` can name: a SQLite file, a server, or an exported table."""
+"""Connectors for all that `--db` can name: a SQLite file, a server, or an exported table."""
 
 import os
 import re
@@ -51,13 +51,13 @@ def connector_for(source: str) -> Connector:
 
 
 def with_driver(url: URL) -> URL:
-    """For PostgreSQL, with the driver that our extra installs."""
+    """Return a PostgreSQL URL with psycopg, which the `postgres` extra installs, as its driver. Others are kept."""
     if url.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
         return url
     if not find_spec("psycopg"):
         raise DatabaseError(f"database {url_name(url)} needs psycopg: install instance-tuner's extra `postgres`")
-    usual = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
-    return url.set(drivername="postgresql+psycopg", query={**usual, **url.query})
+    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+    return url.set(drivername="postgresql+psycopg", query={**defaults, **url.query})
 
 
 def url_name(url: URL) -> str:
@@ -65,8 +65,8 @@ def url_name(url: URL) -> str:
 
 
 def _sqlite_file(url: URL) -> tuple[str | None, dict[str, str]]:
-    """As SQLAlchemy reads such a URL: with `uri=true` the file is a `file:` URI. The rest of the query is SQLite's."""
-    options = {name: each[-1] for name, each in url.normalized_query.items() if name != "check_same_thread"}
+    """Split a SQLite URL into its file and SQLite's options. As in SQLAlchemy, `uri=true` allows a `file:` URI."""
+    options = {name: values[-1] for name, values in url.normalized_query.items() if name != "check_same_thread"}
     is_uri = options.pop("uri", "").lower() in ("true", "yes", "on", "1")
     if unknown := sorted(options.keys() - _SQLITE_OPTIONS):
         raise DatabaseError(f"the database's URL has {unknown[0]!r}, expected uri or {', '.join(_SQLITE_OPTIONS)}")
@@ -77,7 +77,10 @@ def _sqlite_file(url: URL) -> tuple[str | None, dict[str, str]]:
 
 
 def _parse(source: str) -> URL:
-    """No error quotes the text. SQLAlchemy would take what follows a password's own @ for the host, and print it."""
+    """Parse a database URL. No error quotes it, since it may hold a password.
+
+    A password with an @ is refused: SQLAlchemy would take what follows the @ for the host, and print it.
+    """
     if source.startswith("sqlite") or not re.search(r"(@|password=).*@", source):
         with suppress(UnreadableURL, ValueError):
             url = make_url(source)
@@ -89,7 +92,7 @@ def _parse(source: str) -> URL:
 
 
 class _SqliteFile(Connector):
-    """It keeps its rollback journal: WAL fails on network file systems, and when many processes switch a file to it."""
+    """A SQLite file with a rollback journal. WAL fails on network file systems, and when many processes enable it."""
 
     def __init__(self, path: Path, options: Mapping[str, str]) -> None:
         self._path, self.name, self._options = path, str(path), dict(options)
@@ -105,7 +108,7 @@ class _SqliteFile(Connector):
         return sqlite3.connect(uri, uri=True, timeout=self._timeout, isolation_level=None)
 
     def _exists(self) -> bool:
-        """A file that may not be looked at, or that the URL says is there, is not taken for an empty one."""
+        """Return whether the file exists. Raises if it is inaccessible, or missing and the URL forbids creating it."""
         with self._errors():
             try:
                 return bool(self._path.stat())
@@ -130,10 +133,10 @@ class _SqliteFile(Connector):
 
 
 class FileOrMemory(_SqliteFile):
-    """If the file cannot be written, this process goes on in memory, with what the file holds."""
+    """A SQLite file that is replaced by an in-memory copy, for this process, if it cannot be written."""
 
     def __init__(self, file: str) -> None:
-        super().__init__(Path("/", file), {})  # with no home, it starts with a "~"
+        super().__init__(Path("/", file), {})  # with no home directory, `file` still starts with a "~"
         self._in_memory, self._lock = False, threading.RLock()
 
     def _exists(self) -> bool:
@@ -174,7 +177,7 @@ def _is_writable(path: Path) -> bool:
 
 
 class _Server(Connector):
-    """No connection stays open between transactions, so neither a fork nor the server's restart breaks one."""
+    """A database server. Each transaction connects anew, so neither a fork nor a restart breaks a connection."""
 
     shared = True
 
@@ -192,7 +195,7 @@ class _Server(Connector):
 
 
 class _TableFile(Connector):
-    """Its entries are held as a database in memory. Those of a large table are read when a query is about them."""
+    """An exported table, held as a database in memory. A large table's entries are loaded as queries need them."""
 
     read_only = True
 
@@ -222,7 +225,7 @@ class _TableFile(Connector):
                 self._loaded.add((operation, problem))
 
     def _open(self) -> None:
-        """Again if the file has changed. A process goes on with a table that has been removed."""
+        """Open the table, or reopen it if the file has changed. A table that has been removed stays in use."""
         stamp = self._stamp
         with suppress(OSError):
             status = self._path.stat()

@@ -1,4 +1,4 @@
-"""Transactions on a database whose schema is ours, whoever else has it open."""
+"""Runs transactions on a database that other processes may have open, and checks its schema."""
 
 import logging
 import sqlite3
@@ -22,7 +22,7 @@ _VERSION = select(schema_version.c.version)
 
 
 def new_engine(url: URL | str, **options: Any) -> Engine:
-    """SQLAlchemy logs a traceback for a Ctrl-C that comes while it closes a connection. This engine only raises it."""
+    """Create an engine that raises a Ctrl-C during a connection's close without also logging its traceback."""
     engine = create_engine(url, pool_logging_name="tuner", **options)
     cast(logging.Logger, engine.pool.logger).addFilter(_is_no_interrupt)
     return engine
@@ -33,32 +33,32 @@ def _is_no_interrupt(record: logging.LogRecord) -> bool:
 
 
 class Connector(ABC):
-    """`name` is for messages, and holds no password."""
+    """Opens transactions on one kind of database. `name` is for messages, and holds no password."""
 
     name: str
     read_only = False
     loads = 0  # how often its contents have been replaced as a whole
     shared = False  # other programs may keep their tables there too
-    _is_checked = False  # for damage, which takes a pass over the whole file
+    _is_checked = False  # whether the file was checked for damage, which takes a pass over all of it
 
     @abstractmethod
     def _connect(self) -> AbstractContextManager[Connection]: ...
 
     @abstractmethod
     def _begin(self, connection: Connection, *, write: bool) -> None:
-        """A reader must see one state throughout, and a writer must be the only one."""
+        """Begin a transaction. A reader must see one state throughout, and a writer must be the only one."""
 
     def _exists(self) -> bool:
         return True
 
     def load(self, operation: str | None = None, problem: str | None = None) -> None:  # noqa: B027
-        """Called before a query about all entries, those of an operation, or those of one of its problems."""
+        """Load what the next query needs: all entries, those of an operation, or those of one of its problems."""
 
     @contextmanager
     def reading(self, since: int = 1) -> Iterator[Connection | None]:
-        """A transaction that creates and migrates nothing, or None if the schema has not reached `since` yet.
+        """Open a transaction that creates and migrates nothing. It gives None if the schema is older than `since`.
 
-        `connection.info["schema"]` is its version.
+        `connection.info["schema"]` is the schema's version.
         """
         if not self._exists():
             yield None
@@ -68,13 +68,13 @@ class Connector(ABC):
             yield connection if version >= since else None
 
     def first_row(self, query: Executable, values: Mapping[str, Any]) -> Row[Any] | None:
-        """A query's first row with none of the checks, at a third of the cost. None means: ask `reading` instead."""
+        """Return a query's first row without the schema checks, at a third of the cost. On None, use `reading`."""
         if self._exists():
             with delaying_forks(), self._errors(), self._connect() as connection:
                 try:
                     return connection.execute(query, values).first()
                 except SQLAlchemyError as error:
-                    if _sqlite_error(error).startswith("SQLITE_BUSY"):  # or it would be waited for again
+                    if _sqlite_error(error).startswith("SQLITE_BUSY"):  # or `reading` would wait a second time
                         raise
         return None
 
@@ -96,16 +96,16 @@ class Connector(ABC):
                 connection.execute(insert(schema_version).values(version=VERSION))
             elif version < VERSION:
                 migrate(connection, version)
-            # Even at this version already: a read-only database shows itself only to a write.
+            # Write even if the version is current, since only a write reveals a read-only database.
             connection.execute(update(schema_version).values(version=VERSION))
 
     def _version(self, connection: Connection) -> int:
-        """0 for an empty database."""
+        """Return the schema's version, or 0 for an empty database."""
         tables = set(connection.dialect.get_table_names(connection))
         if schema_version.name not in tables:
             if connection.dialect.name == "postgresql":  # only the schema that would get our tables counts
-                own = connection.scalar(select(func.current_schema()))
-                tables = set(connection.dialect.get_table_names(connection, own))
+                current_schema = connection.scalar(select(func.current_schema()))
+                tables = set(connection.dialect.get_table_names(connection, current_schema))
             if (tables and not self.shared) or not tables.isdisjoint(metadata.tables):
                 raise DatabaseError(f"database {self.name} belongs to another program")
             return 0

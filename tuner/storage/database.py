@@ -46,10 +46,10 @@ _REVISIONS = select(*(select(func.max(column)).scalar_subquery() for column in (
 
 
 class Database:
-    """`source` is a SQLite file, a URL, or an exported table. Only a table is `read_only`."""
+    """The stored trials and winners. `source` is a SQLite file, a URL, or an exported table, which is `read_only`."""
 
     def __init__(self, source: str, *, or_memory: bool = False) -> None:
-        """With `or_memory`, a database in memory takes the place of a file that cannot be written."""
+        """Open a database. With `or_memory`, a copy in memory replaces a file that cannot be written."""
         self._connector = FileOrMemory(source) if or_memory else connector_for(source)
         self.name, self.read_only = self._connector.name, self._connector.read_only
         self.evidence = EvidenceStore(self._connector)

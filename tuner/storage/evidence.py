@@ -1,4 +1,4 @@
-"""What each tuned problem's trials tell of similar problems. Its contents are opaque here."""
+"""Stores each tuned problem's evidence for predictions, as text that this layer does not interpret."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ from tuner.storage.schema import evidence, problems, winners
 
 @dataclass(frozen=True)
 class TunedProblem:
-    """A problem that has left evidence."""
+    """A problem that has stored evidence."""
 
     id: int
     problem: str
@@ -42,7 +42,7 @@ class EvidenceStore:
     def tuned_problems(
         self, operation: str, format: int, device: str | None = None, most: int | None = None
     ) -> list[TunedProblem]:
-        """Those of one device or of all, newest first."""
+        """Return an operation's problems that have evidence, on one device or on all. The newest comes first."""
         columns = (problems.c.id, problems.c.problem, problems.c.device, problems.c.toolchain, problems.c.label)
         query = select(*columns, evidence.c.revision, evidence.c.features).join_from(problems, evidence)
         query = query.where(problems.c.operation == operation, evidence.c.format == format)
@@ -56,12 +56,12 @@ class EvidenceStore:
     def trials(self, tuned_problems: Collection[TunedProblem]) -> list[str]:
         query = select(evidence.c.problem_id, evidence.c.trials)
         with self._connector.reading(since=2) as connection:
-            chosen = query.where(evidence.c.problem_id.in_([each.id for each in tuned_problems]))
+            chosen = query.where(evidence.c.problem_id.in_([tuned.id for tuned in tuned_problems]))
             found = {row.problem_id: row.trials for row in connection.execute(chosen)} if connection else {}
-        return [found.get(each.id, "") for each in tuned_problems]
+        return [found.get(tuned.id, "") for tuned in tuned_problems]
 
     def lacking(self, operation: str, device: str, format: int) -> list[ProblemKey]:
-        """The keys that have a winner but no such evidence, since another release tuned them."""
+        """Return the keys that have a winner but no evidence in this format, since another release tuned them."""
         query = select(*(problems.c[field.name] for field in fields(ProblemKey))).filter_by(
             operation=operation, device=device
         )

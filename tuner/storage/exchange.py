@@ -1,4 +1,4 @@
-"""Turns a database's rows into the entries of a table, and back. No statement is made for a single entry."""
+"""Turns a database's rows into the entries of a table, and back. Statements are batched, never one per entry."""
 
 import json
 import sys
@@ -49,7 +49,8 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
     lists: dict[tuple[int, str, str], dict[str, int]] = defaultdict(dict)
     searched = rows(source.searched_lists, *source.searched_lists.c["call_id", "fingerprint", "digest", "size"])
     for number, call_id, fingerprint, digest, size in connection.execute(searched.order_by(source.searched_lists.c.id)):
-        lists[number, call_id, version_of(fingerprint)][digest if digest.isalnum() else ""] = size  # no CRCs
+        # An earlier release's list of CRCs is exported with an empty digest.
+        lists[number, call_id, version_of(fingerprint)][digest if digest.isalnum() else ""] = size
     configs = read_configs(connection, *chosen)
     won = rows(source.winners, source.winners.c.created, *problems.c[*KEY_FIELDS], *source.winners.c[*WINNER_FIELDS])
     entries = []
@@ -203,10 +204,8 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
     won = ({"problem_id": problem.id, "created": entry.created, **vars(entry.winner)} for problem, entry in taken)
     _insert(connection, winners, won)
     tried: dict[tuple[int, int], dict[tuple[str, ...], Trial]] = defaultdict(dict)
-    for (
-        problem,
-        entry,
-    ) in taken:  # the winners of a problem have its faults in common, and those of a call its finalists
+    # The entries of one problem repeat its faults, and those of one call repeat its finalists.
+    for problem, entry in taken:
         tried[problem.id, problem.search] |= {
             (trial.instance, trial.fingerprint, trial.call_id if trial.time_us else ""): trial for trial in entry.trials
         }

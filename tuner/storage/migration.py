@@ -117,13 +117,13 @@ def _is_in(version: int, part: Table | Column[Any]) -> bool:
 
 
 def _as_current(version: int, table: Table, **derived: Any) -> Any:
-    """Select a table with its current columns. One that this schema lacks is derived, or has its default."""
+    """Select a table with its current columns. A column that this schema lacks is derived, or has its default."""
 
     def value(column: Column[Any]) -> Any:
         if _is_in(version, table) and _is_in(version, column):
             return column
-        usual = cast(literal(""), Text) if column.server_default else cast(null(), column.type)
-        return derived.get(column.name, usual).label(column.name)
+        default = cast(literal(""), Text) if column.server_default else cast(null(), column.type)
+        return derived.get(column.name, default).label(column.name)
 
     query = select(*map(value, table.columns))
     return query if _is_in(version, table) else query.where(false())

@@ -23,7 +23,7 @@ class Overview:
             return read_problems(connection, chosen, "faults") if connection else []
 
     def add_trials(self, stored: Sequence[StoredProblem], which: str) -> None:
-        """Read more trials into problems from `problems`: "all", or with "finals" those of the finals too."""
+        """Read more trials into the results of `problems`. `which` is "all", or "finals" for finals and faults."""
         if stored:
             with self._connector.reading() as connection:
                 assert connection is not None

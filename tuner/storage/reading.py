@@ -97,7 +97,7 @@ def still_counts(trials: Any) -> ColumnElement[bool]:
     return (trials.c.search == problems.c.search) | (trials.c.status == "wrong")
 
 
-@functools.cache  # a miss has a few milliseconds in all
+@functools.cache  # building the queries is slow, and a miss has a few milliseconds in all
 def _queries(version: int, columns: tuple[str, ...]) -> _Queries:
     source, chosen = tables(version), [problems.c[name] == bindparam(name) for name in columns]
     trials, winners, lists = source.trials, source.winners, source.searched_lists

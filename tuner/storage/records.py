@@ -37,7 +37,7 @@ class Trial:
     time_us: float | None = None
     reason: str | None = None
     elapsed_s: float = 0.0  # since this run began on this problem
-    # What its binary uses on a GPU. Of several launches, the most that any uses.
+    # The GPU resources that the binary uses. With several launches, each is the maximum.
     registers: int | None = None  # for each thread
     spills: int | None = None  # words of local memory for each thread
     shared_bytes: int | None = None
@@ -64,10 +64,10 @@ class SearchedList:
     """Says that a search on one call could choose from a list of configs. Problems share the list by its digest."""
 
     call_id: str
-    fingerprint: str  # of the default, which gives the version of the code and the checks
+    fingerprint: str  # the default config's, which gives the version of the code and the checks
     digest: str  # empty if it is not known
     size: int
-    names: frozenset[str] | None = None  # where the loader has them already
+    names: frozenset[str] | None = None  # set where the loader has decoded them already
 
 
 def list_digest(names: Iterable[str]) -> str:

@@ -32,7 +32,10 @@ def _call_id(**options: Any) -> Column[str]:
 
 
 def _unique(table: str, *columns: str, indexed: str) -> tuple[UniqueConstraint, Index]:
-    """PostgreSQL's B-trees hold no row over 2.7 kB, so it gets a hash index. Its writers take turns instead."""
+    """Make a unique constraint, and for PostgreSQL a hash index to replace it.
+
+    PostgreSQL's B-trees hold no row over 2.7 kB. There, rows stay unique because writers take turns.
+    """
     return (
         UniqueConstraint(*columns).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
         Index(f"ix_{table}_{indexed}", indexed, postgresql_using="hash").ddl_if(dialect="postgresql"),
@@ -129,7 +132,7 @@ searched_lists = Table(
     info={"since": 4},
 )
 
-# What a tuned problem tells of others. It is derived from the trials, and `format` says how.
+# A tuned problem's evidence for predictions. It is derived from the trials, and `format` says how.
 evidence = Table(
     "evidence",
     metadata,
@@ -142,7 +145,7 @@ evidence = Table(
     info={"since": 2},
 )
 
-# The call that a decorated kernel was tuned on, as JSON without its tensors' values. A recheck makes it again.
+# The call that a decorated kernel was tuned on, as JSON without its tensors' values. A recheck repeats it.
 saved_calls = Table(
     "saved_calls",
     metadata,

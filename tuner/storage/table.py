@@ -1,4 +1,4 @@
-"""The file of an exported table. In the layout that we write, one entry can be read without parsing the others."""
+"""Reads and writes an exported table's file. In our layout, one entry can be read without parsing the others."""
 
 import json
 import os
@@ -28,8 +28,10 @@ def is_table(path: Path) -> bool:
 
 
 def write_table(entries: Sequence[TableEntry], path: Path) -> None:
-    """Replace the file in one step, and only if it is a table. What is written can be read again."""
-    entries = sorted(entries, key=lambda each: (each.key.operation, each.key.device, each.key.label, each.identity))
+    """Write a table atomically. Refuses to replace a file that is not a table, or to write what cannot be read."""
+    entries = sorted(
+        entries, key=lambda entry: (entry.key.operation, entry.key.device, entry.key.label, entry.identity)
+    )
     try:
         with suppress(FileNotFoundError), path.open("rb") as old:
             if (start := old.read(len(_HEAD))) != _HEAD:
@@ -61,7 +63,7 @@ def read_table(path: Path) -> list[TableEntry]:
 
 
 class TableReader:
-    """It keeps the file open, and so goes on with one that is replaced or removed."""
+    """Reads a table's entries. It keeps the file open, so it still works after the file is replaced or removed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -70,12 +72,12 @@ class TableReader:
             weakref.finalize(self, os.close, self._file)
             self.size = os.fstat(self._file).st_size
             _refuse_size(self.size)
-            self._starts: list[int] = []  # of each entry, and then of the last line
+            self._starts: list[int] = []  # the offset of each entry, and then of the last line
             self._numbers: dict[bytes, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
             self.is_indexed = self._index()
 
     def entries(self, operation: str | None = None, problem: str | None = None) -> list[TableEntry]:
-        """All of them, or if the file is indexed, those of an operation or of one of its problems."""
+        """Return all entries or, if the file is indexed, only those of an operation or of one of its problems."""
         found: dict[tuple[str, ...], TableEntry] = {}
         with self._errors():
             for number, fields in self._chosen(operation, problem) if self.is_indexed else self._whole():
@@ -86,7 +88,7 @@ class TableReader:
         return list(found.values())
 
     def _index(self) -> bool:
-        """False for another layout."""
+        """Record where each entry starts. Returns False if the file is not in the layout that `write_table` writes."""
         with open(self._file, "rb", 2**20, closefd=False) as file:
             line = file.readline(2 * len(_HEAD))
             if line.rstrip().replace(_IGNORED, b"") != _HEAD:
@@ -109,9 +111,9 @@ class TableReader:
     def _chosen(self, operation: str | None, problem: str | None) -> Iterator[tuple[int, Any]]:
         numbers: Iterable[int] = range(len(self._starts) - 1)
         if operation is not None:
-            own = self._numbers[json.dumps(operation).encode()]
-            lists = own.values() if problem is None else [own.get(json.dumps(problem).encode(), [])]
-            numbers = sorted(number for each in lists for number in each)
+            by_problem = self._numbers[json.dumps(operation).encode()]
+            lists = by_problem.values() if problem is None else [by_problem.get(json.dumps(problem).encode(), [])]
+            numbers = sorted(number for group in lists for number in group)
         for number in numbers:
             start, end = self._starts[number : number + 2]
             yield number, _json(os.pread(self._file, end - start, start).rstrip(b",\r\n"), f"entry {number + 1}")

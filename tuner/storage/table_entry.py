@@ -1,4 +1,4 @@
-"""An entry of an exported table, as JSON. A table may be anyone's, so each field's type and range is checked."""
+"""Converts an exported table's entry to and from JSON. A table is not trusted, so all types and ranges are checked."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tuner.storage.records import FAULTS, KEY, ProblemKey, SearchedList, Trial, Values, Winner
 from tuner.text import one_line
 
-_MOST_CHARACTERS = 2**16  # of a text
+_MOST_CHARACTERS = 2**16  # in one text field
 
 
 class StoredEvidence(NamedTuple):
@@ -31,7 +31,7 @@ class TableEntry:
     trials: Sequence[Trial]  # the finalists of its call, and the candidates that were faulty on its problem
     configs: Mapping[str, Values] = field(default_factory=dict)  # the values of those candidates, by name
     lists: Mapping[str, int] = field(default_factory=dict)  # the size of each list that was searched, by its digest
-    call: str | None = None  # as JSON, if the key alone does not give the problem back
+    call: str | None = None  # as JSON, if the problem cannot be restored from the key alone
     evidence: StoredEvidence | None = None
 
     @property
@@ -58,14 +58,14 @@ class Kind(NamedTuple):
 
 
 def _is_text(value: Any) -> bool:
-    """What every database can store: no NUL, and no half of a surrogate pair."""
+    """Return whether a value is text that every database can store: not too long, with no NUL or lone surrogate."""
     fits = type(value) is str and len(value) <= _MOST_CHARACTERS and "\0" not in value
     return fits and (value.isascii() or value.encode(errors="replace").decode() == value)
 
 
 @functools.lru_cache(maxsize=4096)
 def _known_text(text: str) -> str | None:
-    """Most entries repeat a few texts, which are so checked once and share their memory."""
+    """Return the text if it is valid, else None. The cache checks a repeated text once, and shares its memory."""
     return text if _is_text(text) else None
 
 
@@ -90,7 +90,9 @@ _OBJECT = Kind("an object", lambda value: type(value) is dict)
 
 _CONFIGS = Kind(
     "an object with each config's values by its name",
-    lambda value: type(value) is dict and all(_known_text(name) and type(own) is dict for name, own in value.items()),
+    lambda value: (
+        type(value) is dict and all(_known_text(name) and type(values) is dict for name, values in value.items())
+    ),
 )
 _LISTS = Kind(
     "an object with each list's size by its digest",
@@ -169,7 +171,7 @@ def parse_entry(fields: Any, number: int) -> TableEntry:
 
 
 def take(fields: Any, kinds: Mapping[str, Kind]) -> dict[str, Any]:
-    """The named fields of a JSON object."""
+    """Return the named fields of a JSON object. Raises `ValueError` if one is not of its kind."""
     if type(fields) is not dict:
         raise ValueError(f"expected an object, got {reprlib.repr(fields)}")
     taken: dict[str, Any] = {}

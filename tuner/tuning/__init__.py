@@ -1,1 +1,1 @@
-"""Searching a problem's instances, and choosing the winner."""
+"""Searches a problem's instances, and chooses the winner."""

@@ -11,8 +11,8 @@ from tuner.tuning.scheduler import Job, Scheduler
 from tuner.tuning.task import Task
 from tuner.tuning.trials import run_trials
 
-_LEAST_HEADROOM = 0.01  # of the time: the ceiling is not known more closely
-_DEFAULTS_SHARE = 1 / 3  # of the seconds that are left, in which defaults are timed before the searches begin
+_LEAST_HEADROOM = 0.01  # the share of its time that a problem can always save, since the ceiling is not exact
+_DEFAULTS_SHARE = 1 / 3  # the share of the remaining seconds for timing defaults before the searches begin
 
 
 def tune_within_budget(scheduler: Scheduler) -> None:
@@ -21,7 +21,7 @@ def tune_within_budget(scheduler: Scheduler) -> None:
     def has_time() -> bool:
         return time.monotonic() < scheduler.deadline
 
-    def may_start() -> bool:  # however short the time, a run gets somewhere
+    def may_start() -> bool:  # however short the budget, at least one job gets an outcome
         return has_time() or not scheduler.has_outcome
 
     # Jobs with no winner come first, so that the same command goes on where the last one ended.
@@ -38,7 +38,10 @@ def tune_within_budget(scheduler: Scheduler) -> None:
 
 
 def _time_defaults(scheduler: Scheduler, jobs: Sequence[Job]) -> int:
-    """Time the defaults of as many of the first jobs as fit once the workers run, and return their number."""
+    """Time the defaults of the first jobs, as many as fit their share of the time, and return their number.
+
+    The share is counted from the end of the first job, which also starts the workers.
+    """
     until, timed, cores = math.inf, 0, scheduler.pool.cores
     while timed < len(jobs) and (not timed or time.monotonic() < until):
         part = jobs[timed : timed + max(cores, len(scheduler.places)) if timed else 1]
@@ -68,7 +71,7 @@ def _unfinished(jobs: Sequence[Job]) -> list[Job]:
 
 
 def possible_saving(calls: int, best_us: float | None, floor_us: float) -> float:
-    """The most microseconds that tuning can still save a workload."""
+    """Return the most microseconds that tuning one problem can still save the workload."""
     return calls * max(best_us - floor_us, _LEAST_HEADROOM * best_us) if best_us else 0
 
 
@@ -77,13 +80,13 @@ class Budget:
 
     def __init__(self, deadline: float, weights: Iterable[float], gpus: int) -> None:
         self._deadline, self._gpus = deadline, gpus
-        self._open = list(weights)  # of the problems that can still use time
+        self._open = list(weights)  # the weights of the problems that can still use time
         self._waiting = len(self._open)
         self._finals: list[float] = []
         self._lock = threading.Lock()
 
     def grant(self, weight: float) -> float:
-        """The seconds that a problem may search. The finals that are still to come are allowed for first."""
+        """Return the seconds that a problem may search, after setting time aside for the finals still to come."""
         with self._lock:
             left = self._deadline - time.monotonic()
             finals = self._waiting * sum(self._finals) / max(len(self._finals), 1)
@@ -91,7 +94,7 @@ class Budget:
             return min(left, (left * self._gpus - finals) * (weight / sum(self._open) if weight else 0))
 
     def report(self, weight: float, *, finished: bool, final_seconds: float) -> None:
-        """A problem that was cut short keeps its weight, so that the time which others leave can come back to it."""
+        """Note the end of a problem's turn. An unfinished one keeps its weight, to get time that others leave."""
         with self._lock:
             self._finals.append(final_seconds)
             if finished:

@@ -11,11 +11,11 @@ from tuner.search.pool import Pick, Pool
 from tuner.tuning.options import Options
 from tuner.tuning.task import Task
 
-MOST_CANDIDATES = 2**20  # of one family; a larger space is searched through a random part of it
+MOST_CANDIDATES = 2**20  # per family; of a larger space, a random subset is searched
 
 
 class Candidates:
-    """`included` are candidates even where their family's preferences would skip them."""
+    """A pool of candidates for each family. `included` instances are added even if preferences would skip them."""
 
     def __init__(self, task: Task, options: Options, included: Sequence[Instance]) -> None:
         self._task = task
@@ -33,7 +33,7 @@ class Candidates:
         return None if row is None else Pick(pool, row)
 
     def most_like(self, instance: Instance, programs: int) -> Pick | None:
-        """The nearest binary to another problem's instance, with the run-time values for about as many programs."""
+        """Return the binary nearest to another problem's instance, with run-time values for about `programs`."""
         if instance.family not in self.pools:
             return None
         pool, task = self.pools[instance.family], self._task
@@ -46,11 +46,11 @@ class Candidates:
         return min((Pick(pool, row) for row in rows[:: len(rows) // 32 + 1]), key=misfit)
 
     def compiled(self, earlier: Iterable[Instance]) -> Iterator[Pick]:
-        """A pick for each binary that the workers have, among those of instances that other problems tried."""
+        """Yield a pick for each binary that is compiled already, among the instances that earlier problems tried."""
         task = self._task
-        known = (each for each in earlier if each.family in self.pools)
+        known = (tried for tried in earlier if tried.family in self.pools)
         run_time = {family: pool.run_time for family, pool in self.pools.items()}
-        for instance in {binary_of(each.name, run_time): each for each in known}.values():
+        for instance in {binary_of(tried.name, run_time): tried for tried in known}.values():
             pick = self.find(instance, any_run_time=True)
             plan = pick and task.target.try_plan(task.problem, self.instance(pick), task.device)
             if pick and plan and task.case.is_compiled(task, plan):
@@ -68,15 +68,15 @@ class Candidates:
             points = space.points(
                 np.random.default_rng(options.seed).choice(space.size, MOST_CANDIDATES, replace=False)
             )
-        own = [each for each in included if each.family == family.name]
-        for instance in own:
+        family_included = [instance for instance in included if instance.family == family.name]
+        for instance in family_included:
             point = [
                 list(map(str, values)).index(str(instance.config.get(name)))
                 for name, values in family.parameters.items()
             ]
             if not (points == point).all(1).any():
                 points = np.vstack([points, point])
-        base = own[0] if own else space.at(space.size // 2)
+        base = family_included[0] if family_included else space.at(space.size // 2)
         return Pool(
             family.name, family.parameters, points, run_time_parameters(task.target, task.problem, base, task.device)
         )

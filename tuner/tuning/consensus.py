@@ -1,4 +1,4 @@
-"""Finding the right result of a case that has a real call's values, from a sample of its candidates.
+"""Finds the right result of a case that has a real call's values, by comparing a sample of its candidates.
 
 No timing has a part in choosing the sample, since a config that skips work tends to be fast.
 """
@@ -16,13 +16,13 @@ from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
 _SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
-_CLEAR_SHARE = 0.75  # a smaller majority of a sample may be none among all the candidates
-_PROBES = 8  # timeouts that the comparison gets, beyond one for each candidate
+_CLEAR_SHARE = 0.75  # a smaller majority in a sample may be a minority among all the candidates
+_PROBES = 8  # the comparison may take this many timeouts, plus one for each candidate
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The candidates that compile and run, and what they agree on. With none of them there is no consensus."""
+    """The sampled candidates that compile and run, and the result that they agree on. An empty sample has none."""
 
     instances: Sequence[Instance]
     consensus: Consensus | None
@@ -30,16 +30,26 @@ class Sample:
     @property
     def parts(self) -> list[Consensus]:
         """The consensus on the call's values, and that on drawn ones if there is one."""
-        own = self.consensus
-        return [own, own.drawn.consensus] if own and own.drawn else [own] if own else []
+        consensus = self.consensus
+        return (
+            [consensus, consensus.drawn.consensus]
+            if consensus and consensus.drawn
+            else [consensus]
+            if consensus
+            else []
+        )
 
     @property
     def mismatches(self) -> list[Instance]:
-        return [self.instances[at] for each in self.parts for at in each.mismatches]
+        return [self.instances[at] for part in self.parts for at in part.mismatches]
 
 
 def compare_sample(task: Task, trials: int | None) -> Sample:
-    """From now on the task's timing worker holds each candidate to the result, and has one clock for a function."""
+    """Run a sample of the candidates and find the result that they agree on.
+
+    From then on the task's timing worker verifies each candidate against that result, and times all configs of a
+    function with the same clock.
+    """
     names = list(task.target.listed(task.problem))
     broken = {trial.instance for trial in task.history.trials if trial.reason and trial.status != "wrong"}
     size = min(max(trials, _LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
@@ -52,9 +62,10 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
         waiting = waiting[size:]
         if sample and (len(sample) >= _LEAST_SAMPLE or not waiting):
             found = Sample(
-                [each.instance for each in sample], _consensus(task, sample) if task.case.checks.verify else None
+                [compiled.instance for compiled in sample],
+                _consensus(task, sample) if task.case.checks.verify else None,
             )
-            if all(each.share >= _CLEAR_SHARE for each in found.parts):
+            if all(part.share >= _CLEAR_SHARE for part in found.parts):
                 break
     if sample and task.device.is_gpu:
         task.case.choose_clock(task, [compiled.plan for compiled in sample])
@@ -62,21 +73,21 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
 
 
 def shuffled(names: Iterable[str]) -> list[str]:
-    """In an order that looks random, but is the same for every case, so that their samples share binaries."""
+    """Shuffle names in the same way for every case, so that the cases' samples share binaries."""
     return sorted(names, key=lambda name: zlib.crc32(name.encode()) * 0x9E3779B1 % 2**32)
 
 
 def _working(task: Task, names: Sequence[str]) -> list[Compiled]:
-    """Those that compile and run once. Only they can be run in one job."""
+    """Return the candidates that compile and run once, since only those can be compared in one worker job."""
     set_up, passed = task.set_up(), []
     compiling = {
         instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
     }
     load_optuna()
     set_up.result()
-    for instance, each in compiling.items():
+    for instance, pending in compiling.items():
         try:
-            compiled = ready(each)
+            compiled = ready(pending)
             task.timer.load(compiled.plan).result()
             task.timer.verify(compiled.plan, task.timeout).result()
             passed.append(compiled)
@@ -87,11 +98,14 @@ def _working(task: Task, names: Sequence[str]) -> list[Compiled]:
 
 
 def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:
-    """Other values in a tensor can make a right kernel crash, so after a failure fewer tensors are probed."""
+    """Find the result that a sample agrees on.
+
+    Probing a tensor with other values can crash a correct kernel, so after a failure fewer tensors are probed.
+    """
     tensors = task.problem.inputs
     floats = [name for name, spec in tensors.items() if spec.dtype.is_floating_point]
     attempts = [list(tensors), floats, []] if task.timer.isolated else [floats, []]
-    plans, timeout = [each.plan for each in sample], task.timeout * (len(sample) + _PROBES)
+    plans, timeout = [compiled.plan for compiled in sample], task.timeout * (len(sample) + _PROBES)
     for probed in attempts:
         try:
             return task.timer.find_consensus(plans, probed, timeout).result()

@@ -36,7 +36,7 @@ def compact_table(*headings: str) -> Table:
 
 
 class SearchProgress:
-    """A bar on a terminal; in a log, a line as each problem starts."""
+    """Shows progress as a bar on a terminal, or in a log as a line at the start of each problem."""
 
     def __init__(self, problems: int, quiet: bool) -> None:
         self._problems, self._quiet = problems, quiet
@@ -55,7 +55,7 @@ class SearchProgress:
 
     @contextmanager
     def showing(self, number: int, label: str, trials: Sequence[Trial], total: int) -> Iterator[Callable[..., None]]:
-        """A bar while a problem is searched, one for each GPU. Call what it gives with the trials so far."""
+        """Show a bar for each GPU's problem while it is searched. Yields a function to call with the trials so far."""
         title = printable(f"[{number}/{self._problems}] {label}")
         row = self._bar.add_task(title, total=total, best="")
 
@@ -78,46 +78,48 @@ class SearchProgress:
 
 
 def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
-    """A table of figures for each operation and device, and then how each winner differs from its default."""
+    """Print a table of figures for each operation and device, and then how each winner differs from its default."""
     groups: dict[str, list[tuple[int, Mapping[str, Any]]]] = {}
-    for number, each in enumerate(summaries, 1):
-        groups.setdefault(f"{each['operation']} on {each['device']} ({each['toolchain']})", []).append((number, each))
+    for number, summary in enumerate(summaries, 1):
+        groups.setdefault(f"{summary['operation']} on {summary['device']} ({summary['toolchain']})", []).append(
+            (number, summary)
+        )
     for title, group in groups.items():
         table = compact_table("#", "problem")
         table.columns[1].overflow = "fold"
         for heading in ("time", "GB/s", "of ceiling", "vs default", "vs torch"):
             table.add_column(heading, justify="right", no_wrap=True)
-        for number, each in group:
+        for number, summary in group:
             table.add_row(
                 str(number),
-                each["problem"] + (f" (stale: {each['stale']})" if each.get("stale") else ""),
-                _time(each["time_us"]),
-                format(each["gb_per_s"], ",.0f" if each["gb_per_s"] >= 100 else ".3g"),
-                optional("{:.0%}", each["share_of_ceiling"]),
-                optional("{:.2f}x", each["speedup_over_default"]),
-                optional("{:.2f}x", each["speedup_over_torch"]),
+                summary["problem"] + (f" (stale: {summary['stale']})" if summary.get("stale") else ""),
+                _time(summary["time_us"]),
+                format(summary["gb_per_s"], ",.0f" if summary["gb_per_s"] >= 100 else ".3g"),
+                optional("{:.0%}", summary["share_of_ceiling"]),
+                optional("{:.2f}x", summary["speedup_over_default"]),
+                optional("{:.2f}x", summary["speedup_over_torch"]),
             )
         print_wrapped(out, title)
         out.print(table, soft_wrap=False)
-        for number, each in group:
-            name, default = each["instance"], each["default_instance"]
+        for number, summary in group:
+            name, default = summary["instance"], summary["default_instance"]
             is_variant = default not in (None, name) and family_of(name) == family_of(default)
-            values = {default: each["default_config"] or {}, name: each["config"]}
+            values = {default: summary["default_config"] or {}, name: summary["config"]}
             changes = short_name(name, default, values.__getitem__)
             print_wrapped(out, f"winner {number}: {'the default with ' * is_variant}{changes}")
-            if each.get("invalid"):
-                print_wrapped(out, f"  the stored winner is invalid, and calls ignore it: {each['invalid']}")
-            failures = each.get("failures", ())
+            if summary.get("invalid"):
+                print_wrapped(out, f"  the stored winner is invalid, and calls ignore it: {summary['invalid']}")
+            failures = summary.get("failures", ())
             for status, count in Counter(failure["status"] for failure in failures).items():
                 reason = next(failure["reason"] for failure in failures if failure["status"] == status)
                 print_wrapped(out, f"  {count} failed as {status}, the first because: {reason}")
         out.print()
-    if any(each["interpreted"] for each in summaries):
+    if any(summary["interpreted"] for summary in summaries):
         out.print(INTERPRETER_NOTE)
 
 
 def print_wrapped(out: Console, text: str) -> None:
-    """Further lines are indented."""
+    """Print text wrapped to the console's width, with every line after the first indented."""
     out.print("\n".join(textwrap.wrap(printable(text), out.width, subsequent_indent="    ", break_on_hyphens=False)))
 
 

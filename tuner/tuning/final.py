@@ -1,4 +1,4 @@
-"""The final: the fastest of the search against the stored winners, the default and torch."""
+"""Holds the final, which times the search's fastest candidates against the stored winners, the default and torch."""
 
 import statistics
 from collections import Counter
@@ -15,8 +15,8 @@ from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
 FINALISTS = 4
-_MOST_RACE_SECONDS = 600  # a user's clock may give any time
-_LEAST_NOISE = 0.005  # of the time: samples taken back to back spread less than runs do
+_MOST_RACE_SECONDS = 600  # caps the extra timeout of the race check, since a user's clock may report any time
+_LEAST_NOISE = 0.005  # as a share of the time; samples taken back to back spread less than separate runs do
 
 
 def hold_final(task: Task) -> None:
@@ -27,7 +27,7 @@ def hold_final(task: Task) -> None:
         previous = history.instance(best) if best else history.usable(rechecked[0]) if rechecked else None
         task.set_up(draw_again=True).result()
         samples = _time(task, _finalists(task, previous))
-        times = {instance: statistics.median(own) for instance, own in samples.items()}
+        times = {instance: statistics.median(timings) for instance, timings in samples.items()}
         finals = {task.trial("final", instance, time): instance.values for instance, time in times.items()}
         is_stored = history.store_winner(_winner(task, samples, times, previous) if samples else None, finals)
         task.read_history()
@@ -37,12 +37,12 @@ def hold_final(task: Task) -> None:
 
 
 def stored_winner(task: Task) -> Result:
-    """Raises `TuningError` if there is none under the present toolchain and checks."""
+    """Return the stored winner. Raises `TuningError` if there is none under the present toolchain and checks."""
     if winner := next((result for result in task.history.results() if result.won and not result.stale), None):
         return winner
     failures = [*task.history.failed.values(), *(trial for trial in task.recorded if trial.reason)]
     reasons = Counter(
-        f"{trial.status}: {trial.reason}" for trial in {each.instance: each for each in failures}.values()
+        f"{trial.status}: {trial.reason}" for trial in {failure.instance: failure for failure in failures}.values()
     )
     listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common(3))
     text = f"{task.problem.label}: every instance tried has failed ({listed or 'in another run'})"
@@ -54,8 +54,8 @@ def stored_winner(task: Task) -> Result:
 
 
 def choose(samples: Mapping[Instance, Sequence[float]], previous: Instance | None) -> Instance:
-    """The fastest, unless it leads the previous winner by no more than the noise."""
-    times = {instance: statistics.median(each) for instance, each in samples.items()}
+    """Return the fastest instance, or the previous winner if the fastest leads it by no more than the noise."""
+    times = {instance: statistics.median(timings) for instance, timings in samples.items()}
     fastest = min(times, key=times.__getitem__)
     if previous is None or previous not in times:
         return fastest
@@ -81,12 +81,12 @@ def _winner(
 
 
 def _finalists(task: Task, previous: Instance | None) -> list[Compiled]:
-    """Those that pass many more runs on fresh inputs. The next fastest takes the place of one that fails."""
+    """Return the finalists that pass many more runs on fresh inputs. The next fastest replaces one that fails."""
     history = task.history
     times = {trial.instance: trial.time_us for trial in history.searched if trial.time_us}
     winners = list(map(history.instance, history.winners))
     # A winner has another chance after an earlier run's failure that was not its own fault.
-    excluded = history.failed.keys() - {each.name for each in (previous, *winners) if each}
+    excluded = history.failed.keys() - {winner.name for winner in (previous, *winners) if winner}
     excluded |= {*history.faulty, *(trial.instance for trial in task.recorded if trial.reason)}
     passed: list[Compiled] = []
 
@@ -119,11 +119,11 @@ def _time(task: Task, finalists: list[Compiled]) -> dict[Instance, list[float]]:
     if not finalists:
         return {}
     try:
-        samples = task.timer.final([each.plan for each in finalists], task.timeout * len(finalists)).result()
+        samples = task.timer.final([finalist.plan for finalist in finalists], task.timeout * len(finalists)).result()
     except Failure as failure:
         if len(finalists) == 1:
             task.record("final", finalists[0].instance, failure)
             return {}
         # Any of them may be the cause, so each is timed alone.
-        return {instance: each for finalist in finalists for instance, each in _time(task, [finalist]).items()}
-    return {finalist.instance: each for finalist, each in zip(finalists, samples, strict=True)}
+        return {instance: timings for finalist in finalists for instance, timings in _time(task, [finalist]).items()}
+    return {finalist.instance: timings for finalist, timings in zip(finalists, samples, strict=True)}

@@ -1,4 +1,4 @@
-"""How a tuning run is to search."""
+"""The options of a tuning run."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from tuner.errors import ArgumentError
 SAMPLERS = ("gp", "tpe", "random", "exhaustive")
 GPU_TRIALS = 128
 INTERPRETER_TRIALS = 12
-SHORT_LIST = 32  # configs. Of up to so many, all are compared and all are timed
+SHORT_LIST = 32  # in a list of up to this many configs, all are compared and all are timed
 TIMEOUT_SECONDS = 30.0
 _LEAST_SECONDS, _MOST_SECONDS = 0.001, 1_000_000
 _ENUMERATES = 'most points of a grid are not valid instances; "exhaustive" tries all that are'
@@ -47,11 +47,11 @@ class Options:
 
     @property
     def stops_early(self) -> bool:
-        """A number of trials that was asked for is run in full."""
+        """Whether the search may stop once it no longer improves. An explicit number of trials is run in full."""
         return self.trials is None and self.sampler == "gp"
 
     def with_seconds_left(self, started: float) -> Self:
-        """Less the time since `started`, which is by `time.monotonic`."""
+        """Return these options with `seconds` reduced by the time since `started`, a `time.monotonic` value."""
         if not self.seconds:
             return self
         return replace(self, seconds=max(self.seconds - (time.monotonic() - started), _LEAST_SECONDS))

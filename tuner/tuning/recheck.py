@@ -1,4 +1,4 @@
-"""Finds which stored winners are stale, and what a new final makes of them."""
+"""Finds the stored winners that are stale, and verifies and times them again in a new final."""
 
 import tempfile
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Finding:
     stale: str | None  # "source", "checks" or "toolchain"
     verdict: str  # "current", "unchecked", "ok", or one of `FAILING`
     reason: str
-    time_us: float | None = None  # now: of the stored winner, or of the new one if that is no longer an instance
+    time_us: float | None = None  # the stored winner's new time, or the new winner's if the stored one is invalid
     best: str | None = None
     best_us: float | None = None
 
@@ -50,9 +50,9 @@ def recheck(
     timeout: float,
     update: bool,
 ) -> Iterator[Finding]:
-    """A finding for each problem and device. Those that take no time come first. `workload` has saved inputs."""
+    """Yield a finding for each problem and device, first those that need no run. `workload` has saved inputs."""
     if update and database.read_only:
-        database.begin([])  # raises
+        database.begin([])  # raises the error that says that the database is read-only
     recorded: dict[tuple[str, str], Case] = {}
     for request in workload:
         target, problem = request.target, request.case.problem
@@ -148,7 +148,7 @@ def _examine(
 
 
 def _case_of(target: Target, key: ProblemKey, winner: Winner, recorded: Case | None, database: Database) -> Case | None:
-    """Return the winner's own call if it can be made again, since its time is compared, and else the recorded one."""
+    """Return the winner's own call if it can be rebuilt, since its time is compared, and else the recorded call."""
     if recorded and not recorded.skip_reason and winner.call_id in ("", target.call_id(recorded.problem)):
         return recorded
     stored = target.stored_case(key.problem, database.saved_call(key, winner.call_id))
@@ -171,7 +171,7 @@ def _with_verdict(
         finding = replace(finding, time_us=time, best=outcome.instance.name, best_us=outcome.time_us)
     if finding.verdict == "invalid":
         return finding
-    for trial in sorted(results.values(), key=lambda each: each.instance != name):
+    for trial in sorted(results.values(), key=lambda trial: trial.instance != name):
         if trial.reason and (trial.status in FAULTS or trial.instance == name):
             verdict = "wrong" if trial.status == "wrong" else "failed"
             return _failed(finding, verdict, f"{trial.instance} failed as {trial.status}: {trial.reason}")

@@ -1,4 +1,4 @@
-"""What tuning one problem came to."""
+"""The result of tuning one problem, and its summary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tuner.storage.records import ProblemKey, Trial, Values, Winner
 
 @dataclass(frozen=True, kw_only=True)
 class Tuned:
-    """What `.tune()` returns."""
+    """The result of `.tune()`: the winner, its time and the trials."""
 
     instance: Instance
     trials: Sequence[Trial]  # those of the search and its finals, including what earlier runs stored
@@ -20,8 +20,8 @@ class Tuned:
     seconds: float
     _key: ProblemKey
     _winner: Winner
-    _recorded: Sequence[Trial]  # by this run
-    _default: Instance | None  # if it was timed beside the winner
+    _recorded: Sequence[Trial]  # the trials that this run stored
+    _default: Instance | None  # None unless it was timed beside the winner
     _sample: Any  # the `Sample` whose results were compared, or None
 
     @property
@@ -34,7 +34,7 @@ class Tuned:
         return self.instance.user_config
 
     def summary(self) -> dict[str, Any]:
-        """Return the same as an item of `tuner tune --json`."""
+        """Return the result as a dict, in the form of an item of `tuner tune --json`."""
         failed = [trial for trial in self.trials if trial.reason]
         configs = describe_configs(self._winner, self.instance.values, self._default.values if self._default else None)
         return (
@@ -44,7 +44,9 @@ class Tuned:
                 "trials": sum(trial.stage == "search" for trial in self.trials),
                 "new_trials": self.new_trials,
                 "seconds": self.seconds,
-                "failures": [{"instance": t.instance, "status": t.status, "reason": t.reason} for t in failed],
+                "failures": [
+                    {"instance": trial.instance, "status": trial.status, "reason": trial.reason} for trial in failed
+                ],
             }
         )
 

@@ -1,4 +1,4 @@
-"""A tuning run: it submits cases to the workers that all runs share, and waits for its own."""
+"""Runs a tuning: submits its cases to the workers that all runs share, and waits for their outcomes."""
 
 import functools
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def tune(
 
 
 def _refusal(request: Request, device: Device, memory: DeviceMemory) -> TuningError | None:
-    """Return why only this request cannot run. A problem past the stated size limit is bad input, and is raised."""
+    """Return an error that stops only this request, or None. A problem over the size limit is bad input and raises."""
     if request.case.skip_reason:
         return TuningError(f"{request.target.name}: {request.case.problem.label}: {request.case.skip_reason}")
     try:

@@ -30,7 +30,7 @@ class Job:
     number: int
     request: Request
     refusal: TuningError | None = None  # why it cannot be run
-    key: ProblemKey | None = None  # once it has been started
+    key: ProblemKey | None = None  # set once the job has started
     outcome: Tuned | TuningError | None = None
     is_compiling: bool = False
     finished: bool = False
@@ -92,7 +92,7 @@ class Scheduler:
         run_together([partial(serve, place) for place in self.places])
 
     def tune(self, job: Job, task: Task, until: float) -> float:
-        """Search until this time, and hold the final. Returns the seconds that the final took."""
+        """Search until the time `until`, and hold the final. Returns the seconds that the final took."""
         sample, search = start_search(task, self.options)
         stored = task.history.searched
         total = len(stored) + (search.remaining if search else 0)

@@ -1,4 +1,4 @@
-"""The search of one case: it goes on from the stored trials, and runs those that the sampler asks for."""
+"""Searches one case: resumes from the stored trials, and runs the trials that the sampler asks for."""
 
 import itertools
 import time
@@ -20,10 +20,10 @@ from tuner.tuning.options import Options
 from tuner.tuning.task import Task
 from tuner.tuning.trials import Trials
 
-_PATIENCE_WITH_TIME = 4  # times the usual, when there is a time budget to spend
-_MOST_PICKS = 8  # from similar problems
+_PATIENCE_WITH_TIME = 4  # multiplies the patience when there is a time budget to spend
+_MOST_PICKS = 8  # starting points that are taken from similar problems
 _NEIGHBOURS = 4
-_LOOKED_AT = 16  # of each neighbour's fastest
+_LOOKED_AT = 16  # how many of each neighbour's fastest instances are considered
 
 
 class TaskSearch:
@@ -37,7 +37,10 @@ class TaskSearch:
         return self._search.remaining
 
     def run(self, until: float, deadline: float) -> bool:
-        """Start no round after `until` and no trial after `deadline`, once one has a time. Returns True at its end."""
+        """Run the search, and return whether it has finished.
+
+        Once any trial has a time, no round starts after `until` and no trial after `deadline`.
+        """
         task, trials, asked = self._task, Trials(self._task), dict[Instance, Pick]()
 
         def measure(picks: list[Pick], left: int) -> dict[Pick, float | None]:
@@ -117,7 +120,7 @@ def _neighbours_picks(task: Task, histories: list[History], candidates: Candidat
     """Return the binaries most like the fastest of the nearest problems, and whether any of those is near."""
     features, key = describe_problem(task.target, task.problem, task.default.family), task.history.key
     found = [near for near in neighbours(histories, features, _NEIGHBOURS + 1, any_device=True) if near.distance <= FAR]
-    if task.history.winners:  # a forced search is to be a new one
+    if task.history.winners:  # a forced search must not start from this problem's own evidence
         found = [near for near in found if (near.tuned.problem, near.tuned.device) != (key.problem, key.device)]
     rankings = (near.evidence.outcomes[:_LOOKED_AT] for near in found[:_NEIGHBOURS])
     picks: dict[tuple[str, int], Pick] = {}

@@ -50,7 +50,7 @@ def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
 
 
 def _is_done(task: Task, options: Options) -> bool:
-    """Return whether a workload that is tuned again can pass over this case. A live call may have other values."""
+    """Return whether a workload that is tuned again can skip this case. A live call may have new values, so cannot."""
     if task.request.recheck or task.case.is_live or not task.history.is_final:
         return False
     return not resume_search(task, _search_options(task, options)).remaining

@@ -1,4 +1,4 @@
-"""One case while it is tuned: what the consensus, the search and the final all need."""
+"""The state of one case while it is tuned, which the consensus, the search and the final share."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ Place = tuple[Device, torch.device]
 
 @dataclass(frozen=True)
 class Request:
-    """A case to tune. With `recheck` there is only a final of those candidates, and the first is the one to beat."""
+    """A case to tune. With `recheck`, only a final of those candidates is held, and the first is the one to beat."""
 
     target: Target
     case: Case
@@ -38,7 +38,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A candidate whose binaries have been asked for."""
+    """A candidate with its plan and its binaries, which may still be compiling."""
 
     instance: Instance
     plan: Plan | TorchPlan
@@ -51,14 +51,14 @@ class Task:
     def __init__(
         self, request: Request, database: Database, pool: WorkerPool, place: Place, timeout: float, spent: float = 0
     ) -> None:
-        """`spent` is the seconds that this run has already given to the case."""
+        """Start a task. `spent` is the seconds that this run has already given to the case."""
         self.request, self.target, self.case, self.problem = request, request.target, request.case, request.case.problem
         self.database, self.pool, self.timeout = database, pool, timeout
         self.device, self.timer = place[0], pool.timer(self.case, *place)
         self._started = time.monotonic() - spent
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
-        self.recorded: list[Trial] = []  # by this task
+        self.recorded: list[Trial] = []  # the trials that this task has stored
         self.resources: dict[Instance, Resources] = {}
         self.first_failure: Failure | None = None
         self.on_trial: Callable[[], None] = lambda: None
@@ -68,7 +68,7 @@ class Task:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.on_trial = lambda: None  # it refers back to the task
+        self.on_trial = lambda: None  # the callback refers back to the task, which would make a cycle
         if kind is None or issubclass(kind, TuningError):
             self.timer.close()
         else:

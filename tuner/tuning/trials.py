@@ -1,4 +1,4 @@
-"""Running trials: the workers compile all candidates at once, and verify and time each when it is ready."""
+"""Runs trials: the workers compile all candidates at once, and verify and time each when it is ready."""
 
 import math
 import time
@@ -24,9 +24,10 @@ class Trials:
         self._compiling: dict[Instance, Compiled | Failure] = {}
 
     def run(self, instances: Sequence[Instance], deadline: float = math.inf, left: int = 0) -> dict[Instance, Trial]:
-        """Those that end, each stored at once. As many as `left` may stay compiling, for the next call to go on with.
+        """Run trials of these instances, store each as it ends, and return those that ended.
 
-        None is started after the deadline, once one has a time.
+        Up to `left` instances may still be compiling on return, and the next call goes on with them. Once any trial
+        has a time, none starts after the deadline.
         """
         task, ended = self._task, {}
         if not instances and not self._compiling:
@@ -36,8 +37,8 @@ class Trials:
         timing: deque[tuple[Instance, Timing]] = deque()
         while self._compiling or timing:
             seconds = deadline - time.monotonic() if task.best_us else math.inf
-            awaited = {each: _awaited(compiled) for each, compiled in self._compiling.items()}
-            instance = next((each for each, futures in awaited.items() if not futures), None)
+            awaited = {candidate: _awaited(compiled) for candidate, compiled in self._compiling.items()}
+            instance = next((candidate for candidate, futures in awaited.items() if not futures), None)
             if instance is not None and seconds > 0 and len(timing) <= _TIMING_QUEUE:
                 timing.append((instance, self._submit(self._compiling.pop(instance))))
             elif timing:
@@ -46,7 +47,7 @@ class Trials:
             elif seconds <= 0 or len(self._compiling) <= left:
                 break
             else:
-                wait({each[0] for each in awaited.values()}, min(seconds, 1), FIRST_COMPLETED)
+                wait({futures[0] for futures in awaited.values()}, min(seconds, 1), FIRST_COMPLETED)
         set_up.result()
         return ended
 
@@ -72,4 +73,4 @@ def run_trials(task: Task, instances: Sequence[Instance]) -> dict[Instance, Tria
 
 
 def _awaited(compiled: Compiled | Failure) -> list[Compiling]:
-    return [] if isinstance(compiled, Failure) else [each for each in compiled.binaries if not each.done()]
+    return [] if isinstance(compiled, Failure) else [binary for binary in compiled.binaries if not binary.done()]
