@@ -153,7 +153,7 @@ def timeline() -> str:
     steps = {
         "`import tuner`, and the decorator": ["import and decoration"],
         "the timing worker starts CUDA and copies the tensors": ["attach", "set_up"],
-        "meanwhile the compile workers compile": ["compile_alone"],
+        "meanwhile the compile workers compile": ["compile_in_process"],
         "the configs are loaded, run and compared": ["load", "find_consensus"],
         "each is timed": ["trial"],
         "the finalists run again, to find races": ["look_for_races"],

@@ -18,7 +18,7 @@ from tuner.runtime.triton_api.shared_memory import compile_if_it_fits
 from tuner.search.pool import Pick, Pool
 from tuner.search.rounds import Search
 from tuner.workers.helper import compile_helper
-from tuner.workers.jobs import compile_alone
+from tuner.workers.jobs import compile_in_process
 from tuner.workers.transport import dumps
 from tuner.workers.worker import Worker
 
@@ -89,7 +89,7 @@ def test_a_compile_worker_imports_no_torch():
         for target, flags in ((NORM, {"shape": "8x16"}), (CONV, {"shape": "2x8x6x6", "weight_shape": "8x8x3x3"})):
             plan = target.plan(each := problem(target, **flags), target.default(each, H100), H100)
             for sent in in_compiling_worker(_sources, nonempty_launches(plan)[:1], plan_specs(each, plan)):
-                assert worker.call(300, compile_alone, sent) is None
+                assert worker.call(300, compile_in_process, sent) is None
         assert not worker.call(10, lambda state: "torch" in sys.modules)
     finally:
         worker.stop()

@@ -14,7 +14,7 @@ from tuner.core.snapshot import ALIGNMENT, Snapshot
 from tuner.measure.guarded import GUARD_BYTES, bits, checksum, guard_bytes
 from tuner.measure.inputs import Mismatch, WrongResult
 from tuner.measure.large import COMPARED_SHARE, LargeRegion
-from tuner.measure.regions import fill_region, made_region, tensor_in
+from tuner.measure.regions import fill_region, build_region, tensor_in
 from tuner.measure.snapshot import large_bytes, large_regions
 
 
@@ -29,7 +29,8 @@ class CallMemory:
         self.snapshot, self._location = snapshot, location
         most = large_bytes(device) // COMPARED_SHARE
         self.regions = {
-            at: LargeRegion(made_region(snapshot, at, location), most) for at in large_regions(snapshot, checks, device)
+            at: LargeRegion(build_region(snapshot, at, location), most)
+            for at in large_regions(snapshot, checks, device)
         }
         views = snapshot.views.items()
         self.large = {name: self.regions[view.region] for name, view in views if view.region in self.regions}

@@ -20,7 +20,7 @@ def tensor_in(memory: torch.Tensor, view: View, *, stored: bool = False, as_bits
     return typed.as_strided(stored_shape(spec) if stored else spec.shape, view.strides)
 
 
-def made_region(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
+def build_region(snapshot: Snapshot, at: int, location: torch.device) -> torch.Tensor:
     size, misalignment, source = snapshot.regions[at]
     if isinstance(source, GpuMemory):
         return open_shared(source, size, location)
@@ -29,9 +29,9 @@ def made_region(snapshot: Snapshot, at: int, location: torch.device) -> torch.Te
     return memory
 
 
-def made_tensors(snapshot: Snapshot, location: torch.device) -> dict[str, torch.Tensor]:
+def build_tensors(snapshot: Snapshot, location: torch.device) -> dict[str, torch.Tensor]:
     """Build one copy of each of a snapshot's tensors, with no guards."""
-    regions = {at: made_region(snapshot, at, location) for at in range(len(snapshot.regions))}
+    regions = {at: build_region(snapshot, at, location) for at in range(len(snapshot.regions))}
     nothing = torch.empty(0, dtype=torch.uint8, device=location)
     return {
         name: tensor_in(nothing if view.region is None else regions[view.region], view)

@@ -8,7 +8,7 @@ import torch
 from tuner.core.plan import Buffer, Launch
 from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import leaves, map_leaves
-from tuner.runtime.triton_api.kernels import named_arguments, own_options, parameters_of, positional_arguments
+from tuner.runtime.triton_api.kernels import named_arguments, default_options, parameters_of, positional_arguments
 
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
@@ -18,7 +18,7 @@ def launch_of(kernel: Any, grid: tuple[int, ...], named: Mapping[str, Any]) -> L
     parameters = parameters_of(kernel.fn)
     options = {name: value for name, value in named.items() if name not in parameters or name in OPTIONS}
     args = {name: named.get(name, parameter.default) for name, parameter in parameters.items()}
-    return Launch(kernel=kernel, grid=grid, args=args, options=own_options(kernel) | options)
+    return Launch(kernel=kernel, grid=grid, args=args, options=default_options(kernel) | options)
 
 
 def watched_launch(

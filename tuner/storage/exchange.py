@@ -47,10 +47,16 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
     saved = connection.execute(rows(source.saved_calls, *source.saved_calls.c["call_id", "call"]))
     calls = {(number, call_id): call for number, call_id, call in saved}
     lists: dict[tuple[int, str, str], dict[str, int]] = defaultdict(dict)
-    searched = rows(source.searched_lists, *source.searched_lists.c["call_id", "fingerprint", "digest", "size"])
-    for number, call_id, fingerprint, digest, size in connection.execute(searched.order_by(source.searched_lists.c.id)):
-        # An earlier release's list of CRCs is exported with an empty digest.
-        lists[number, call_id, version_of(fingerprint)][digest if digest.isalnum() else ""] = size
+    searched = rows(
+        source.searched_lists, *source.searched_lists.c["call_id", "search", "fingerprint", "digest", "size"]
+    )
+    last_search: dict[tuple[int, str], int] = {}
+    for number, call_id, search, fingerprint, digest, size in connection.execute(
+        searched.order_by(source.searched_lists.c.id.desc())
+    ):
+        if last_search.setdefault((number, call_id), search) == search:  # a forced search starts a call's lists again
+            # An earlier release's list of CRCs is exported with an empty digest.
+            lists[number, call_id, version_of(fingerprint)].setdefault(digest if digest.isalnum() else "", size)
     configs = read_configs(connection, *chosen)
     won = rows(source.winners, source.winners.c.created, *problems.c[*KEY_FIELDS], *source.winners.c[*WINNER_FIELDS])
     entries = []
@@ -66,7 +72,7 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
                 created=created,
                 trials=kept,
                 configs={name: configs[key.operation, name] for name in names},
-                lists=lists.get((number, winner.call_id, version_of(winner.fingerprint)), {}),
+                lists=dict(reversed(lists[number, winner.call_id, version_of(winner.fingerprint)].items())),
                 call=calls.get((number, winner.call_id)),
             )
         )

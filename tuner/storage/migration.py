@@ -79,7 +79,7 @@ def tables(version: int) -> Tables:
 
 
 def migrate(connection: Connection, version: int) -> None:
-    """Bring a database of an earlier schema to the current one, inside the caller's transaction."""
+    """Bring a database of schema 1, 2 or 3 to the current one, inside the caller's transaction."""
     old = tables(version)
     # The primary keys of two tables have grown, and SQLite cannot alter one. So their rows move to new tables.
     moved = {

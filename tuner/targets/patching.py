@@ -36,7 +36,7 @@ def _replace_autotune(triton: Any) -> None:
     @functools.wraps(triton_autotune)
     def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
         from tuner.targets.decorator import autotune as tuner_autotune
-        from tuner.targets.kernel.subclasses import warn_left
+        from tuner.targets.kernel.subclasses import warn_not_patched
 
         def decorator(fn: Any) -> Any:
             if not hasattr(fn, "arg_names"):  # a mistake, which Triton reports
@@ -45,7 +45,7 @@ def _replace_autotune(triton: Any) -> None:
                 return tuner_autotune(*args, **kwargs)(fn)
             except (ArgumentError, TypeError) as error:  # a library must still load
                 kernel = triton_autotune(*args, **kwargs)(fn)
-                warn_left(kernel, str(error))
+                warn_not_patched(kernel, str(error))
                 return kernel
 
         return decorator
@@ -70,12 +70,12 @@ def _take_over_subclasses(base: Any) -> None:
         return subclasses.run(self, triton_run, args, kwargs)
 
     def patched_bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        from tuner.targets.kernel.subclasses import warn_left
+        from tuner.targets.kernel.subclasses import warn_not_patched
 
         if type(self) is base:
-            warn_left(self, "it was made before tuner.patch(), or not by triton.autotune")
+            warn_not_patched(self, "it was made before tuner.patch(), or not by triton.autotune")
         else:
-            warn_left(self, f"the run of {type(self).__name__} times its configs itself")
+            warn_not_patched(self, f"the run of {type(self).__name__} times its configs itself")
         return triton_bench(self, *args, **kwargs)
 
     base.__init__, base.run, base._bench = map(

@@ -41,7 +41,7 @@ class WorkerState:
         return "error", error_summary(error), False, text
 
 
-def compile_alone(state: WorkerState, sent: Sent) -> TooLarge | None:
+def compile_in_process(state: WorkerState, sent: Sent) -> TooLarge | None:
     """Compile in a worker process, and stop as soon as the binary is known to need too much shared memory."""
     return compile_if_it_fits(_source(sent))
 

@@ -23,7 +23,7 @@ from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.shared_memory import TooLarge
 from tuner.storage.records import KILLED
 from tuner.workers.helper import compile_helper, helper
-from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_alone, compile_in_thread
+from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_in_process, compile_in_thread
 from tuner.workers.timing import CaseTimer, TimingWorker
 from tuner.workers.timing_jobs import Needed, TimingState
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
@@ -108,7 +108,7 @@ class WorkerPool:
 
     def _start_compile(self, source: Sent | None, launcher_key: Hashable) -> list[Compiling]:
         """Start compiling a binary, and in parallel the launcher that its first launch would otherwise wait for."""
-        submit, job = self._compile_threads.submit, compile_alone if self._isolated else compile_in_thread
+        submit, job = self._compile_threads.submit, compile_in_process if self._isolated else compile_in_thread
         if launcher_key is not None and launcher_key not in self._launchers:
             self._launchers[launcher_key] = submit(self._compile, build_launcher, source)
         binary = submit(self._compile, job, source)

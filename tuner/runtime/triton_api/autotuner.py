@@ -27,7 +27,7 @@ def pruned_configs(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs:
     return list(clone.prune_configs({**kwargs, "grid": grid, "warmup": False}))
 
 
-def tritons_key(autotuner: Autotuner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+def triton_cache_key(autotuner: Autotuner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Return Triton's cache key for this call."""
     names = autotuner.arg_names
     named = dict(zip(names, args, strict=False)) | {name: value for name, value in kwargs.items() if name in names}
@@ -39,7 +39,7 @@ def has_own_benchmark(autotuner: Autotuner) -> bool:
     return type(autotuner)._bench is not Autotuner._bench or type(autotuner).do_bench is not Autotuner.do_bench
 
 
-def own_hooks(autotuner: Autotuner) -> list[Any]:
+def user_hooks(autotuner: Autotuner) -> list[Any]:
     """Return the user's or subclass's `pre_hook` and `post_hook`, with None for one that only resets or restores."""
     resets = autotuner.reset_to_zero or autotuner.restore_value
     hooks = [

@@ -76,7 +76,7 @@ def constant_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(name for name, param in parameters_of(function).items() if "constexpr" in str(param.annotation))
 
 
-def own_options(kernel: Any) -> dict[str, Any]:
+def default_options(kernel: Any) -> dict[str, Any]:
     """Return the options that make a `Binary` identical to the one that `kernel[grid]` would compile."""
     debug = getattr(kernel, "debug", None) or triton.knobs.runtime.debug
     mode = triton.knobs.compilation.instrumentation_mode

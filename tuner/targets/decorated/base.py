@@ -114,7 +114,7 @@ class Decorated(Generic[Entry]):
         target.warn_of_unknown_names()
         choice = self._cache.choice(self._key(arguments), target.place()[1], lambda: self._chooser.choose(arguments))
         self.best_config = config = choice.selection.config
-        if len(self.configs) > 1 and self._cache.is_first_call(target.tritons_key(arguments)):
+        if len(self.configs) > 1 and self._cache.is_first_call(target.triton_cache_key(arguments)):
             target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
         return choice
 

@@ -26,7 +26,7 @@ from tuner.errors import ArgumentError
 from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
 from tuner.runtime.torch_api import outside_modes
-from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, own_hooks, pruned_configs
+from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, user_hooks, pruned_configs
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.kernels import constant_names, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments, Heuristics
@@ -131,7 +131,7 @@ class DecoratedTarget(Target):
     def checks(self) -> Checks:
         """The settings for verifying and timing configs. `restore_value` is not needed, since trials run on copies."""
         autotuner, code = self.autotuner, self._code
-        pre_hook, post_hook = own_hooks(autotuner)
+        pre_hook, post_hook = user_hooks(autotuner)
         return Checks(
             **self._asked,
             multiplies=any(name.startswith("dot") or "mma" in name for name in code.triton_names),
@@ -160,7 +160,7 @@ class DecoratedTarget(Target):
             return configs
         raise ArgumentError(f"prune_configs_by: it leaves {self.name} no config")
 
-    def tritons_key(self, arguments: Arguments) -> Hashable:
+    def triton_cache_key(self, arguments: Arguments) -> Hashable:
         """Return Triton's cache key for this call. Unlike the tuner's key, it ignores layout and alignment."""
         dtypes = (str(value.dtype) for value in arguments.arguments.values() if hasattr(value, "dtype"))
         return *self.key_values(arguments).values(), *dtypes

@@ -18,7 +18,7 @@ from tuner.core.plan import FunctionPlan
 from tuner.core.snapshot import Snapshot
 from tuner.errors import ArgumentError
 from tuner.measure.functions import FunctionInputs
-from tuner.measure.regions import made_tensors
+from tuner.measure.regions import build_tensors
 from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.launches import OPTIONS, call_by_name
@@ -174,7 +174,7 @@ class FunctionTarget(DecoratedTarget):
             return self.warn(f"a recorded call is not warmed up: {case.skip_reason}", "not warmed up")
         location = self.place()[1]
         with outside_modes(), keeping_global_state(location):
-            named = with_tensors(case.snapshot.arguments, made_tensors(case.snapshot, location)) | arguments.values(
+            named = with_tensors(case.snapshot.arguments, build_tensors(case.snapshot, location)) | arguments.values(
                 config
             )
             if config.pre_hook:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
-from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark, tritons_key
+from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark, triton_cache_key
 from tuner.targets.kernel.autotuned import Autotuned
 from tuner.targets.kernel.target import KernelTarget
 from tuner.tuning.options import Options
@@ -35,11 +35,11 @@ def adopt(autotuner: Autotuner) -> _Adopted | None:
                 autotuner._tuner_adopted = _Adopted(autotuner)
             except ArgumentError as error:
                 autotuner._tuner_adopted = None
-                warn_left(autotuner, str(error))
+                warn_not_patched(autotuner, str(error))
     return autotuner._tuner_adopted
 
 
-def warn_left(autotuner: Autotuner, cause: str) -> None:
+def warn_not_patched(autotuner: Autotuner, cause: str) -> None:
     if not getattr(autotuner, "_tuner_warned", False):
         autotuner._tuner_warned = True
         warnings.warn(f"{autotuner.base_fn.__name__} is left to Triton's autotuner: {cause}", stacklevel=3)
@@ -53,7 +53,7 @@ def run(autotuner: Autotuner, triton_run: Callable[..., Any], args: Sequence[Any
     adopted = getattr(autotuner, "_tuner_adopted", None) or adopt(autotuner)
     if adopted is None:
         return triton_run(autotuner, *args, **kwargs)
-    key, kernel = tritons_key(autotuner, args, kwargs), adopted.kernel
+    key, kernel = triton_cache_key(autotuner, args, kwargs), adopted.kernel
     if (known := autotuner.cache.get(key)) is not None and known is not adopted.cached.get(key):
         return triton_run(autotuner, *args, **kwargs)
     if autotuner.configs is not adopted.configs:
