@@ -37,7 +37,7 @@ def as_list(numbers: Any) -> list[int]:
     return list(numbers) if isinstance(numbers, Sequence) else [numbers]
 
 
-def own(output: Tensor) -> Tensor:
+def detach_if_view(output: Tensor) -> Tensor:
     """Detach `output` if it is a view.
 
     torch's implementation may return a view of a temporary, and autograd would forbid writing to that in place.

@@ -8,7 +8,7 @@ from torch import Tensor
 from tuner import Device, Instance
 from tuner.core.target import TORCH
 from tuner.instances import conv2d_bwd_weight as conv
-from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, name_of, own, refuse_backward
+from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, detach_if_view, name_of, refuse_backward
 from tuner.targets.operation.target import OperationTarget
 
 _FEW_CHANNELS = 4
@@ -59,7 +59,7 @@ def _operator(
     groups: int,
     instance: str | None,
 ) -> Tensor:
-    return own(conv2d_bwd_weight(x, weight_shape, dy, stride, padding, dilation, groups, instance=instance))
+    return detach_if_view(conv2d_bwd_weight(x, weight_shape, dy, stride, padding, dilation, groups, instance=instance))
 
 
 @_operator.register_fake

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuner.instances.norm_bwd_gamma_beta.operation import OPERATION, WRITES
 from tuner.instances.split_k import sorted_dims
-from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, name_of, own, refuse_backward
+from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, detach_if_view, name_of, refuse_backward
 
 
 def _through_library(
@@ -37,7 +37,7 @@ def _operator(
     instance: str | None,
 ) -> tuple[Tensor, Tensor]:
     dgamma, dbeta = norm_bwd_gamma_beta(dy, x, mean, inv_std, dims, out_dtype=out_dtype, instance=instance)
-    return own(dgamma), own(dbeta)
+    return detach_if_view(dgamma), detach_if_view(dbeta)
 
 
 @_operator.register_fake

@@ -15,7 +15,7 @@ from tuner.instances.normalization.forward_problems import UPCASTS, in_autocast
 from tuner.instances.normalization.in_torch import functional_norm
 from tuner.instances.normalization.problem import is_channels_last
 from tuner.instances.normalization.target import NormalizationTarget
-from tuner.instances.torch_operators import Forced, as_list, name_of, own
+from tuner.instances.torch_operators import Forced, as_list, detach_if_view, name_of
 
 BoundLaunch = Callable[[], Sequence[Tensor]]  # returns y, the mean and the inverse standard deviation
 
@@ -144,7 +144,7 @@ class _Normalize(torch.autograd.Function):
         y, mean, inv_std = launch()
         ctx.call = call
         ctx.save_for_backward(x, mean, inv_std, weight, bias)
-        return own(y)
+        return detach_if_view(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -181,7 +181,7 @@ def _forward_operator(function: Normalizer) -> Any:
             y, mean, inv_std = function.launch(x, size_of(size), weight, bias, eps, activation, instance)
         finally:
             torch.set_autocast_enabled("cuda", before)
-        return own(y), own(mean), own(inv_std)
+        return detach_if_view(y), detach_if_view(mean), detach_if_view(inv_std)
 
     @operator.register_fake
     def _(x: Tensor, weight: Any, bias: Any, size: Any, eps: Any, activation: Any, upcasts: bool, instance: Any) -> Any:
@@ -223,7 +223,7 @@ def _backward_operator(
     frozen: bool,
 ) -> list[Tensor]:
     gradients = norm_bwd(dy, x, mean, inv_std, weight, bias, normalized_shape, num_groups, centered, activation, frozen)
-    return list(map(own, [gradients] if isinstance(gradients, Tensor) else gradients))
+    return list(map(detach_if_view, [gradients] if isinstance(gradients, Tensor) else gradients))
 
 
 @_backward_operator.register_fake

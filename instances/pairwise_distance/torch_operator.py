@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from tuner.instances.pairwise_distance import OPERATION, gradient
-from tuner.instances.torch_operators import Forced, LibraryDispatcher, name_of, no_derivative, own, refuse_backward
+from tuner.instances.torch_operators import (
+    Forced,
+    LibraryDispatcher,
+    detach_if_view,
+    name_of,
+    no_derivative,
+    refuse_backward,
+)
 
 _NORMS = {1: "l1", 2: "euclidean", None: "euclidean"}  # by minkowski's order
 
@@ -25,7 +32,7 @@ pairwise_distance_bwd = LibraryDispatcher(gradient.OPERATION, _gradient)
 
 @torch.library.custom_op("tuner::pairwise_distance", mutates_args=())
 def _operator(a: Tensor, b: Tensor, metric: str, p: float | None, instance: str | None) -> Tensor:
-    return own(pairwise_distance(a, b, metric, p=p, instance=instance))
+    return detach_if_view(pairwise_distance(a, b, metric, p=p, instance=instance))
 
 
 @_operator.register_fake

@@ -9,7 +9,7 @@ from torch import Tensor
 from tuner.core.operation import as_tuple
 from tuner.instances import common, split_k
 from tuner.instances.reduce.operation import KINDS, OPERATION, _dtypes
-from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, name_of, own
+from tuner.instances.torch_operators import Forced, LibraryDispatcher, as_list, detach_if_view, name_of
 
 
 def _through_library(
@@ -44,7 +44,7 @@ def _operator(
 ) -> list[Tensor]:
     dtypes = {"compute_dtype": compute_dtype, "out_dtype": out_dtype}
     outputs = reduce(x, kind, dims, keepdim=keepdim, return_index=return_index, **dtypes, instance=instance)
-    return [own(output) for output in as_tuple(outputs)]
+    return [detach_if_view(output) for output in as_tuple(outputs)]
 
 
 @_operator.register_fake

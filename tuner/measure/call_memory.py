@@ -14,7 +14,7 @@ from tuner.core.snapshot import ALIGNMENT, Snapshot
 from tuner.measure.guarded import GUARD_BYTES, bits, checksum, guard_bytes
 from tuner.measure.inputs import Mismatch, WrongResult
 from tuner.measure.large import COMPARED_SHARE, LargeRegion
-from tuner.measure.regions import fill_region, build_region, tensor_in
+from tuner.measure.regions import build_region, fill_region, tensor_in
 from tuner.measure.snapshot import large_bytes, large_regions
 
 

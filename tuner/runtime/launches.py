@@ -8,7 +8,7 @@ import torch
 from tuner.core.plan import Buffer, Launch
 from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import leaves, map_leaves
-from tuner.runtime.triton_api.kernels import named_arguments, default_options, parameters_of, positional_arguments
+from tuner.runtime.triton_api.kernels import default_options, named_arguments, parameters_of, positional_arguments
 
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 

@@ -26,7 +26,7 @@ from tuner.errors import ArgumentError
 from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
 from tuner.runtime.torch_api import outside_modes
-from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, user_hooks, pruned_configs
+from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, pruned_configs, user_hooks
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.kernels import constant_names, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments, Heuristics
