@@ -96,7 +96,9 @@ class Simulator:
     @contextmanager
     def pool(self, targets):
         self.runs, self.tried = self.runs + 1, defaultdict(dict)
+        timed, self.only_checks = len(self.timed), False
         yield self
+        self.runs -= self.only_checks and timed == len(self.timed)  # the check of a winner is no tuning run
 
     # Its pool
 
@@ -140,14 +142,16 @@ class _Timer:
     verify = use_graphs = load
 
     def look_for_races(self, plan, timeout):
+        self._simulator.only_checks = True
         return done(lambda: USED)
 
     def find_consensus(self, sample, probed, timeout):
-        return done(lambda: Consensus(baseline=0, outputs=(), inputs=()))
+        return done(lambda: Consensus(baseline=0))
 
     def trial(self, plan, timeout):
         self._simulator.timed.append((self._index, self._problem))
         return done(lambda: (self._time(plan), False, USED))
 
     def final(self, plans, timeout):
+        self._simulator.only_checks = False
         return done(lambda: [[self._time(plan)] * 2 for plan in plans])

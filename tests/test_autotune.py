@@ -57,14 +57,17 @@ def favouring(size):
 @pytest.fixture
 def tunings():
     """The label of each case that is tuned."""
-    labels = []
+    labels, trial_counts = [], [None]
 
     class Counting(LocalExecutor):
         @contextmanager
         def pool(self, targets):
             with local_executor.pool(targets) as pool:
                 yield pool
-            labels.append(sqlite3.connect(settings.database()).execute(LAST_TUNED).fetchone()[0])
+            database = sqlite3.connect(settings.database())
+            if trial_counts[-1] != (count := database.execute("select count(*) from trials").fetchone()):
+                labels.append(database.execute(LAST_TUNED).fetchone()[0])
+            trial_counts.append(count)
 
     with using_executor(Counting()):
         yield labels

@@ -68,11 +68,10 @@ def test_a_helper_from_another_module_runs_in_the_workers(db, load, call):
     assert [trial.reason for trial in trials(db)] == [None] * 2
 
 
-def test_a_helper_that_the_program_has_put_into_a_module_is_tuned_in_process(db, load):
+def test_a_helper_that_the_program_has_put_into_a_module_reaches_the_worker(db, load):
     module = load("helpers.late")
     module.helpers.late = module.step
-    with pytest.warns(UserWarning, match="in this process.*every config failed with AttributeError.*late"):
-        launch(tuned(blocks(32, 64), module.make()))
+    launch(tuned(blocks(32, 64), module.make()))
     assert [trial.reason for trial in trials(db)] == [None] * 2
 
 

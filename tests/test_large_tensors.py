@@ -164,6 +164,11 @@ def _assembly(a, b, c, d, n):
     tl.store(c, tl.load(a))
 
 
+def _addresses(a, b, c, d, n):
+    for address in range(b.to(tl.int64), d.to(tl.int64), 4):
+        tl.store(address.to(tl.pointer_type(tl.float32)), tl.load(a))
+
+
 def _written(state, function, args, specs):
     launch = Launch(kernel=JITFunction(function), grid=(1,), args=args)
     return sorted(written_tensors(launch, specs, H100))
@@ -171,7 +176,15 @@ def _written(state, function, args, specs):
 
 @pytest.mark.parametrize(
     ("function", "written"),
-    [(_loops, "bd"), (_swaps, "ab"), (_branches, "bc"), (_descriptors, "bd"), (_tuples, ["a[2]"]), (_assembly, "bc")],
+    [
+        (_loops, "bd"),
+        (_swaps, "ab"),
+        (_branches, "bc"),
+        (_descriptors, "bd"),
+        (_tuples, ["a[2]"]),
+        (_assembly, "bc"),
+        (_addresses, "bd"),
+    ],
 )
 def test_stores_are_followed_back_to_their_arguments(function, written):
     x = torch.zeros(16, 16)

@@ -135,7 +135,7 @@ def test_what_has_failed_is_not_predicted(simulator):
         "update tuner_schema set version = 1;"
         + "".join(
             f"drop table {name};"
-            for name in ("evidence", "saved_calls", "config_values", "config_lists", "searched_lists")
+            for name in ("evidence", "saved_calls", "config_values", "config_lists", "searched_lists", "checks")
         )
         + "".join(
             f"alter table trials drop column {name};" for name in ("registers", "spills", "shared_bytes", "call_id")

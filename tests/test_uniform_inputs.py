@@ -6,8 +6,6 @@ import triton
 import triton.language as tl
 from user_kernels import LOCATION, blocks, over, total, trials, tuned
 
-import tuner
-
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 CONFIGS = [triton.Config({"BLOCK": 64, "WRONG": True}), *blocks(16, 32)]
@@ -71,8 +69,3 @@ def test_the_zeros_that_a_sum_starts_from_are_not_drawn(db):
     configs = [*blocks(8, 16, 32), triton.Config({"BLOCK": 64, "ATOMIC": False})]
     tuned(configs, total)[over(64)](full(0.0), torch.zeros(1, device=LOCATION), 64)
     assert refused(db) == [] and len(trials(db)) == 4
-
-
-def test_a_call_on_which_no_config_writes_says_so():
-    with pytest.warns(UserWarning, match="no config changes a tensor.*could not be compared"):
-        tuned(tuner.configs(BLOCK=[16, 32]), total)[(1,)](full(0.0), torch.zeros(1, device=LOCATION), 0)

@@ -41,7 +41,12 @@ def write_text(path: Path, text: str) -> None:
         raise ArgumentError(f"{path}: {error.strerror}") from None
 
 
-def replace_file(path: Path, parts: Iterable[bytes]) -> None:
+def open_private(path: str | Path, flags: int) -> int:
+    """Open a file as `open`'s `opener`. If that creates it, only its owner may read it."""
+    return os.open(path, flags, 0o600)
+
+
+def replace_file(path: Path, parts: Iterable[bytes], *, private: bool = False) -> None:
     """Replace a file atomically, so that no reader or crash sees half of it. A symlink and the file's mode are kept."""
     if path.exists() and not path.is_file():  # a pipe or a terminal
         path.write_bytes(b"".join(parts))
@@ -49,7 +54,7 @@ def replace_file(path: Path, parts: Iterable[bytes]) -> None:
     target = path.resolve()
     draft = target.with_name(f".tuner-{uuid.uuid4().hex}")
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=open_private if private else None) as file:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())

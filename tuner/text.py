@@ -15,3 +15,12 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """Return the text as one printable line, cut to a length that fits a message."""
     return printable(text[:_MOST_CHARACTERS]).replace("\n", " ")
+
+
+def quoted(value: str) -> str:
+    """Mark a value of the user's in a message, so that `without_quoted` can remove it from what is stored."""
+    return f"`{value.replace('`', '')}`"
+
+
+def without_quoted(text: str) -> str:
+    return re.sub(r"`[^`]*`", "...", text)

@@ -1,7 +1,7 @@
 """A case is one call to tune on. It supplies its inputs, its reference and its clock to the shared pipeline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from tuner.core.code import Read
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 
@@ -30,6 +31,7 @@ class Checks:
     pre_hook: Callable[..., Any] | None = None
     post_hook: Callable[..., Any] | None = None
     reset_to_zero: Sequence[str] = ()
+    restored: Sequence[str] = ()  # the tensors that `restore_value` names
     do_bench: Callable[..., Any] | None = None
 
     def tolerance_for(self, problem: Problem) -> float | None:
@@ -60,6 +62,7 @@ class Case(ABC):
     skip_reason: str | None = None  # why the case cannot be run
     saved_call: str | None = None  # the call as JSON, from which `Target.stored_case` makes the case again
     values_file: Path | None = None  # holds the integer tensors of the saved call
+    reads: Collection[Read] = ()  # the names in modules and classes that its code uses
     is_live = False  # the case has the values of a call that is waiting for its winner
     needs_sample = False  # a sample of the candidates must run first, to settle the right result or the clock
     allocates = True  # its candidates allocate memory, so running out of it is their failure and not the case's
@@ -83,6 +86,10 @@ class Case(ABC):
 
     def choose_clock(self, workers: CaseWorkers, plans: Sequence[Any]) -> None:  # noqa: B027
         """Settle how the candidates are timed on a GPU, given the plans of a sample that runs."""
+
+    def without_data(self, reason: str) -> str:
+        """Return a failure's reason as it may be stored, with none of the user's values in it."""
+        return reason
 
     def worker_only_failure(self, device: Device) -> str:
         """Return the status with which every candidate fails if the workers lack state that the caller has."""

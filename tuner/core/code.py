@@ -16,7 +16,7 @@ import sys
 from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.syntax import MISSING, Source, outer_names, tree_of
 
@@ -28,6 +28,14 @@ _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range)
 
 
+class Read(NamedTuple):
+    """A name in a module or a class, whose value some code uses and a program may have set."""
+
+    owner: Any
+    name: str
+    is_imported: bool  # a worker that runs the code imports the owner, even if it is sent the code itself
+
+
 @dataclass
 class Code:
     """The digest of some code, and what was found while reading it."""
@@ -36,6 +44,9 @@ class Code:
     kernels: set[str] = field(default_factory=set)  # the digests of the device functions in it
     triton_names: set[str] = field(default_factory=set)  # what it uses of Triton, such as "dot"
     has_while: bool = False
+    functions: set[FunctionType] = field(default_factory=set)
+    reads: set[Read] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)  # the strings and paths that its host code holds or refers to
 
 
 def digest(text: str) -> str:
@@ -108,7 +119,7 @@ class _Reader:
 
     def describe(self, value: Any) -> str:
         if type(value) in _PLAIN:
-            return ascii(value)
+            return self.constant(value)
         if id(value) in self._usage.changed:
             return "state"
         if id(value) in self._open:
@@ -120,6 +131,8 @@ class _Reader:
         return self._known[id(value)][1]
 
     def _parts(self, value: Any) -> str:
+        if isinstance(value, os.PathLike):
+            self.code.texts.add(str(value))
         if isinstance(value, enum.Enum):
             return self.describe([value.name, value.value])
         if isinstance(value, (*_PLAIN, numbers.Number)):  # including NumPy's numbers
@@ -182,6 +195,8 @@ class _Reader:
         self.code.kernels |= code.kernels
         self.code.triton_names |= code.triton_names
         self.code.has_while |= code.has_while
+        self.code.functions |= code.functions
+        self.code.reads |= code.reads
         return code.digest
 
     def _host_function(self, function: FunctionType) -> str:
@@ -192,7 +207,9 @@ class _Reader:
         return text
 
     def describe_function(self, function: FunctionType, *, on_device: bool) -> str:
+        self.code.functions.add(function)
         if (tree := tree_of(function)) is None:
+            self.code.triton_names.update(function.__code__.co_names if on_device else ())
             text = self._bytecode(function.__code__, outer_names(function))
         else:
             text = Source(function, self, on_device=on_device).text(tree)
@@ -208,6 +225,7 @@ class _Reader:
     def _class(self, kind: type) -> str:
         members = {name: member for name, member in vars(kind).items() if _is_written_by_hand(name, member)}
         settings = {name: member for name, member in members.items() if name not in self._usage.changed_attributes}
+        self.code.reads.update(Read(kind, name, True) for name in settings if not hasattr(settings[name], "__get__"))
         return self.describe([[base for base in kind.__bases__ if not _is_library_class(base)], settings])
 
     # The `Resolver` interface, which `Source` calls
@@ -220,8 +238,21 @@ class _Reader:
         if attributes and attributes[0] in self._usage.changed_attributes and not isinstance(value, ModuleType):
             return "state"
         if attributes and (member := _member(value, attributes[0])) is not MISSING:
+            self.reads(value, attributes[0])
             return self.reference(member, attributes[1:])
         return ".".join([self.describe(value), *map(self.attribute, attributes)])
+
+    def constant(self, value: Any) -> str:
+        if type(value) is str:
+            self.code.texts.add(value)
+        return ascii(value)
+
+    def reads(self, module: Any, name: str, *, by: FunctionType | None = None) -> None:
+        """Note that the code uses a module's attribute, or that the function `by` uses one of its globals."""
+        if not isinstance(module, ModuleType) or _is_library(names := vars(module)) or name not in names:
+            return
+        if id(names[name]) not in self._usage.changed and (by is None or by.__globals__ is names):
+            self.code.reads.add(Read(module, name, by is None or names.get(by.__qualname__) is by))
 
     def attribute(self, name: str) -> str:
         self._usage.attributes.add(name)

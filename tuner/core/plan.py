@@ -40,6 +40,7 @@ class Plan:
 class ConfigPlan(Plan):
     """The plan of a decorated kernel's config: its one launch, and its `pre_hook`."""
 
+    name: str
     hook: Callable[..., Any] | None = None
     grid_is_function: bool = False  # hooks get the grid in the form that the caller gave
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tuner.core.borrowed import Borrowed
 from tuner.core.tensors import TensorSpec
 
 ALIGNMENT = 512  # bytes, as in torch's GPU allocator
@@ -50,3 +51,4 @@ class Snapshot:
     # To fill regions with no source: each floating tensor's min and max, and a file with the other tensors' values.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     values: str | None = None
+    borrowed: Borrowed = field(default_factory=Borrowed, compare=False)

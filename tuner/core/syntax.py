@@ -8,9 +8,13 @@ import ast
 import functools
 import importlib
 import linecache
+import os
+import sys
+import time
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
@@ -30,6 +34,8 @@ class Resolver(Protocol):
     def attribute(self, name: str) -> str: ...
     def shadowed(self, value: Any, *, called: bool) -> str: ...
     def changes(self, value: Any, attributes: Sequence[str]) -> None: ...
+    def reads(self, module: Any, name: str, *, by: FunctionType | None = None) -> None: ...
+    def constant(self, value: Any) -> str: ...
 
 
 def outer_names(function: FunctionType) -> ChainMap[str, Any]:
@@ -43,9 +49,9 @@ def outer_names(function: FunctionType) -> ChainMap[str, Any]:
 
 
 def tree_of(function: FunctionType) -> Any:
-    """Return a function's syntax tree, or None if it has no source."""
+    """Return a function's syntax tree, or None if no file has the source of the code that runs."""
     code = function.__code__
-    if code.co_filename == "<string>":
+    if code.co_filename == "<string>" or is_edited(function):
         return None
     linecache.checkcache(code.co_filename)
     try:
@@ -56,6 +62,32 @@ def tree_of(function: FunctionType) -> Any:
     if len(nodes) > 1:  # lambdas that share a line. If they are nested, the inner one comes later
         nodes = [node for node in nodes if _has_instructions(node.body, code)][-1:]
     return nodes[0] if nodes else None
+
+
+def is_edited(function: FunctionType) -> bool:
+    """Return whether a function's file has been edited since its import, so that it now defines another function."""
+    code = function.__code__
+    try:
+        file = Path(code.co_filename)
+        return file.stat().st_mtime > _process_start() and code not in _code_objects(file.read_bytes())
+    except OSError:  # it has no file, as in a notebook
+        return False
+    except (SyntaxError, ValueError):
+        return True
+
+
+@functools.cache
+def _process_start() -> float:
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK") - 1
+
+
+@functools.lru_cache(maxsize=64)
+def _code_objects(source: bytes) -> list[CodeType]:
+    found = [compile(source, "<edited>", "exec", dont_inherit=True)]
+    for code in found:
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,6 +173,7 @@ class Source:
                     yield name, module if alias.asname else importlib.import_module(name)
                 else:
                     module = __import__(node.module or "", self._function.__globals__, {}, [alias.name], node.level)
+                    self._resolver.reads(module, alias.name)
                     yield name, getattr(module, alias.name)
             except Exception:  # a function may have a fallback for a package that is not installed
                 yield name, f"import {getattr(node, 'module', '')} {alias.name}"
@@ -156,7 +189,7 @@ class Source:
         if not isinstance(node, ast.AST):
             return ascii(node)
         if isinstance(node, ast.Constant):
-            return ascii(node.value)
+            return self._resolver.constant(node.value)
         if isinstance(node, ast.JoinedStr):  # some versions pad an f-string with empty pieces
             return f"f{self._dump([part for part in node.values if getattr(part, 'value', None) != ''])}"
         if not self._on_device:
@@ -193,6 +226,8 @@ class Source:
             if self._on_device and not local.is_parameter:
                 start += self._resolver.shadowed(self._outer.get(root.id, MISSING), called=called and not attributes)
         elif (value := self._value(root.id)) is not MISSING and root.id not in self._rebound:
+            if not local and root.id not in self._function.__code__.co_freevars:
+                self._resolver.reads(sys.modules.get(self._function.__module__), root.id, by=self._function)
             return self._resolver.reference(value, attributes)
         else:
             start = root.id

@@ -14,6 +14,7 @@ from tuner.core.family import Family, Instance, Rule
 from tuner.core.fingerprint import CURRENT, Fingerprint
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.problem import Problem, key_fields, key_text
+from tuner.core.traits import Traits
 from tuner.errors import ArgumentError
 from tuner.text import printable
 
@@ -68,6 +69,10 @@ class Target(ABC):
     @abstractmethod
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         """Split a stored key into the part that decides the binary or the result, and its run-time lengths."""
+
+    def traits(self, problem: Problem, instance: Instance) -> Traits | None:
+        """Return what a verification of a candidate on this call holds for, or None if the key says all of that."""
+        return None
 
     # The candidates
 
@@ -167,6 +172,11 @@ class Target(ABC):
     @property
     def version(self) -> tuple[str, str] | None:
         """The digests of the code and of the checks, if all of the target's fingerprints share them."""
+        return None
+
+    @property
+    def python_digest(self) -> str | None:
+        """The digest of the code without the C and CUDA files that it builds, if it builds any."""
         return None
 
     def change(

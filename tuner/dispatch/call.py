@@ -1,9 +1,11 @@
 """A live call as the miss policy sees it, and its tuning: in the workers, or in this process if it cannot be sent."""
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -12,13 +14,25 @@ from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
+from tuner.core.traits import Traits
 from tuner.dispatch.selection import configured_database
 from tuner.errors import IN_PROCESS, CannotOpen, CannotSend, FailedAlike, NotEnoughMemory, TuningError
 from tuner.forks import delaying_forks
+from tuner.measure.host_lock import host_lock
 from tuner.runtime.ipc import stop_copying
 from tuner.runtime.torch_api import outside_modes
+from tuner.storage.database import Database
+from tuner.storage.records import ProblemKey
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
+
+if TYPE_CHECKING:
+    from tuner.tuning.check import Verdict
+    from tuner.workers.executor import Executor
+
+_LOCKS = 256  # lock files, which all targets and keys of a host share
+
+Result = TypeVar("Result")
 
 
 class Call(ABC):
@@ -49,8 +63,17 @@ class Call(ABC):
         """Return why no other process can run the call, or None if one can."""
         return None
 
+    def earlier_traits(self, saved_call: str, winner: Instance) -> Traits | None:
+        """Return the traits of another call of this target, from its saved form."""
+        return None
+
     def report(self, tuned: Tuned) -> None:  # noqa: B027
         """Tell the user what they should know of a tuning."""
+
+
+def key_lock(database: Database, key: ProblemKey) -> AbstractContextManager[None]:
+    """Return the lock under which one of a host's processes tunes or checks a key, while the others wait."""
+    return host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}")
 
 
 @outside_modes()
@@ -59,33 +82,57 @@ def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quie
     with delaying_forks():  # a process that only dispatches never imports these
         from tuner.tuning.run import tune
         from tuner.tuning.task import Request
-        from tuner.workers.executor import Executor, InProcessExecutor, default_executor
 
-    def tune_on(executor: Executor, case: Case) -> Tuned | TuningError:
+    def tune_on(executor: "Executor", case: Case) -> Tuned | TuningError:
         request = Request(call.target, case, recheck=recheck)
         return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
+
+    call.report(tuned := _run_case(call, tune_on))
+    return tuned
+
+
+@outside_modes()
+def check_call(call: Call, winner: Instance) -> "Verdict":
+    """Verify a winner on this call. It raises what `tune_call` does."""
+    with delaying_forks():
+        from tuner.tuning.check import check_winner
+        from tuner.tuning.task import Request
+
+    def check_on(executor: "Executor", case: Case) -> "Verdict | TuningError":
+        request, timeout = Request(call.target, case), call.options.timeout
+        try:
+            return check_winner(request, winner, executor, call.location, configured_database(), timeout)
+        except TuningError as error:
+            return error
+
+    return _run_case(call, check_on)
+
+
+def _run_case(call: Call, work: "Callable[[Executor, Case], Result | TuningError]") -> Result:
+    """Do some work on the call's case in the workers, or in this process if they cannot run it."""
+    with delaying_forks():
+        from tuner.workers.executor import InProcessExecutor, default_executor
 
     executor, cause = default_executor(), call.needs_this_process()
     runs_here = call.device == executor.device(call.location)  # workers can interpret where this process cannot
     if not cause:
         executor.start(call.location)  # the helpers start while the copies are made
     with call.case(partial(executor.memory, call.location)) as case:
-        outcome = CannotSend(cause) if cause else tune_on(executor, case)
+        outcome = CannotSend(cause) if cause else work(executor, case)
         if isinstance(outcome, CannotOpen) and stop_copying():
-            return tune_call(call, options, recheck=recheck, quiet=quiet)
+            return _run_case(call, work)
         if isinstance(outcome, CannotSend) and runs_here:
             call.target.warn(f"{IN_PROCESS}, because {outcome}")
-            outcome = tune_on(InProcessExecutor(), case)
+            outcome = work(InProcessExecutor(), case)
         elif isinstance(outcome, FailedAlike) and runs_here and _only_workers_may_fail(call, case, outcome):
-            second = tune_on(InProcessExecutor(), case)
-            if isinstance(second, Tuned):
+            second = work(InProcessExecutor(), case)
+            if not isinstance(second, TuningError):
                 call.target.warn(f"{IN_PROCESS}, because in a worker every config failed with {outcome.reason}")
                 outcome = second
     if isinstance(outcome, NotEnoughMemory):
         raise outcome
     if isinstance(outcome, TuningError):
         raise TuningError(f"{call.target.name}: {outcome}")
-    call.report(outcome)
     return outcome
 
 

@@ -1,28 +1,27 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
 import itertools
-import zlib
 from functools import partial
 from typing import NamedTuple
 
 from tuner import settings
-from tuner.dispatch.call import Call, tune_call
+from tuner.dispatch.call import Call, key_lock, tune_call
+from tuner.dispatch.checking import Watch, WinnerChecks
 from tuner.dispatch.ranks import shared_choice
 from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select
 from tuner.errors import CopiesDoNotFit, NotEnoughMemory, NotTunedError, TuningError
-from tuner.measure.host_lock import host_lock
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.errors import UNFIT, error_summary
 from tuner.storage.database import Database
 from tuner.workers.jobs import in_timing_thread
 
-_LOCKS = 256  # lock files, which all targets and keys of a host share
-
 
 class Choice(NamedTuple):
     selection: Selection
-    provisional: bool = False  # a later call with this key may be able to tune
+    provisional: bool = False  # a later call with this key may be able to tune, or to check the winner
+    checks: WinnerChecks | None = None  # for a winner whose key does not say all that it was verified for
+    watch: Watch | None = None  # while the values of later calls matter, since it was verified on dummy ones
 
 
 @outside_modes()
@@ -74,8 +73,7 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
 
     Return False if another process has tuned the problem, or if the case does not fit in memory.
     """
-    key = lookup.history.key
-    with host_lock(f"kernel-{zlib.crc32(repr((database.name, key.operation, key.problem)).encode()) % _LOCKS}"):
+    with key_lock(database, lookup.history.key):
         lookup = _lookup(call, database)
         if not lookup.needs_tuning:
             return False

@@ -23,7 +23,7 @@ from torch.utils.data import get_worker_info
 from tuner import settings
 from tuner.dispatch.records import COMMENT, Record, is_record, parse_record
 from tuner.errors import ArgumentError
-from tuner.files import replace_file
+from tuner.files import open_private, replace_file
 
 SAVE_SECONDS = 5.0
 _PAUSE = 50  # wait at least this many times as long as the last save took, since saving a long file holds the GIL
@@ -207,7 +207,7 @@ def _add(path: Path, counts: Counts, known_records: dict[Identity, Record]) -> N
 @contextmanager
 def _locked(path: Path) -> Iterator[bytes]:
     while True:
-        with path.open("a+b") as file:
+        with open(path, "a+b", opener=open_private) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else the last holder replaced it

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from tuner import settings
@@ -35,6 +35,8 @@ class Selection:
     source: str  # "tuned", "shipped", "reused", "predicted" or "default"
     stale: bool  # tuned under another toolchain, or with other checks
     reason: str
+    # For a reused winner, the fields of the `ProblemKey` that it won for.
+    _origin: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property
     def config(self) -> Any:
@@ -117,7 +119,9 @@ class Lookup:
             if instance.name not in self.history.failed and not self.ranking.is_suspect(instance):
                 label = result.stored.key.label
                 reason = f"{self.miss}, and it won for {label}, whose lengths are within a factor of two"
-                return Selection(instance=instance, source="reused", stale=False, reason=reason)
+                return Selection(
+                    instance=instance, source="reused", stale=False, reason=reason, _origin=vars(result.stored.key)
+                )
         return None
 
     def _unmeasured(self) -> Iterator[Selection]:

@@ -56,13 +56,15 @@ def translated(row: Row, target: Target, call_id: str = "") -> Row:
     if _is_of_release_0_1(row.fingerprint):
         name, fingerprint = translated_candidate(row.instance, row.fingerprint, target)
         row = replace(row, instance=name, fingerprint=fingerprint)
+    elif (fingerprint := _with_source_files(row.fingerprint, target)) != row.fingerprint:
+        row = replace(row, fingerprint=fingerprint)
     return row
 
 
 def translated_candidate(name: str, fingerprint: str, target: Target) -> tuple[str, str]:
     """Return a stored candidate's name and fingerprint in today's form."""
     if not _is_of_release_0_1(fingerprint):
-        return name, fingerprint
+        return name, _with_source_files(fingerprint, target)
     return translated_name(name, target), CURRENT if fingerprint in release_0_1.fingerprints(target) else fingerprint
 
 
@@ -75,7 +77,8 @@ def translated_name(name: str, target: Target) -> str:
 
 def _translated_list(searched: SearchedList, target: Target, call_id: str) -> SearchedList:
     if not searched.digest.startswith(CRC_LIST):
-        return searched if searched.call_id or not call_id else replace(searched, call_id=call_id)
+        fingerprint = _with_source_files(searched.fingerprint, target)
+        return replace(searched, call_id=searched.call_id or call_id, fingerprint=fingerprint)
     known = target.known_configs()
     aliases = {name: name for name in known}
     if _is_of_release_0_1(searched.fingerprint):
@@ -88,6 +91,13 @@ def _translated_list(searched: SearchedList, target: Target, call_id: str) -> Se
         digest=list_digest(names) if len(names) == searched.size else "",
         names=names,
     )
+
+
+def _with_source_files(fingerprint: str, target: Target) -> str:
+    """Add a function's C and CUDA files, as they are now, to a fingerprint of release 0.2, which left them out."""
+    if target.python_digest and target.version and fingerprint.startswith(target.python_digest):
+        return target.version[0] + fingerprint.removeprefix(target.python_digest)
+    return fingerprint
 
 
 def _is_of_release_0_1(fingerprint: str) -> bool:

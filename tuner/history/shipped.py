@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.core.target import Target
 from tuner.history.history import History
 from tuner.storage.database import Database
 
@@ -20,16 +21,22 @@ def shipped_history(history: History) -> History | None:
 
     The package's tables store a problem under the name of the GPU that it was measured on.
     """
-    if table := history.target.table:
-        if table.exists():
-            return History(history.target, history.problem, history.device, _opened(str(table)), history.key)
-        history.target.warn(f"its table {table} does not exist; `tuner export` writes it")
-        return None
+    if history.target.table:
+        table = table_of(history.target)
+        return History(history.target, history.problem, history.device, table, history.key) if table else None
     folder = os.environ.get(SWITCH, FOLDER)
     if not folder or not (found := _shipped(folder, history.key.operation, history.key.device)):
         return None
     database, product = found
     return History(history.target, history.problem, history.device, database, replace(history.key, device=product))
+
+
+def table_of(target: Target) -> Database | None:
+    """Open the table that a target names, if it does."""
+    if target.table and not target.table.exists():
+        target.warn(f"its table {target.table} does not exist; `tuner export` writes it")
+        return None
+    return _opened(str(target.table)) if target.table else None
 
 
 def serves(model: str, device: str) -> bool:

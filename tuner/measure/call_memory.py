@@ -11,6 +11,7 @@ import torch
 from tuner.core.case import Checks
 from tuner.core.device import Device
 from tuner.core.snapshot import ALIGNMENT, Snapshot
+from tuner.core.tensors import TensorSpec
 from tuner.measure.guarded import GUARD_BYTES, bits, checksum, guard_bytes
 from tuner.measure.inputs import Mismatch, WrongResult
 from tuner.measure.large import COMPARED_SHARE, LargeRegion
@@ -26,7 +27,7 @@ class CallMemory:
     """
 
     def __init__(self, snapshot: Snapshot, checks: Checks, device: Device, location: torch.device) -> None:
-        self.snapshot, self._location = snapshot, location
+        self.snapshot, self.borrowed, self._location = snapshot, snapshot.borrowed, location
         most = large_bytes(device) // COMPARED_SHARE
         self.regions = {
             at: LargeRegion(build_region(snapshot, at, location), most)
@@ -35,16 +36,28 @@ class CallMemory:
         views = snapshot.views.items()
         self.large = {name: self.regions[view.region] for name, view in views if view.region in self.regions}
         self._original = self._small_regions()
-        self.start = self._small(self._original)
+        self.start = self._small(self._original) | self.borrowed.originals
         for name in self.start.keys() & checks.reset_to_zero:
             self.start[name].zero_()
         self._checksum, self._work = checksum(self._original), self._original.clone()
-        self.small = self._small(self._work)
+        self.small = self._small(self._work) | self.borrowed.tensors
         self.tensors = {
             name: tensor_in(
                 self.large[name].memory if name in self.large else self._work[self._places[view.region]], view
             )
             for name, view in views
+        } | self.borrowed.tensors
+
+    def aliases(self, names: Collection[str]) -> set[str]:
+        """Return the tensors that overlap any of these."""
+        spans = {
+            name: (tensor.data_ptr(), tensor.data_ptr() + TensorSpec.of(tensor).span * tensor.itemsize)
+            for name, tensor in self.tensors.items()
+        }
+        return {
+            name
+            for name, (start, end) in spans.items()
+            if any(start < spans[other][1] and spans[other][0] < end for other in names)
         }
 
     def _small_regions(self) -> torch.Tensor:
@@ -68,6 +81,7 @@ class CallMemory:
         other = copy.copy(self)
         other._original = self._original.clone()
         other.start = self.start | self._small(other._original)
+        other.start |= {name: self.start[name].clone() for name in self.borrowed.tensors}
         for name in names:
             random = torch.Generator(self._location).manual_seed(zlib.crc32(name.encode()))  # alike in every worker
             values = torch.randn(other.start[name].shape, device=self._location, generator=random)
@@ -78,6 +92,9 @@ class CallMemory:
     def reset(self, fills: Mapping[str, float] | None = None) -> None:
         """Restore the starting values, and then fill the tensors in `fills`."""
         self._work.copy_(self._original)
+        self.borrowed.restore()
+        for name, tensor in self.borrowed.tensors.items():
+            tensor.copy_(self.start[name])
         for region in self.copied:
             region.reset()
         for name, value in (fills or {}).items():
@@ -114,7 +131,8 @@ class CallMemory:
         return self.small.get(name, self._work[:0]).reshape(-1).clone()
 
     def checksum(self) -> torch.Tensor:
-        return sum((region.read(torch.int64).sum() for region in self.copied), checksum(self._work))
+        large = (region.read(torch.int64) for region in self.copied)
+        return sum((part.sum() for part in (*large, *map(bits, self.borrowed.tensors.values()))), checksum(self._work))
 
     @contextmanager
     def protected(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -23,7 +24,8 @@ _REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
 _SCALE_RANGE = 0.75, 4.0  # times the typical size
 _SENSITIVITY_FACTOR = 4.0
 _MARGIN = 1.25  # multiplies a suggested tolerance, since atomics and other inputs give other errors
-_DRAWS = 3  # perturbations from which a sensitivity is taken
+_MOST_SUGGESTED = 2**-4  # no rounding makes a larger error, so no tolerance is suggested for one
+DRAWS = 3  # perturbations from which a sensitivity is taken
 _MOST_CHANGE = 0.25  # the largest share by which a perturbation changes a value
 
 Sensitivity = Callable[[], torch.Tensor]
@@ -38,7 +40,7 @@ class Difference:
         return replace(self, text=f"{name} {self.text}")
 
     def __str__(self) -> str:
-        if not 0 < self.tolerance < math.inf:
+        if not 0 < self.tolerance <= _MOST_SUGGESTED:
             return self.text
         return f"{self.text}; tolerance={_MARGIN * self.tolerance:.2g} would admit it"
 
@@ -152,15 +154,36 @@ def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor,
     return f"has {len(wrong)} of {len(actual)} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
 
 
+def without_values(text: str) -> str:
+    """Remove the values that the description of a difference gives as an example."""
+    return re.sub(r": \[\d+\] is \S+, expected [^\s;,]+", "", text)
+
+
+def norm(values: torch.Tensor) -> float:
+    """Return the Euclidean norm of the finite values."""
+    return float(torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64))
+
+
 def largest_moves(move: Callable[[int], torch.Tensor]) -> torch.Tensor:
     """Measure how far a rounding of the inputs moves each element. `move` gives the differences for one draw."""
-    return functools.reduce(torch.maximum, (move(draw).abs().nan_to_num(0, 0) for draw in range(_DRAWS)))
+    return functools.reduce(torch.maximum, (move(draw).abs().nan_to_num(0, 0) for draw in range(DRAWS)))
 
 
 def perturb(tensors: Iterable[torch.Tensor], change: float, seed: int) -> None:
-    """Change each float by a random share of up to `change`, or its dtype's epsilon. fp8 is too coarse, and is kept."""
+    """Change each floating-point value by up to this share of it, or by up to its dtype's epsilon if that is more."""
+
+    def factors(noise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return 1 + noise * min(max(change, torch.finfo(dtype).eps), _MOST_CHANGE)
+
+    scale_randomly(tensors, factors, seed)
+
+
+def scale_randomly(
+    tensors: Iterable[torch.Tensor], factors: Callable[[torch.Tensor, torch.dtype], torch.Tensor], seed: int
+) -> None:
+    """Multiply each floating-point tensor by `factors` of a noise between -1 and 1. fp8 is too coarse, and stays."""
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.itemsize > 1:
-            most = min(max(change, torch.finfo(tensor.dtype).eps), _MOST_CHANGE)
             random = torch.Generator(tensor.device).manual_seed(seed := seed * 31 + 1 & 2**31 - 1)
-            tensor.mul_(torch.empty(tensor.shape, device=tensor.device).uniform_(1 - most, 1 + most, generator=random))
+            noise = torch.empty(tensor.shape, device=tensor.device).uniform_(-1, 1, generator=random)
+            tensor.mul_(factors(noise, tensor.dtype))

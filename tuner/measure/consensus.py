@@ -1,32 +1,34 @@
-"""Finding, from a sample of the configs, what every config of a user's kernel must do on one call."""
+"""Finds, from a sample of the configs, what every config of a user's kernel or function must do on one call."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from tuner.measure.compare import Difference
-from tuner.measure.guarded import bits, marker
-from tuner.measure.outcomes import Comparer, Outcome, Written, holds
-
-PROBED = 3  # configs. One would do, if it could not be the one that is wrong.
+from tuner.measure.comparer import Comparer
+from tuner.measure.guarded import bits
+from tuner.measure.outcomes import Outcome, Roles, Written, holds, markers
+from tuner.measure.roles import find_roles, probed_plans
+from tuner.measure.voting import Election, written_counts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Consensus:
-    """With the sample, all that a new worker needs to make the expected results again."""
+    """What a sample agrees on. With the sample, it is all that a new worker needs to make the expected results."""
 
     baseline: int | None  # a position in the sample, or None if no config matches the reference
-    outputs: tuple[str, ...]  # written without being read
-    inputs: tuple[str, ...]  # read without being written
-    scratch: tuple[str, ...] = ()
-    share: float = 1.0  # of the sample, whose values are the baseline's
-    mismatches: tuple[int, ...] = ()
-    writes_nothing: bool = False
-    drawn: "Drawn | None" = None
+    roles: Roles = field(default_factory=Roles)
     probed: tuple[str, ...] = ()  # the tensors that may be given other values
+    mismatches: tuple[int, ...] = ()
+    share: float = 1.0  # of the sample, that has the baseline's values
+    unrepeatable: tuple[str, ...] = ()  # no config repeats its own values in these, so only the baseline may run
+    needs_clearing: bool = False  # some right config relies on the caller to clear an output
+    drawn: "Drawn | None" = None
+    # What the call's values could not show. `Check` describes these.
+    dummies: Mapping[str, int] = field(default_factory=dict)
+    blank: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,132 +44,72 @@ class Expected:
     """The results to match: the reference's if there is one, and else the baseline's."""
 
     def __init__(self, comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> None:
-        self.comparer, self.outputs = comparer, consensus.outputs
-        self._referenced, baseline = comparer.checks.reference is not None, Outcome({}, False)
-        if consensus.baseline is not None:
-            baseline = comparer.outcome(sample[consensus.baseline], self.outputs)
+        self.comparer = comparer = comparer.with_roles(consensus.roles)
+        self._referenced, self._unrepeatable = comparer.checks.reference is not None, consensus.unrepeatable
+        self._baseline = None if consensus.baseline is None else sample[consensus.baseline]
+        baseline = comparer.outcome(self._baseline) if self._baseline else Outcome({}, False, reads_stale=True)
+        self._reads_stale = baseline.reads_stale or bool(consensus.unrepeatable)
         if self._referenced:
-            self._expected = _reference(comparer, self.outputs, baseline)
-            self._names = [*self._expected.tensors, *consensus.inputs]
+            self.outcome = _reference(comparer, baseline)
+            self._names = [*self.outcome.tensors, *consensus.roles.inputs]
         else:
-            self._expected = baseline
+            self.outcome = baseline
             names = (*comparer.memory.start, *(baseline.returned or ()))
-            self._names = [name for name in names if name not in consensus.scratch]
+            self._names = [name for name in names if name not in consensus.roles.scratch]
+        self.written = baseline.tensors.keys() | self.outcome.tensors.keys()
 
-    def fault(self, outcome: Outcome) -> Difference | None:
-        return self.comparer.fault(outcome, self._expected, self._names, self._referenced)
+    def fault(self, plan: Any, outcome: Outcome) -> Difference | None:
+        """Return what is wrong with the outcome of a plan, or None."""
+        is_baseline = self._baseline and plan.name == self._baseline.name
+        if self._unrepeatable and not is_baseline:
+            shown = ", ".join(self._unrepeatable)
+            return Difference(f"no config repeats its own {shown}, so only the first runs unless verify=False is given")
+        names = [name for name in self._names if name not in self._unrepeatable]
+        if fault := self.comparer.fault(outcome, self.outcome, names, referenced=self._referenced):
+            return fault
+        if outcome.reads_stale and not self._reads_stale:
+            return Difference(f"its result depends on what {' or '.join(self.comparer.uncleared)} held before the call")
+        return None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the right result is to write nothing but zeros, which any config may do by mistake."""
+        tensors = (self.outcome.tensors[name] for name in self._names if name in self.outcome.tensors)
+        return not any(((tensor.values.float() != 0) & tensor.mask).any() for tensor in tensors)
 
 
 def find_consensus(comparer: Comparer, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:
-    """Each plan of the sample has run once and stayed within the tensors' storage."""
-    outputs, inputs = find_roles(comparer, sample[:PROBED], probed)
-    consensus = Consensus(baseline=None, outputs=outputs, inputs=inputs, probed=tuple(probed))
-    if comparer.checks.reference is None:
-        return _by_majority(comparer, sample, consensus)
-    right, counts = Expected(comparer, sample, consensus), {}
+    """Find the right result. Each plan of the sample must have run once, and stayed within the tensors' storage."""
+    comparer = comparer.with_roles(find_roles(comparer, probed_plans(sample), probed))
+    if comparer.checks.reference is not None:
+        return _by_reference(comparer, sample, Consensus(baseline=None, roles=comparer.roles, probed=tuple(probed)))
+    election = Election(comparer, sample, probed)
+    decision = election.decide()
+    return Consensus(
+        baseline=decision.baseline,
+        roles=election.comparer.roles,
+        probed=tuple(probed),
+        mismatches=tuple(at for at in range(len(sample)) if at not in decision.right),
+        share=decision.share,
+        unrepeatable=decision.unrepeatable,
+        needs_clearing=decision.needs_clearing,
+    )
+
+
+def _by_reference(comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> Consensus:
+    """Choose as the baseline the config that matches the reference, relies on no stale values and writes the most."""
+    expected, ranks, needs_clearing = Expected(comparer, sample, consensus), {}, False
     for at, plan in enumerate(sample):
-        outcome = comparer.outcome(plan, outputs)
-        if not right.fault(outcome):
-            counts[at] = sum(_counts(outcome, outputs).values())
-    most = max(counts, key=counts.__getitem__, default=None)
-    mismatches = tuple(at for at in range(len(sample)) if most is None or counts.get(at) != counts[most])
-    return replace(consensus, baseline=most, mismatches=mismatches)
+        if not expected.fault(plan, outcome := comparer.outcome(plan)):
+            ranks[at] = not outcome.reads_stale, sum(written_counts(outcome, comparer.roles.outputs).values())
+            needs_clearing |= outcome.needs_clearing
+    best = max(ranks, key=ranks.__getitem__, default=None)
+    mismatches = tuple(at for at in range(len(sample)) if best is None or ranks.get(at) != ranks[best])
+    return replace(consensus, baseline=best, mismatches=mismatches, needs_clearing=needs_clearing)
 
 
-def _by_majority(comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> Consensus:
-    names = list(comparer.memory.start)
-    kinds: dict[str, list[Written]] = {}  # for each tensor, one result of each kind. Kind 0 is "as it was".
-    kinds_of, counts, writes_outside, forms = [], [], [], []
-    for plan in sample:
-        outcome = comparer.outcome(plan, consensus.outputs)
-        for name in outcome.tensors.keys() - kinds.keys():
-            kinds[name] = [comparer.untouched(name)]
-        kinds_of.append(
-            Counter({name: _kind(comparer, name, kinds[name], each) for name, each in outcome.tensors.items()})
-        )
-        counts.append(_counts(outcome, consensus.outputs))
-        writes_outside.append(outcome.writes_outside)
-        forms.append(tuple((outcome.returned or {}).items()))
-    changed = [name for name in names if name in kinds]
-    written = [*changed, *sorted(kinds.keys() - names)]  # with what a function returns, which is never scratch
-    scratch = [name for name in changed if len(_largest([each[name] for each in kinds_of])) <= len(sample) / 2]
-    if len(scratch) == len(written):  # then they are the results, which leaves no majority
-        scratch = []
-    results = [
-        (form, *(each[name] for name in written if name not in scratch))
-        for form, each in zip(forms, kinds_of, strict=True)
-    ]
-    majority = _largest(results)
-    if len(majority) <= len(sample) / 2:
-        unrepeatable = [_unrepeatable(comparer, plan, scratch) for plan in sample]
-        first = min(range(len(sample)), key=lambda at: bool(unrepeatable[at]))
-        scratch += unrepeatable[first]
-        majority = [at for at, result in enumerate(results) if result == results[first]]
-    # Of those that agree on the values, the baseline writes the elements that most of them write, and no more.
-    sizes = {at: sum(count for name, count in counts[at].items() if name not in scratch) for at in majority}
-    size = sorted(sizes.values())[len(majority) // 2]
-    may_write_outside = sum(writes_outside[at] for at in majority) > len(majority) / 2
-    complete = [at for at in majority if sizes[at] >= size and writes_outside[at] <= may_write_outside]
-    baseline = min(complete or majority, key=lambda at: (writes_outside[at] != may_write_outside, sizes[at]))
-    mismatches = tuple(at for at in range(len(sample)) if at not in complete)
-    consensus = replace(consensus, share=len(majority) / len(sample), writes_nothing=not written)
-    return replace(consensus, baseline=baseline, scratch=tuple(scratch), mismatches=mismatches)
-
-
-def _kind(comparer: Comparer, name: str, kinds: list[Written], result: Written) -> int:
-    """Both ways, since the bound follows the expected values, and zeros that a wrong config left say nothing."""
-    for at, kind in enumerate(kinds):
-        if not comparer.difference(name, result, kind) and not comparer.difference(name, kind, result):
-            return at
-    kinds.append(result)
-    return len(kinds) - 1
-
-
-def _largest(results: Sequence[Any]) -> list[int]:
-    [(commonest, _)] = Counter(results).most_common(1)
-    return [at for at, result in enumerate(results) if result == commonest]
-
-
-def _counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
-    """How many elements of each output it writes. One that it accumulates into counts in full."""
-    results = {name: outcome.tensors[name] for name in outputs}
-    return {name: int(each.mask.sum()) if each.complete else len(each.mask) for name, each in results.items()}
-
-
-def _unrepeatable(comparer: Comparer, plan: Any, scratch: Collection[str]) -> list[str]:
-    first, second = comparer.outcome(plan), comparer.outcome(plan)
-    return [name for name in first.tensors if name not in scratch and comparer.fault(first, second, [name], False)]
-
-
-def find_roles(
-    comparer: Comparer, plans: Sequence[Any], probed: Sequence[str]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The outputs and the inputs, found by running with one tensor at a time filled with something else.
-
-    What a run changes does not tell: memory from `torch.empty` often holds the last call's results.
-    """
-    start, outputs, inputs = comparer.memory.start, [], []
-    for plan in plans:
-        plain = comparer.outcome(plan)
-        for name, tensor in start.items():
-            if name in outputs or not tensor.numel() or name not in probed:
-                continue
-            # An integer may be an index, a length or a lock, so 0 is tried first, and another only if it is written.
-            fills = [marker(tensor)] if tensor.is_floating_point() else [0, marker(tensor)][: 2 - comparer.checks.loops]
-            for fill in fills:
-                changes, values = comparer.run(plan, {name: fill})
-                read = comparer.fault(Outcome.of(changes, values), plain, {*start, *plain.tensors} - {name}, False)
-                if name not in plain.tensors and holds(values[name], fill).all():
-                    inputs += [name] * bool(read)
-                    break
-            else:
-                own = plain.tensors.get(name) or comparer.untouched(name)
-                outputs += [name] * bool(fill and not read and comparer.overwritten(name, own, values[name]).complete)
-    return tuple(outputs), tuple(name for name in start if name in inputs and name not in outputs)
-
-
-def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) -> Outcome:
-    """What it returns. It too runs again over markers, since it may pass on parts of a tensor as they were."""
+def _reference(comparer: Comparer, baseline: Outcome) -> Outcome:
+    """Run the reference. It too runs again over markers, since it may pass on parts of a tensor as they were."""
     (results, forms), known = comparer.execution.referenced({}), baseline.returned or {}
     expected = {}
     for name, values in results.items():
@@ -176,7 +118,7 @@ def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) 
             expected[name] = Written(values, bits(values.to(start.dtype)) != bits(start))
         else:
             expected[name] = Written(values, torch.ones_like(values, dtype=torch.bool))
-    if marks := {name: marker(comparer.memory.start[name]) for name in outputs if name in expected}:
+    if marks := markers(comparer, (name for name in comparer.roles.outputs if name in expected)):
         marked, _ = comparer.execution.referenced(marks)
         for name, mark in marks.items():
             values, dtype = expected[name].values, comparer.memory.start[name].dtype
@@ -184,12 +126,9 @@ def _reference(comparer: Comparer, outputs: Collection[str], baseline: Outcome) 
             needed = expected[name].mask | ~holds(values.to(dtype), 0)
             needed |= name in baseline.tensors and baseline.tensors[name].complete and baseline.tensors[name].mask
             expected[name] = Written(values, needed & ~holds(marked[name].to(dtype), mark), complete=True)
-    # It may compute in a wider dtype, and may leave a function's result to the first config that it accepts.
+    # The reference may compute in a wider dtype, and may leave a function's result to the first config that it accepts.
     if forms is None:
-        expected |= {name: each for name, each in baseline.tensors.items() if name in known}
+        expected |= {name: tensor for name, tensor in baseline.tensors.items() if name in known}
         return Outcome(expected, False, baseline.returned)
-    return Outcome(
-        expected,
-        False,
-        {name: each._replace(dtype=known.get(name, each._replace(dtype=None)).dtype) for name, each in forms.items()},
-    )
+    dtypes = {name: form.dtype for name, form in known.items()}
+    return Outcome(expected, False, {name: form._replace(dtype=dtypes.get(name)) for name, form in forms.items()})

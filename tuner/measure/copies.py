@@ -11,11 +11,12 @@ from tuner.core.device import Device
 from tuner.core.snapshot import Snapshot
 from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, WallClock
 from tuner.measure.compare import Difference
-from tuner.measure.consensus import PROBED, Consensus, Expected, find_consensus
+from tuner.measure.comparer import Comparer
+from tuner.measure.consensus import Consensus, Expected, find_consensus
 from tuner.measure.execution import Execution
-from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch
-from tuner.measure.outcomes import Comparer, Outcome
-from tuner.measure.uniform_inputs import add_drawn, with_drawn
+from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch, verify
+from tuner.measure.roles import probed_plans
+from tuner.measure.uniform_inputs import add_doubts, add_drawn
 
 _RACE_SECONDS = 0.01
 _FLUSHES = 5  # times the size of L2
@@ -43,28 +44,38 @@ class InputCopies(Inputs):
         cache = torch.cuda.get_device_properties(location).L2_cache_size if device.is_gpu else 0
         self._flush = torch.zeros(_FLUSHES * cache // 4, dtype=torch.float32, device=location)
 
+    def end_job(self) -> None:
+        self._execution.memory.borrowed.restore()
+
     # The reference
 
     def find_consensus(self, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:
         """Find the right result from a sample of the plans, and hold every later plan to it."""
         comparer, self._expected = Comparer(self._execution, sample), []
+        borrowed = self._execution.memory.borrowed.tensors if probed else {}
+        probed = [*probed, *(name for name, tensor in borrowed.items() if tensor.is_floating_point())]
         with self._execution.memory.protected():
-            self._execution.find_written_pages(sample, sample[:PROBED], probed)
+            self._execution.find_written_pages(sample, probed_plans(sample), probed)
             consensus = find_consensus(comparer, sample, probed)
             with suppress(AssertionError, ValueError, torch.linalg.LinAlgError):  # a reference may refuse drawn values
                 consensus = add_drawn(comparer, consensus, probed)
             self._expect(comparer, consensus)
-        return consensus
+            return add_doubts(consensus, self._expected)
+
+    def run_once(self, plan: Any) -> None:
+        """Check only that a plan runs within the tensors' storage. It is to join a sample, so the consensus is void."""
+        self._expected, self.sets = [], 1
+        verify(self, plan)
 
     def expect(self, sample: Sequence[Any], consensus: Consensus) -> None:
         """Take over the consensus that an earlier worker has found."""
-        self._execution.find_written_pages(sample, sample[:PROBED], consensus.probed)
+        self._execution.find_written_pages(sample, probed_plans(sample), consensus.probed)
         self._expect(Comparer(self._execution, sample), consensus)
 
     def _expect(self, comparer: Comparer, consensus: Consensus) -> None:
         self._expected = [Expected(comparer, comparer.sample, consensus)]
         if drawn := consensus.drawn:
-            second, self._drawn_names = with_drawn(comparer, drawn.names, drawn.signed), drawn.names
+            second, self._drawn_names = comparer.with_drawn(drawn.names, drawn.signed), drawn.names
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
         self.sets = len(self._expected)
 
@@ -83,12 +94,13 @@ class InputCopies(Inputs):
                 Comparer(self._execution).run(plan)
                 return
             expected, execution = self._expected[at := number % self.sets], executions[at]
+            comparer = expected.comparer
             if number < self.sets:
-                inspect([], lambda: expected.fault(expected.comparer.outcome(plan, expected.outputs)))
+                inspect([], lambda: expected.fault(plan, comparer.outcome(plan)))
             else:
-                execution.memory.reset()
+                comparer.reset()
                 launches[at](
-                    lambda: inspect([execution.checksum()], lambda: expected.fault(Outcome.of(*execution.changes())))
+                    lambda: inspect([execution.checksum()], lambda: expected.fault(plan, comparer.last_outcome()))
                 )
 
         with ExitStack() as protected:

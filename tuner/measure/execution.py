@@ -16,15 +16,20 @@ from tuner.core.tensors import dtype_name
 from tuner.measure.call_memory import CallMemory
 from tuner.measure.guarded import bits, marker
 from tuner.measure.large import LargeRegion, ReadOnly, WriteToOriginal
-from tuner.runtime.arguments import with_tensors
+from tuner.measure.watching import ReadBack
+from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.executable import bind_launch
-from tuner.runtime.stores import written_tensors
+from tuner.runtime.stores import tensor_accesses, written_tensors
+from tuner.runtime.torch_api import seed_generators
+from tuner.runtime.triton_api.interpreter import watching_accesses
+
+SEED = 0  # of the global random generators, in each run whose result is compared
 
 Launcher = Callable[[bool], None]  # its argument says whether the run's result will be inspected
 
 
 class Form(NamedTuple):
-    """Describes one part of a function's result. For what is neither a tensor nor a number, the text is the value."""
+    """Describes one part of a function's result. For what is neither a tensor nor a number, the text has the value."""
 
     text: str
     dtype: torch.dtype | None = None
@@ -39,15 +44,6 @@ class Returned:
 
     forms: dict[str, Form] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What differs from the start of a run."""
-
-    masks: dict[str, torch.Tensor]  # flat, for each tensor that was returned or has a changed element
-    writes_outside: bool
-    returned: dict[str, Form]
 
 
 class Execution:
@@ -66,6 +62,12 @@ class Execution:
         other.memory = self.memory.with_drawn(names, signed)
         return other
 
+    def whole_numbers(self) -> set[int]:
+        """Return the call's integer arguments, and the largest value of each small integer tensor."""
+        tensors = (self.memory.start[name] for name in self.memory.small)
+        numbers = {int(bits(tensor).max()) for tensor in tensors if tensor.numel() and not tensor.is_floating_point()}
+        return numbers | {leaf for leaf in leaves(self._snapshot.arguments).values() if type(leaf) is int}
+
     # What a function does in its own way
 
     def _launcher(self, plan: Any) -> tuple[dict[str, Any], Launcher]:
@@ -81,6 +83,20 @@ class Execution:
         specs = {name: view.spec for name, view in self._snapshot.views.items()}
         for name in sorted(written_tensors(plan.launches[0], specs, self._device) & self.memory.large.keys()):
             self.memory.copy_region(self.memory.large[name])
+
+    def read_back(self, plan: Any) -> set[str]:
+        """Return the tensors that a plan reads after its last write to them."""
+        tensors = self.memory.tensors
+        accesses = ReadBack(tensors, self._device)
+        if self._device.is_gpu:
+            specs = {name: view.spec for name, view in self._snapshot.views.items()}
+            for name, is_write in tensor_accesses(plan.launches[0], specs, self._device):
+                accesses.note(tensors[name].data_ptr(), is_write)
+        else:
+            self.memory.reset()
+            with watching_accesses(accesses.note):
+                self.bind(plan)()
+        return accesses.names
 
     def _split_reference(self, results: Any) -> tuple[Mapping[str, Any], Returned | None]:
         """Split a reference's result into the expected arguments and, if it says, what must be returned."""
@@ -108,6 +124,8 @@ class Execution:
                     with self._read_only() if inspect else nullcontext():  # a timed run follows an inspected one
                         function(named, **more)
 
+            if inspect:
+                seed_generators(self._location, SEED)
             hook(plan.hook)
             hook(checks.pre_hook)
             try:
@@ -128,6 +146,7 @@ class Execution:
         memory = self.memory
         memory.reset(fills)
         memory.forget_writes()
+        seed_generators(self._location, SEED)
         with self._read_only():
             given = self.checks.reference(with_tensors(self._snapshot.arguments, memory.tensors))
         results, returned = self._split_reference(given)
@@ -199,15 +218,13 @@ class Execution:
 
     # The result of the last run
 
-    def changes(self, keep: Collection[str] = ()) -> tuple[Changes, dict[str, torch.Tensor]]:
-        """Return what has changed since the run began, and flat copies of those tensors and of the ones to `keep`."""
+    def changes(self) -> tuple[dict[str, torch.Tensor], bool]:
+        """Return a flat mask for each tensor that was returned or has changed, and whether other storage has."""
         masks, writes_outside = self.memory.changes()
-        masks |= {
-            name: tensor.new_ones(tensor.numel(), dtype=torch.bool) for name, tensor in self.returned.tensors.items()
-        }
-        return Changes(masks, writes_outside, dict(self.returned.forms)), {
-            name: self.read(name) for name in {*masks, *keep}
-        }
+        returned = self.returned.tensors.items()
+        return masks | {
+            name: tensor.new_ones(tensor.numel(), dtype=torch.bool) for name, tensor in returned
+        }, writes_outside
 
     def read(self, name: str) -> torch.Tensor:
         """Return a flat copy of the compared part of an argument or of a returned tensor."""

@@ -1,7 +1,8 @@
 """Runs a decorated function in the timing worker: what it returns, what it launches, and its clock."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,18 @@ from tuner.measure.clock import Call, FunctionGraphs
 from tuner.measure.copies import InputCopies
 from tuner.measure.execution import Execution, Form, Launcher, Returned
 from tuner.measure.large import ReadOnly, WriteToOriginal
+from tuner.measure.watching import ProgramWrites, ReadBack
 from tuner.runtime.arguments import leaves, map_leaves, with_tensors
 from tuner.runtime.launches import call_by_name, watched_launch
-from tuner.runtime.stores import written_tensors
+from tuner.runtime.stores import writes_through_addresses, written_tensors
 from tuner.runtime.torch_api import DispatchMode
 from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.launching import watching_launches
 from tuner.runtime.triton_api.shared_memory import TooLarge
+from tuner.text import quoted
 
 RETURN = "return"  # the start of the names of what is returned
+_WATCHED_RUNS = 2
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 Known = Mapping[str, TooLarge | None]  # the binaries whose compiles have ended, by name
@@ -72,6 +76,8 @@ class FunctionExecution(Execution):
         self._function = function
         self._has_host_tensors = any(map(_is_on_host, leaves(snapshot.arguments).values()))
         self._known_writes: set[str] = set()  # the configs whose written large tensors have been copied
+        self._watched_runs: Counter[str] = Counter()  # by config
+        self._is_finding_binary = False
 
     def missing_binary(self, plan: FunctionPlan, known: Known) -> Binary | None:
         def run() -> None:
@@ -79,30 +85,44 @@ class FunctionExecution(Execution):
             self.memory.reset()
             call()
 
+        self._is_finding_binary = True
         try:
             return first_missing_binary(run, known, self._device)
         finally:
+            self._is_finding_binary = False
             self.memory.forget_writes()
 
     def _launcher(self, plan: FunctionPlan) -> tuple[dict[str, Any], Launcher]:
         named = with_tensors({**self._snapshot.arguments, **plan.values}, self.memory.tensors)
-        return named, partial(self._call, named)
+        return named, partial(self._call, plan.name, named)
 
-    def _call(self, named: Mapping[str, Any], is_inspected: bool) -> None:
-        """Call the function. An inspected run has the same random numbers for each config."""
-        if self._has_host_tensors:  # they are no part of a GPU's snapshot
-            named = map_leaves(named, lambda _, leaf: leaf.clone() if _is_on_host(leaf) else leaf)
+    def _call(self, config: str, named: Mapping[str, Any], is_inspected: bool) -> None:
+        """Call the function. A config's first untimed runs show which of the program's own tensors it writes."""
+        is_watched = self._watched_runs[config] < _WATCHED_RUNS and (is_inspected or self._is_finding_binary)
         with ExitStack() as stack:
+            if is_watched:
+                stack.enter_context(self._watching_program(config))
             if is_inspected:
-                torch.default_generator.manual_seed(0)
-                if self._device.is_gpu:
-                    torch.cuda.manual_seed(0)
                 stack.enter_context(FilledAllocations())
             if not self._device.is_gpu:
                 stack.enter_context(watching_launches(lambda *_: None))  # which also corrects the interpreter
+            if self._has_host_tensors:  # they are no part of a GPU's snapshot
+                named = map_leaves(named, lambda _, leaf: leaf.clone() if _is_on_host(leaf) else leaf)
             result = call_by_name(self._function, named)
+        self._watched_runs[config] += is_watched
         if is_inspected:
             self.returned = _taken_apart(result, self._location)
+
+    def _watching_program(self, config: str) -> AbstractContextManager[None]:
+        memory = self.memory
+        return ProgramWrites(memory.borrowed, config, memory.tensors.values(), self._device).watching_function()
+
+    def read_back(self, plan: FunctionPlan) -> set[str]:
+        call, accesses = self.bind(plan), ReadBack(self.memory.tensors, self._device)
+        self.memory.reset()
+        with accesses.watching_function():
+            call()
+        return accesses.names
 
     def _copy_written(self, plan: FunctionPlan) -> None:
         """What a function writes shows only as it runs, so it is stopped before each first write to a large tensor."""
@@ -122,9 +142,12 @@ class FunctionExecution(Execution):
         def watch(*call: Any) -> None:
             launch, specs, tensors = watched_launch(*call)
             read_only.check(tensors[name] for name in written_tensors(launch, specs, self._device))
+            if writes_through_addresses(launch, specs, self._device):
+                read_only.check(self.memory.tensors.values())
 
         self.memory.reset()
-        with read_only, watching_launches(watch):
+        watching = nullcontext() if self._is_finding_binary else self._watching_program(plan.name)
+        with read_only, watching_launches(watch), watching:
             self._bind(plan)()
 
     def _split_reference(self, results: Any) -> tuple[Mapping[str, Any], Returned | None]:
@@ -146,7 +169,9 @@ def _taken_apart(result: Any, location: torch.device) -> Returned:
                 location
             )
         else:
-            returned.forms[name] = Form(f"a {type(leaf).__name__}" if " at 0x" in repr(leaf) else repr(leaf)[:200])
+            returned.forms[name] = Form(
+                f"a {type(leaf).__name__}" if " at 0x" in repr(leaf) else quoted(repr(leaf)[:200])
+            )
     return returned
 
 

@@ -62,6 +62,9 @@ class Inputs(ABC):
         """Return the calls to time for each plan, all made in the same way."""
         return [self.timed_calls(plan) for plan in plans]
 
+    def end_job(self) -> None:  # noqa: B027
+        """Undo what a job has changed in memory that belongs to the program."""
+
     def describe(self, fault: Difference, number: int) -> str:
         """Return the reason to give for a fault in the run with this number."""
         return str(fault)

@@ -11,7 +11,7 @@ import torch
 
 from tuner.measure.guarded import GUARD, GUARD_BYTES, checksum
 from tuner.measure.inputs import Mismatch
-from tuner.runtime.torch_api import DispatchMode
+from tuner.runtime.torch_api import DispatchMode, operator_tensors
 
 COMPARED_SHARE = 4  # at most `large_bytes / COMPARED_SHARE` bytes are compared
 _PAGE = 4096
@@ -142,8 +142,5 @@ class ReadOnly(DispatchMode):
                 raise WriteToOriginal(region)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        parameters = function._schema.arguments
-        named = dict(zip((arg.name for arg in parameters), args, strict=False)) | (kwargs or {})
-        for value in (named.get(arg.name) for arg in parameters if arg.alias_info and arg.alias_info.is_write):
-            self.check(value if isinstance(value, list | tuple) else [] if value is None else [value])
+        self.check(tensor for tensor, is_written in operator_tensors(function, args, kwargs) if is_written)
         return function(*args, **kwargs or {})

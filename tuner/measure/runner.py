@@ -30,9 +30,6 @@ class TrialRunner:
     def load(self, plan: Any) -> None:
         self.inputs.timed_calls(plan)
 
-    def verify(self, plan: Any) -> None:
-        verify(self.inputs, plan)
-
     def trial(self, plan: Any) -> tuple[float, bool, Resources]:
         """Verify and time a plan. Returns the time, whether it was dropped early as slow, and what its binaries use."""
         verify(self.inputs, plan)

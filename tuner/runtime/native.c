@@ -115,7 +115,7 @@ static int64_t layout(const DLTensor *tensor) {
 
 // A decorated kernel
 
-enum { LAUNCHES, ROLES, NAMES, POSITIONS, BUCKET, DEFAULTS, OWNER, PYTHON_PATH };  // of a kernel's table
+enum { LAUNCHES, ROLES, NAMES, POSITIONS, BUCKET, DEFAULTS, OWNER, PYTHON_PATH, TILES };  // of a kernel's table
 enum { CONFIG, IS_WATCHED, KNOWN, HEURISTICS, BY_RESULTS };                       // of an entry in its launches
 enum { LAUNCH, COMPILED, SUPPLIED };                                              // for the heuristics' results
 enum { RUN_TIME = 'r', KEYED = 'k', CONSTANT = 'c' };                             // roles of parameters
@@ -126,20 +126,39 @@ typedef struct {
   int64_t values[MOST_ARGUMENTS];
 } Arguments;
 
+// Folds into `word` what `core.traits.tile_bits` gives for a length.
+static uint64_t with_tile_bits(uint64_t word, int64_t length, PyObject *packed) {
+  const int64_t *tiles = (const int64_t *)PyByteArray_AS_STRING(packed);
+  for (size_t at = 0; at < PyByteArray_GET_SIZE(packed) / sizeof(int64_t); at++) {
+    int64_t tile = tiles[at], rest = tile & (tile - 1) ? length % tile : length & (tile - 1);
+    word = word * 5 + (rest != 0) + 2 * (length > tile) + 1;
+  }
+  return word;
+}
+
+static uint64_t shape_class(const DLTensor *tensor, PyObject *tiles) {
+  uint64_t word = 0, elements = 1;
+  for (int dim = 0; dim < tensor->ndim; dim++) {
+    word = with_tile_bits(word, tensor->shape[dim], tiles);
+    elements *= tensor->shape[dim];
+  }
+  return tensor->ndim > 1 ? with_tile_bits(word, elements, tiles) : word;
+}
+
 // Equal for the values that Triton specialises alike.
-static int add_argument(Key *key, PyObject *value, int is_keyed, int64_t *bits) {
+static int add_argument(Key *key, PyObject *value, int is_keyed, PyObject *tiles, int64_t *bits) {
   if (PyLong_CheckExact(value)) {
     int overflows;
     *bits = PyLong_AsLongLongAndOverflow(value, &overflows);
     add_word(key, 'I' | (*bits == 1) << 8 | !(*bits & 15) << 9 | (*bits == (int32_t)*bits) << 10 | (*bits < 0) << 11);
-    if (is_keyed) add_word(key, *bits);
+    add_word(key, is_keyed ? *bits : (int64_t)with_tile_bits(0, *bits, tiles));
     return !overflows;
   }
   if (is_plain_tensor(value)) {
     DLTensor tensor;
     if (!add_tensor(key, value, &tensor, bits)) return 0;
     add_word(key, layout(&tensor));
-    if (is_keyed) add_lengths(key, tensor.shape, tensor.ndim);
+    is_keyed ? add_lengths(key, tensor.shape, tensor.ndim) : add_word(key, shape_class(&tensor, tiles));
     return 1;
   }
   if (PyFloat_CheckExact(value)) {
@@ -185,7 +204,7 @@ static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_
     if (at >= 0) arguments->given[at] = args[number];
     if (role == CONSTANT) {
       add_object(&key, args[number]);
-    } else if (!add_argument(&key, args[number], role == KEYED, &arguments->values[at])) {
+    } else if (!add_argument(&key, args[number], role == KEYED, PyTuple_GET_ITEM(table, TILES), &arguments->values[at])) {
       return NULL;
     }
   }

@@ -1,10 +1,12 @@
 """torch's private interfaces: for kinds of tensors, for working outside the caller's modes, and for a job's store."""
 
 import os
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -43,6 +45,17 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def operator_tensors(operator: Any, args: Any, kwargs: Any) -> Iterator[tuple[Tensor, bool]]:
+    """Yield the tensors among the arguments of a dispatched operator, each with whether the operator writes it."""
+    parameters = operator._schema.arguments
+    named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | (kwargs or {})
+    for parameter in parameters:
+        value = named.get(parameter.name)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Tensor):
+                yield item, bool(parameter.alias_info and parameter.alias_info.is_write)
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -90,10 +103,21 @@ def outside_modes() -> Iterator[None]:
 def keeping_global_state(location: torch.device) -> Iterator[None]:
     """Reseed torch for the enclosed code, then restore the caller's random state and `cudnn.benchmark`."""
     gpus, benchmark = [location.index] * (location.type == "cuda"), torch.backends.cudnn.benchmark
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)):
-            generator.seed()
+        seed_generators(location, random.SystemRandom().getrandbits(32))
         try:
             yield
         finally:
             torch.backends.cudnn.benchmark = benchmark
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def seed_generators(location: torch.device, seed: int) -> None:
+    """Seed the global random generators of Python, NumPy and torch, on the CPU and at `location`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if location.type == "cuda":
+        torch.cuda.default_generators[location.index].manual_seed(seed)

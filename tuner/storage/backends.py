@@ -15,6 +15,7 @@ from sqlalchemy import URL, Connection, NullPool, StaticPool, insert, make_url
 from sqlalchemy.exc import ArgumentError as UnreadableURL
 
 from tuner.errors import DatabaseError
+from tuner.files import open_private
 from tuner.forks import delaying_forks
 from tuner.storage.connection import BUSY_SECONDS, Connector, new_engine
 from tuner.storage.exchange import merge
@@ -128,7 +129,7 @@ class _SqliteFile(Connector):
         if not self._exists():
             with self._errors():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                sqlite3.connect(self._path).close()
+                os.close(open_private(self._path, os.O_CREAT))
         super().make_writable()
 
 

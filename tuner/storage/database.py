@@ -16,6 +16,7 @@ from tuner.storage.reading import in_parts, read_problems, still_counts, tables_
 from tuner.storage.records import (
     FAULTS,
     KEY,
+    Check,
     ProblemKey,
     SearchedList,
     StoredProblem,
@@ -25,6 +26,7 @@ from tuner.storage.records import (
 )
 from tuner.storage.schema import (
     VERSION,
+    checks,
     config_lists,
     config_values,
     evidence,
@@ -42,6 +44,7 @@ from tuner.text import one_line
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
 _IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
+_CHECKS = select(problems.c.toolchain, checks).join_from(problems, checks).where(*_SAME_PROBLEM).order_by(checks.c.id)
 _REVISIONS = select(*(select(func.max(column)).scalar_subquery() for column in (evidence.c.revision, trials.c.id)))
 
 
@@ -115,6 +118,13 @@ class Database:
             same = calls.problem_id == problems.c.id, calls.call_id == call_id
             return connection.scalar(select(calls.call).where(*same, *_matching(key)))
 
+    def checks(self, like: ProblemKey) -> list[tuple[str, Check]]:
+        """Return the checks of one problem's winners on one device, each with its toolchain."""
+        self._load(like)
+        with self._connector.reading(since=4) as connection:
+            rows = connection.execute(_CHECKS, vars(like)).all() if connection else ()
+        return [(row.toolchain, exchange.stored_check(row.instance, row.fingerprint, row.outcome)) for row in rows]
+
     def faults(self, operation: str, device: str) -> list[tuple[str, str]]:
         """Return the candidates that were wrong or broke their process on any problem, with their fingerprints."""
         query = select(trials.c.instance, trials.c.fingerprint).distinct().join_from(problems, trials)
@@ -181,6 +191,11 @@ class Database:
                 connection.execute(delete(saved_calls).filter_by(**call))
                 connection.execute(insert(saved_calls), {**call, "call": saved_call})
 
+    def add_check(self, key: ProblemKey, check: Check) -> None:
+        self._connector.make_writable()
+        with self._connector.writing() as connection:
+            exchange.add_checks(connection, [(_problem(connection, key), check)])
+
     def store_winner(
         self,
         key: ProblemKey,
@@ -224,7 +239,7 @@ class Database:
         self._connector.make_writable()
         with self._connector.writing() as connection:
             for part in in_parts([row.id for row in exchange.problem_rows(connection, keys)]):
-                for table in (trials, winners, evidence, saved_calls, searched_lists):
+                for table in (trials, winners, evidence, saved_calls, searched_lists, checks):
                     connection.execute(delete(table).where(table.c.problem_id.in_(part)))
                 connection.execute(delete(problems).where(problems.c.id.in_(part)))
             connection.execute(

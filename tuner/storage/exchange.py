@@ -12,9 +12,19 @@ from sqlalchemy import ColumnElement, Connection, Row, Table, bindparam, delete,
 from tuner.core.fingerprint import version_of
 from tuner.core.names import family_of
 from tuner.storage.reading import KEY_FIELDS, PART, WINNER_FIELDS, Query, in_parts, read_configs, tables_of
-from tuner.storage.records import FAULTS, KEY, ProblemKey, SearchedList, Trial, Values, Winner
-from tuner.storage.schema import config_values, evidence, problems, record, saved_calls, searched_lists, trials, winners
-from tuner.storage.table_entry import TableEntry
+from tuner.storage.records import FAULTS, KEY, Check, ProblemKey, SearchedList, Trial, Values, Winner
+from tuner.storage.schema import (
+    checks,
+    config_values,
+    evidence,
+    problems,
+    record,
+    saved_calls,
+    searched_lists,
+    trials,
+    winners,
+)
+from tuner.storage.table_entry import TableEntry, check_fields
 
 # The fields of a trial that a table's entry fills, in the schema's order.
 _TRIAL_FIELDS = ("stage", "instance", "fingerprint", "status", "time_us", "reason", "elapsed_s", "call_id")
@@ -57,7 +67,10 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
         if last_search.setdefault((number, call_id), search) == search:  # a forced search starts a call's lists again
             # An earlier release's list of CRCs is exported with an empty digest.
             lists[number, call_id, version_of(fingerprint)].setdefault(digest if digest.isalnum() else "", size)
-    configs = read_configs(connection, *chosen)
+    configs, checked = read_configs(connection, *chosen), defaultdict(list)
+    outcomes = rows(source.checks, *source.checks.c["instance", "fingerprint", "outcome"]).order_by(source.checks.c.id)
+    for number, name, fingerprint, outcome in connection.execute(outcomes):
+        checked[number, name, fingerprint].append(stored_check(name, fingerprint, outcome))
     won = rows(source.winners, source.winners.c.created, *problems.c[*KEY_FIELDS], *source.winners.c[*WINNER_FIELDS])
     entries = []
     for number, created, *values in connection.execute(won.order_by(*source.newest_winner_first)):
@@ -73,6 +86,7 @@ def extract(connection: Connection, chosen: Sequence[ColumnElement[bool]]) -> li
                 trials=kept,
                 configs={name: configs[key.operation, name] for name in names},
                 lists=dict(reversed(lists[number, winner.call_id, version_of(winner.fingerprint)].items())),
+                checks=tuple(checked.get((number, winner.instance, winner.fingerprint), ())),
                 call=calls.get((number, winner.call_id)),
             )
         )
@@ -191,6 +205,21 @@ def add_lists(connection: Connection, lists: Sequence[tuple[Row[Any], SearchedLi
     _insert(connection, searched_lists, rows.values())
 
 
+def stored_check(instance: str, fingerprint: str, outcome: str) -> Check:
+    return Check(instance=instance, fingerprint=fingerprint, **json.loads(outcome))
+
+
+def add_checks(connection: Connection, new: Iterable[tuple[Row[Any], Check]]) -> None:
+    """Store checks of problems' winners, unless they are stored already."""
+    columns = ("problem_id", "instance", "fingerprint", "outcome")
+    rows = dict.fromkeys(
+        (problem.id, check.instance, check.fingerprint, json.dumps(check_fields(check), sort_keys=True))
+        for problem, check in new
+    )
+    stored = set(map(tuple, _of_problems(connection, select(*checks.c[*columns]), checks, {row[0] for row in rows})))
+    _insert(connection, checks, (dict(zip(columns, row, strict=True)) for row in rows if row not in stored))
+
+
 def delete_rows(
     connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], by: Sequence[str] = ()
 ) -> None:
@@ -222,6 +251,7 @@ def _store(connection: Connection, taken: Sequence[tuple[Row[Any], TableEntry]])
         {(entry.key.operation, name): values for _, entry in taken for name, values in entry.configs.items()},
     )
     add_lists(connection, [(problem, searched) for problem, entry in taken for searched in entry.searched_lists])
+    add_checks(connection, ((problem, check) for problem, entry in taken for check in entry.checks))
     calls = {
         (problem.id, entry.winner.call_id): {
             "problem_id": problem.id,

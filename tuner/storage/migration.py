@@ -41,6 +41,7 @@ class Tables(NamedTuple):
     searched_lists: FromClause
     config_values: FromClause
     config_lists: FromClause
+    checks: FromClause
 
     @property
     def newest_winner_first(self) -> tuple[ColumnElement[Any], ...]:
@@ -75,6 +76,7 @@ def tables(version: int) -> Tables:
         searched_lists=lists.where(trials.stage == _LIST_STAGE).subquery(),
         config_values=_as_current(version, schema.config_values).subquery(),
         config_lists=_as_current(version, schema.config_lists).subquery(),
+        checks=_as_current(version, schema.checks).subquery(),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.core.code import digest
+from tuner.core.traits import Traits
 
 KEY = ("operation", "problem", "device", "toolchain")
 FAULTS = ("wrong", "illegal_access", "crash")  # the statuses that are the candidate's own fault, and bar it
@@ -68,6 +69,17 @@ class SearchedList:
     digest: str  # empty if it is not known
     size: int
     names: frozenset[str] | None = None  # set where the loader has decoded them already
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Traits):
+    """Says that a winner was verified on a call with these traits. A failed check has only the traits that were new."""
+
+    instance: str
+    fingerprint: str
+    passed: bool = True
+    dummies: Mapping[str, int] = field(default_factory=dict)  # the `dummy_level` of each tensor with dummy values
+    blank: str = ""  # the `work_digest` of a call that had no work
 
 
 def list_digest(names: Iterable[str]) -> str:

@@ -132,6 +132,18 @@ searched_lists = Table(
     info={"since": 4},
 )
 
+# What each winner has been verified for. `outcome` has the other fields of a `Check`, as a JSON object.
+checks = Table(
+    "checks",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("problem_id", ForeignKey("problems.id"), nullable=False, index=True),
+    Column("instance", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    info={"since": 4},
+)
+
 # A tuned problem's evidence for predictions. It is derived from the trials, and `format` says how.
 evidence = Table(
     "evidence",

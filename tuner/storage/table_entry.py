@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from tuner.storage.records import FAULTS, KEY, ProblemKey, SearchedList, Trial, Values, Winner
+from tuner.storage.records import FAULTS, KEY, Check, ProblemKey, SearchedList, Trial, Values, Winner
 from tuner.text import one_line
 
 _MOST_CHARACTERS = 2**16  # in one text field
@@ -31,6 +31,7 @@ class TableEntry:
     trials: Sequence[Trial]  # the finalists of its call, and the candidates that were faulty on its problem
     configs: Mapping[str, Values] = field(default_factory=dict)  # the values of those candidates, by name
     lists: Mapping[str, int] = field(default_factory=dict)  # the size of each list that was searched, by its digest
+    checks: Sequence[Check] = ()  # what the winner has been verified for
     call: str | None = None  # as JSON, if the problem cannot be restored from the key alone
     evidence: StoredEvidence | None = None
 
@@ -102,6 +103,12 @@ _LISTS = Kind(
     ),
 )
 
+_NUMBERS = Kind(
+    "an object with a whole number for each name",
+    lambda value: type(value) is dict and all(type(number) is int for number in value.values()),
+)
+_CHECK = {"passed": Kind("true or false", lambda value: type(value) is bool), "constants": _TEXT, "lengths": _NUMBERS}
+_CHECK |= {"dummies": _NUMBERS, "blank": _TEXT}
 _KEY = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
 _FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
 _WINNER = _FINALIST | {"spread_us": _AMOUNT}
@@ -110,9 +117,14 @@ _WINNER |= dict.fromkeys(("default_instance", "call_id"), _optional(_TEXT))
 _FAULT = {"instance": _TEXT, "fingerprint": _TEXT, "status": Kind(" or ".join(FAULTS), FAULTS.__contains__)}
 _FAULT |= {"reason": _TEXT}
 _REST = {"created": Kind("a time such as 2026-01-31T12:00:00Z", _is_time), "finalists": LIST, "faults": LIST}
-_REST |= {"configs": _optional(_CONFIGS), "lists": _optional(_LISTS)}
+_REST |= {"configs": _optional(_CONFIGS), "lists": _optional(_LISTS), "checks": _optional(LIST)}
 _REST |= {"call": _optional(_OBJECT), "evidence": _optional(_OBJECT)}
 _EVIDENCE = {"format": NUMBERING, "features": _OBJECT, "trials": Kind("a value", lambda value: value is not None)}
+
+
+def check_fields(check: Check) -> dict[str, Any]:
+    """Return what a table and the database store of a check, beside its winner's name and fingerprint."""
+    return take(vars(check), _CHECK)
 
 
 def entry_text(entry: TableEntry) -> str:
@@ -126,6 +138,8 @@ def entry_text(entry: TableEntry) -> str:
     }
     configs = {"configs": entry.configs, "lists": entry.lists}
     lines = [json.dumps(first)[:-1], json.dumps(tried)[1:-1], json.dumps(configs)[1:-1]]
+    if entry.checks:
+        lines.append(f'"checks": {json.dumps(list(map(check_fields, entry.checks)))}')
     if entry.call:
         take({"call": json.loads(entry.call)}, {"call": _OBJECT})
         lines.append(f'"call": {" ".join(entry.call.splitlines())}')
@@ -143,7 +157,7 @@ def parse_entry(fields: Any, number: int) -> TableEntry:
     try:
         key = ProblemKey(**take(fields, _KEY))
         won = take(fields, _WINNER)
-        created, finalists, faults, configs, lists, call, evidence = take(fields, _REST).values()
+        created, finalists, faults, configs, lists, checks, call, evidence = take(fields, _REST).values()
         call_id = won["call_id"] = won["call_id"] or ""
         part = "finalists: "
         trials = [Trial(stage="final", status="ok", call_id=call_id, **take(row, _FINALIST)) for row in finalists]
@@ -152,6 +166,8 @@ def parse_entry(fields: Any, number: int) -> TableEntry:
             won["default_instance"] = next(same_time, None)
         part = "faults: "
         trials += [Trial(stage="final", call_id=call_id, **take(row, _FAULT)) for row in faults]
+        part, of_winner = "checks: ", {name: won[name] for name in ("instance", "fingerprint")}
+        checks = tuple(Check(**of_winner, **take(row, _CHECK)) for row in checks or ())
         part = "evidence: "
         if evidence is not None:
             format, *parts = take(evidence, _EVIDENCE).values()
@@ -165,6 +181,7 @@ def parse_entry(fields: Any, number: int) -> TableEntry:
         trials=trials,
         configs=configs or {},
         lists=lists or {},
+        checks=checks,
         call=json.dumps(call) if call else None,
         evidence=evidence,
     )

@@ -4,8 +4,9 @@ No timing has a part in choosing the sample, since a config that skips work tend
 """
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.core.family import Instance
 from tuner.errors import TuningError
@@ -15,7 +16,7 @@ from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
 from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
-_SAMPLE, _LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
+_SAMPLE, LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
 _CLEAR_SHARE = 0.75  # a smaller majority in a sample may be a minority among all the candidates
 _PROBES = 8  # the comparison may take this many timeouts, plus one for each candidate
 
@@ -25,19 +26,14 @@ class Sample:
     """The sampled candidates that compile and run, and the result that they agree on. An empty sample has none."""
 
     instances: Sequence[Instance]
+    plans: Sequence[Any]
     consensus: Consensus | None
 
     @property
     def parts(self) -> list[Consensus]:
         """The consensus on the call's values, and that on drawn ones if there is one."""
-        consensus = self.consensus
-        return (
-            [consensus, consensus.drawn.consensus]
-            if consensus and consensus.drawn
-            else [consensus]
-            if consensus
-            else []
-        )
+        drawn = self.consensus and self.consensus.drawn
+        return [part for part in (self.consensus, drawn and drawn.consensus) if part]
 
     @property
     def mismatches(self) -> list[Instance]:
@@ -50,25 +46,45 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
     From then on the task's timing worker verifies each candidate against that result, and times all configs of a
     function with the same clock.
     """
-    names = list(task.target.listed(task.problem))
     broken = {trial.instance for trial in task.history.trials if trial.reason and trial.status != "wrong"}
-    size = min(max(trials, _LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
+
+    def record(instance: Instance, failure: Failure) -> None:
+        if instance.name not in task.history.wrong:
+            task.record("search", instance, failure)
+
+    names = [name for name in task.target.listed(task.problem) if name not in broken]
+    sample = find_agreement(task, names, trials, record, meanwhile=load_optuna)
+    if sample.plans and task.device.is_gpu:
+        task.case.choose_clock(task, sample.plans)
+    return sample
+
+
+def find_agreement(
+    task: Task,
+    names: Sequence[str],
+    trials: int | None,
+    on_failure: Callable[[Instance, Failure], None],
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Sample:
+    """Compare a sample of these candidates, which grows while it has no clear majority.
+
+    `on_failure` gets those that do not compile or run, and `meanwhile` is called while the first ones compile.
+    """
+    size = min(max(trials, LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
     waiting = names if len(names) <= size else [names[0], *shuffled(names[1:])][:GPU_TRIALS]
-    waiting = [name for name in waiting if name not in broken]
     sample: list[Compiled] = []
-    found = Sample([], None)
+    found = Sample([], [], None)
     while waiting and len(sample) < _MOST_SAMPLE:
-        sample += _working(task, waiting[:size])
+        sample += _working(task, waiting[:size], on_failure, meanwhile)
         waiting = waiting[size:]
-        if sample and (len(sample) >= _LEAST_SAMPLE or not waiting):
+        if sample and (len(sample) >= LEAST_SAMPLE or not waiting):
             found = Sample(
                 [compiled.instance for compiled in sample],
+                [compiled.plan for compiled in sample],
                 _consensus(task, sample) if task.case.checks.verify else None,
             )
             if all(part.share >= _CLEAR_SHARE for part in found.parts):
                 break
-    if sample and task.device.is_gpu:
-        task.case.choose_clock(task, [compiled.plan for compiled in sample])
     return found
 
 
@@ -77,13 +93,15 @@ def shuffled(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: zlib.crc32(name.encode()) * 0x9E3779B1 % 2**32)
 
 
-def _working(task: Task, names: Sequence[str]) -> list[Compiled]:
+def _working(
+    task: Task, names: Sequence[str], on_failure: Callable[[Instance, Failure], None], meanwhile: Callable[[], object]
+) -> list[Compiled]:
     """Return the candidates that compile and run once, since only those can be compared in one worker job."""
     set_up, passed = task.set_up(), []
     compiling = {
         instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
     }
-    load_optuna()
+    meanwhile()
     set_up.result()
     for instance, pending in compiling.items():
         try:
@@ -92,8 +110,7 @@ def _working(task: Task, names: Sequence[str]) -> list[Compiled]:
             task.timer.verify(compiled.plan, task.timeout).result()
             passed.append(compiled)
         except Failure as failure:
-            if instance.name not in task.history.wrong:
-                task.record("search", instance, failure)
+            on_failure(instance, failure)
     return passed
 
 

@@ -22,7 +22,6 @@ class Tuned:
     _winner: Winner
     _recorded: Sequence[Trial]  # the trials that this run stored
     _default: Instance | None  # None unless it was timed beside the winner
-    _sample: Any  # the `Sample` whose results were compared, or None
 
     @property
     def time_us(self) -> float:

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from tuner.history.coverage import Coverage, stored_checks
 from tuner.history.evidence import store_evidence
+from tuner.tuning.check import passed_check
 from tuner.tuning.consensus import Sample, compare_sample, shuffled
 from tuner.tuning.final import hold_final, stored_winner
 from tuner.tuning.options import SHORT_LIST, Options
@@ -30,12 +32,16 @@ def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
     """Hold the final unless the stored one still stands, and return the winner."""
     case, is_recheck = task.case, bool(task.request.recheck)
     task.history.store_search(case.saved_call if task.recorded or is_recheck or case.is_live else None)
-    if is_recheck or not task.history.is_final:
+    if has_final := is_recheck or not task.history.is_final:
         hold_final(task)
     best = stored_winner(task)
+    instance = task.history.instance(best)
+    is_verified = sample and (instance in sample.instances or (has_final and instance in task.resources))
+    if sample and sample.consensus and is_verified and (check := passed_check(task, instance, sample.consensus)):
+        task.database.add_check(task.history.key, check)
     if not is_recheck:  # the earlier search knows far more candidates than this final
         store_evidence(task.history, best)
-    instance, default = task.history.instance(best), task.history.usable(best.winner.default_instance or "")
+    default = task.history.usable(best.winner.default_instance or "")
     return Tuned(
         instance=instance,
         trials=task.history.trials,
@@ -45,20 +51,30 @@ def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
         _winner=best.winner,
         _default=default,
         _recorded=task.recorded,
-        _sample=sample,
     )
 
 
 def _is_done(task: Task, options: Options) -> bool:
     """Return whether a workload that is tuned again can skip this case. A live call may have new values, so cannot."""
-    if task.request.recheck or task.case.is_live or not task.history.is_final:
+    if task.request.recheck or task.case.is_live or not task.history.is_final or _has_new_traits(task):
         return False
     return not resume_search(task, _search_options(task, options)).remaining
 
 
+def _has_new_traits(task: Task) -> bool:
+    """Return whether the winner was verified only on other calls. Then what was refused on those stays refused."""
+    if not (best := task.history.best):
+        return False
+    winner = task.history.instance(best)
+    if not (traits := task.target.traits(task.problem, winner)):
+        return False
+    coverage = Coverage(stored_checks(task.database, task.history.key, winner.name, task.fingerprint(winner)))
+    return bool(coverage.passed and coverage.new_traits(traits))
+
+
 def _compare_sample(task: Task, options: Options) -> Sample:
     sample, best = compare_sample(task, options.trials), task.history.best
-    if best and not best.stale and task.history.instance(best) in sample.mismatches:
+    if best and not best.stale and task.history.instance(best) in sample.mismatches and not _has_new_traits(task):
         task.start_new_search()  # more candidates have changed the majority
     run_trials(task, [instance for instance in sample.mismatches if instance.name not in task.history.wrong])
     return sample

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -137,7 +137,8 @@ class Task:
         if isinstance(outcome, Failure):
             outcome.__traceback__ = None  # its frames lead to the caller's, and would keep its tensors alive
             self.first_failure = self.first_failure or outcome
-        self.history.add(trial := self.trial(stage, instance, outcome, slow=slow), instance.values)
+        trial = self.trial(stage, instance, outcome, slow=slow)
+        self.history.add(replace(trial, reason=trial.reason and self.case.without_data(trial.reason)), instance.values)
         self.recorded.append(trial)
         self.on_trial()
         return trial

@@ -24,6 +24,7 @@ from tuner.runtime.executable import Resources
 from tuner.storage.records import KILLED
 from tuner.workers import timing_jobs
 from tuner.workers.jobs import TIMING_THREAD
+from tuner.workers.transport import ModuleValues
 from tuner.workers.worker import Failure, InProcessWorker, Result, Worker, once_more_if_killed
 
 _SET_UP_SECONDS = 600.0
@@ -143,7 +144,13 @@ class CaseTimer:
         return self._submit(capture)
 
     def verify(self, plan: AnyPlan, timeout: float) -> Future[None]:
-        return self._on_runner(timeout, TrialRunner.verify, plan)
+        """Run a plan once before it joins a sample, whatever an earlier sample has agreed on."""
+
+        def run_once() -> None:
+            self._consensus = None
+            self._call(timeout, timing_jobs.on_inputs, InputCopies.run_once, plan)
+
+        return self._submit(run_once)
 
     def find_consensus(self, sample: Sequence[AnyPlan], probed: Sequence[str], timeout: float) -> Future[Consensus]:
         def find() -> Consensus:
@@ -228,7 +235,12 @@ class CaseTimer:
         if (worker := self._timing.running()) is not self._worker or not self._is_set_up:
             case, self._worker, self._is_set_up = self._case, worker, False
             self.ceiling = worker.call(
-                _SET_UP_SECONDS, timing_jobs.set_up, case.problem, case.inputs(), self._timing.device
+                _SET_UP_SECONDS,
+                timing_jobs.set_up,
+                case.problem,
+                case.inputs(),
+                self._timing.device,
+                ModuleValues(case.reads),
             )
             if self._consensus:
                 worker.call(_SET_UP_SECONDS, timing_jobs.on_inputs, InputCopies.expect, *self._consensus)

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from tuner.runtime.ipc import CannotShare
 from tuner.runtime.torch_api import keeping_global_state
 from tuner.runtime.triton_api.errors import OutOfResources, error_summary
 from tuner.workers.jobs import UNSHARED, Sent, Verdict, WorkerState
-from tuner.workers.transport import dumps
+from tuner.workers.transport import ModuleValues, dumps
 
 
 class TimingState(WorkerState):
@@ -61,7 +61,7 @@ class Needed(NamedTuple):
 
 
 def missing_binary(state: TimingState, plan: FunctionPlan, known: Known, isolated: bool) -> Needed | None:
-    if (binary := cast(FunctionInputs, state.runner.inputs).missing_binary(plan, known)) is None:
+    if (binary := on_inputs(state, FunctionInputs.missing_binary, plan, known)) is None:
         return None
     try:
         source = binary.source
@@ -81,10 +81,15 @@ def attach(state: TimingState, gpu: str) -> None:
 
 
 def set_up(
-    state: TimingState, problem: Problem, make_inputs: Callable[[Device, torch.device], Inputs], device: Device
+    state: TimingState,
+    problem: Problem,
+    make_inputs: Callable[[Device, torch.device], Inputs],
+    device: Device,
+    values: ModuleValues,
 ) -> float | None:
     """Make a case's inputs. Returns its ceiling, if it has one."""
     clear(state)
+    values.apply()
     state.runner = TrialRunner(problem, make_inputs(device, state.location), device, state.location)
     if device.is_gpu:
         torch.cuda.synchronize()
@@ -103,7 +108,10 @@ def clear(state: TimingState) -> None:
 
 def on_runner(state: TimingState, method: Callable[..., Any], *arguments: Any) -> Any:
     torch.backends.cudnn.benchmark = True  # torch competes at its best, whatever the caller will have set
-    return method(state.runner, *arguments)
+    try:
+        return method(state.runner, *arguments)
+    finally:
+        state.runner.inputs.end_job()
 
 
 def on_inputs(state: TimingState, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Sending operations and plans to a worker. These pickles exist only in transit."""
 
 import dis
+import enum
 import functools
 import io
 import linecache
@@ -8,7 +9,8 @@ import pickle
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,6 +19,7 @@ import cloudpickle
 import triton
 import triton.language as tl
 
+from tuner.core.code import Read, device_code
 from tuner.runtime.triton_api.kernels import decorator_of
 
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
@@ -26,6 +29,45 @@ def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, within_kernel).dump(value)
     return buffer.getvalue()
+
+
+class ModuleValues:
+    """Carries the values that code reads from modules and classes. A new import lacks what a program has set."""
+
+    def __init__(self, reads: Collection[Read]) -> None:
+        self._reads = reads
+        self._sent: list[tuple[Any, str, bytes]] = []  # the owner is a module's name if that need not be imported
+
+    def __getstate__(self) -> dict[str, Any]:
+        sent = []
+        for owner, name, is_imported in sorted(self._reads, key=lambda read: (read.owner.__name__, *read[1:])):
+            if _is_setting(owner, name):
+                with suppress(Exception):  # the worker keeps its own, as it must for a lock or a loaded library
+                    sent.append((owner if is_imported else owner.__name__, name, dumps(vars(owner)[name])))
+        return {"_reads": (), "_sent": sent}
+
+    def apply(self) -> None:
+        """Set the values that have arrived. An equal one stays, since code may rely on its identity."""
+        for owner, name, pickled in self._sent:
+            if target := sys.modules.get(owner) if isinstance(owner, str) else owner:
+                with suppress(Exception):
+                    if dumps(vars(target)[name]) == pickled:
+                        continue
+                setattr(target, name, pickle.loads(pickled))
+
+
+def _is_setting(owner: Any, name: str) -> bool:
+    """Return whether a name is in an importable module or class, and holds something else than its own definition."""
+    module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
+    if module is None or module.__name__ == "__main__" or getattr(module, "__spec__", None) is None:
+        return False
+    if isinstance(owner, type) and (issubclass(owner, enum.Enum) or vars(module).get(owner.__name__) is not owner):
+        return False
+    value = vars(owner).get(name)
+    while callable(value) and not isinstance(value, FunctionType | type) and "fn" in getattr(value, "__dict__", ()):
+        if getattr(value := value.fn, "__name__", None) == name:  # a kernel or a function under its decorators
+            return False
+    return not isinstance(value, ModuleType) and not module.__name__.startswith("tuner.")
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -47,11 +89,12 @@ class _Pickler(cloudpickle.Pickler):
         if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn
-        stays = function.__module__.startswith("triton.") or _calls_itself(function)
-        if _importable(value) and (stays or not self._within_kernel):
-            return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
+        name, is_tritons = f"{function.__module__}:{function.__qualname__}", function.__module__.startswith("triton.")
+        if _importable(value) and (is_tritons or (self._within_kernel and _calls_itself(function))):
+            return pkgutil.resolve_name, (name,)
         if not self._within_kernel:
-            return _arrived, (dumps(value, within_kernel=True),)
+            sent = (pkgutil.resolve_name, name) if _importable(value) else (_arrived, dumps(value, within_kernel=True))
+            return _with_values, (*sent, ModuleValues(device_code(value).reads))
         file = function.__code__.co_filename
         source = linecache.getlines(file, function.__globals__)
         return _kernel, (decorator, function, file, source, _header_globals(function, source))
@@ -74,6 +117,12 @@ def _header_globals(function: FunctionType, source: list[str]) -> dict[str, Any]
     header = re.search(rf"def\s+{function.__name__}\s*\((.*?)\)\s*(->[^\n]*)?:\s*(#[^\n]*)?\n", text, re.DOTALL)
     names = re.findall(r"[:=]\s*(\w+)", header[1]) if header else []
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def _with_values(load: Callable[[Any], Any], sent: Any, values: ModuleValues) -> Any:
+    kernel = load(sent)
+    values.apply()
+    return kernel
 
 
 # The same kernel arrives with each job, and Triton's caches and ours are keyed by its identity.

@@ -1,7 +1,7 @@
 """Running kernels on Triton's interpreter, with its known errors corrected."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -47,6 +47,35 @@ def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> Non
     except Exception as error:  # errors that are not `is_unfit` are left to the real launch
         if is_unfit(error):
             raise CompileTimeAssertionFailure(None, None, error_summary(error).partition(": ")[2]) from error
+
+
+@contextmanager
+def watching_accesses(note: Callable[[int, bool], None]) -> Iterator[None]:
+    """Call `note(address, is_write)` with one address of each load, store and atomic that the interpreter does."""
+    from unittest.mock import patch
+
+    from triton.runtime.interpreter import interpreter_builder
+
+    def watched(name: str, pointers_at: int, mask_at: int | None) -> Callable[..., Any]:
+        access = getattr(interpreter_builder, name)
+
+        def watched_access(*args: Any, **kwargs: Any) -> Any:
+            addresses = args[pointers_at].data
+            for address in (addresses if mask_at is None else addresses[args[mask_at].data.astype(bool)]).flat[:1]:
+                note(int(address), name != "create_masked_load")
+            return access(*args, **kwargs)
+
+        return watched_access
+
+    positions = {
+        "create_masked_load": (0, 1),
+        "create_masked_store": (0, 2),
+        "create_atomic_rmw": (1, 3),
+        "create_atomic_cas": (0, None),
+    }
+    replaced: dict[str, Any] = {name: watched(name, *at) for name, at in positions.items()}
+    with patch.multiple(interpreter_builder, **replaced):
+        yield
 
 
 @contextmanager

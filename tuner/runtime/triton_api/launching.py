@@ -21,12 +21,13 @@ _unwatched: dict[Any, Callable[..., Any]] = {}
 
 
 def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
-    """Return a check that is true while a launch hook is set, or a setting that selects the binary has changed."""
+    """Return a check that is true while launches are watched, or a setting that selects the binary has changed."""
     runtime, compilation, pre_run_hooks = triton.knobs.runtime, triton.knobs.compilation, kernel.pre_run_hooks
     debug, kernel_debug, mode = runtime.debug, kernel.debug, compilation.instrumentation_mode
     stages = runtime.add_stages_inspection_hook
     return lambda: (
         pre_run_hooks
+        or _watchers
         or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook)
         or getattr(runtime.launch_exit_hook, "calls", runtime.launch_exit_hook)
         or runtime.debug != debug

@@ -1,5 +1,6 @@
 """The base class of the tuned kernels and functions that users hold."""
 
+import functools
 import itertools
 import pkgutil
 import sys
@@ -10,12 +11,14 @@ from typing import Any, Generic, TypeVar
 import triton
 
 from tuner import settings
+from tuner.core.traits import tiles_of
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.call import SavedCall
 from tuner.targets.decorated.choosing import ConfigChooser
+from tuner.targets.decorated.kinds import TileClasses
 from tuner.targets.decorated.problem import CallCase
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.target import DecoratedTarget
@@ -46,7 +49,8 @@ class Decorated(Generic[Entry]):
         self._target, self._chooser = target, ConfigChooser(target, options)
         self._traced = TracedConfigs(self._chooser, self)
         self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
-        self._launches = self._cache.launches
+        self._launches, self._classes = self._cache.launches, TileClasses()
+        self._variants: dict[Hashable, set[Hashable]] = {}  # the keys of the choices for each key's variants
         all_decorated[next(_numbers)] = self
 
     @property
@@ -91,8 +95,13 @@ class Decorated(Generic[Entry]):
 
     def _select(self, arguments: Arguments) -> Selection:
         self._launches.clear()  # any number of launches may have this key
-        self._cache.choices.pop(self._key(arguments), None)
+        self._forget_choice(arguments)
         return self._chooser.select(arguments)
+
+    def _forget_choice(self, arguments: Arguments) -> None:
+        key = self._key(arguments)
+        for forgotten in (key, *self._variants.pop(key, ())):
+            self._cache.choices.pop(forgotten, None)
 
     def _tune(self, arguments: Arguments, trials: int | None, force: bool) -> Tuned:
         try:
@@ -112,11 +121,33 @@ class Decorated(Generic[Entry]):
         """Choose the config for a call that is about to run, and on a key's first call reset tensors as Triton does."""
         target = self._target
         target.warn_of_unknown_names()
-        choice = self._cache.choice(self._key(arguments), target.place()[1], lambda: self._chooser.choose(arguments))
+        choice = self._verified_choice(arguments)
         self.best_config = config = choice.selection.config
         if len(self.configs) > 1 and self._cache.is_first_call(target.triton_cache_key(arguments)):
             target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
         return choice
+
+    def _verified_choice(self, arguments: Arguments) -> Choice:
+        """Return the choice for a call's key, or for the variant of it that the call belongs to, after any check."""
+        target, variant = self._target, ""
+        key = choice_key = self._key(arguments)
+        while True:
+            choose = functools.partial(self._chooser.choose, arguments, variant=variant)
+            choice = self._cache.choice(choice_key, target.place()[1], choose)
+            if not choice.checks:
+                return choice
+            config = choice.selection.config
+            if self._classes.add(tiles_of(config.kwargs.values()), target.code.texts):
+                self._launches.clear()
+            traits = target.call_traits(arguments, config)
+            if other := choice.checks.variant(traits):
+                variant, choice_key = other, (key, other)
+                self._variants.setdefault(key, set()).add(choice_key)
+            elif settled := self._chooser.review(choice, traits, arguments, variant):
+                return settled
+            elif choice.checks.is_replaced:
+                self._launches.clear()
+                self._cache.choices.pop(choice_key, None)
 
     def _warm_up(self, case: CallCase) -> None:
         """Choose for a saved call, and load what a real call like it launches."""

@@ -9,15 +9,18 @@ from dataclasses import replace
 import torch
 import triton
 
+from tuner.core.borrowed import Borrowed
 from tuner.core.case import Case, DeviceMemory
 from tuner.core.family import Instance
+from tuner.core.traits import Traits
 from tuner.dispatch.call import Call
+from tuner.errors import CopiesDoNotFit
 from tuner.measure.snapshot import CallTensors, large_regions
-from tuner.targets.decorated.addresses import foreign_memory
+from tuner.targets.decorated.addresses import foreign_memory, tensors_behind
 from tuner.targets.decorated.argument_json import CannotSave
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
-from tuner.targets.decorated.saved_calls import add_ranges, saved_call
+from tuner.targets.decorated.saved_calls import add_signs, saved_call
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -48,7 +51,14 @@ class DecoratedCall(Call):
             torch.cuda.synchronize(self.location)
 
     def needs_this_process(self) -> str | None:
-        return foreign_memory(self.arguments.arguments)
+        file = self.target.host_state.edited_file()
+        return f"{file} has changed since it was imported" if file else foreign_memory(self.arguments.arguments)
+
+    def earlier_traits(self, saved_call: str, winner: Instance) -> Traits | None:
+        try:
+            return self.target.call_traits(self.target.restored(saved_call)[0], winner.user_config)
+        except Exception:  # a heuristic may read a tensor, and a saved call's tensors hold no memory
+            return None
 
     @contextmanager
     def case(self, memory: DeviceMemory) -> Iterator[Case]:
@@ -58,24 +68,13 @@ class DecoratedCall(Call):
         case.check_copies(self.device, memory, target.written_tensors(self.problem, self.device) if large else ())
         self.wait_for_inputs()
         with tensors.snapshot(large) as snapshot:
-            yield replace(case, snapshot=snapshot, saved_call=self._saved())
+            yield replace(case, snapshot=replace(snapshot, borrowed=self._borrow()), saved_call=self._saved())
         if large:
             gc.collect()  # reference cycles left by compiles and imports hold the caller's frames and tensors
 
     def report(self, tuned: Tuned) -> None:
         """Warn of what went wrong in a tuning. Like Triton's, it is otherwise silent."""
-        target, label, sample = self.target, self.problem.label, tuned._sample
-        if sample and sample.parts and all(consensus.writes_nothing for consensus in sample.parts):
-            target.warn(f"no config changes a tensor for {label}, so their results could not be compared")
-        for consensus in sample.parts if sample else ():
-            for name in consensus.scratch:
-                target.warn(f"{name} differs between most configs, so it counts as their scratch and is not compared")
-            if consensus.share <= 0.5 and consensus.baseline is not None:
-                target.warn(
-                    f"no majority of the configs agree for {label}, so the first that works, "
-                    f"{sample.instances[consensus.baseline]}, counts as correct; give reference= to say which result "
-                    "is right, or verify=False if they are meant to differ"
-                )
+        target, label = self.target, self.problem.label
         if refused := [trial for trial in tuned._recorded if trial.reason and trial.status not in _EXPECTED]:
             lines = [f"\n  {trial.instance} ({trial.status}): {trial.reason}" for trial in refused[:_SHOWN]]
             more = f"\n  and {len(refused) - _SHOWN} more" * (len(refused) > _SHOWN)
@@ -86,15 +85,31 @@ class DecoratedCall(Call):
                 f"{tuned.instance}, {tuned.time_us:.1f} us"
             )
 
+    def _borrow(self) -> Borrowed:
+        """Save the tensors that the call may write through addresses, since the configs run on those themselves."""
+        arguments, label = self.arguments.arguments, self.problem.label
+        writes = foreign_memory(arguments) and self.target.writes_through_addresses(self.problem, self.device)
+        if writes is False or not foreign_memory(arguments):
+            return Borrowed()
+        tensors, unknown = tensors_behind(arguments, self.location)
+        if writes and unknown:
+            raise CopiesDoNotFit(f"{label}: it writes through {unknown[0]}, to memory that no tensor holds")
+        try:
+            return Borrowed(tensors)
+        except torch.OutOfMemoryError:
+            raise CopiesDoNotFit(f"{label}: the tensors behind its addresses do not fit a second time") from None
+
     def _saved(self) -> str | None:
-        """Save the call for `tuner check`, unless it has addresses, which would mean nothing in another process."""
+        """Save the call for `tuner check`, unless it has the user's texts, or addresses of this process."""
+        if self.target.private_texts(self.arguments) or foreign_memory(self.arguments.arguments):
+            return None
         pruned = (instance.user_config for instance in self.problem.candidates.values())
         try:
             call = saved_call(self.arguments, [*pruned, *self.target.autotuner.configs], self.target.plain)
         except CannotSave:
             return None
-        add_ranges(call, self.arguments.tensors)
-        return None if self.needs_this_process() else json.dumps(call)
+        add_signs(call, self.arguments.tensors)
+        return json.dumps(call)
 
 
 class SavedCall(DecoratedCall):

@@ -1,5 +1,6 @@
 """Chooses one of a decorated target's configs for a call's live arguments."""
 
+import functools
 import math
 import weakref
 from dataclasses import replace
@@ -9,19 +10,24 @@ import triton
 from tuner.core.device import Device
 from tuner.core.listed import ListedInstance
 from tuner.core.names import LISTED, listed_name
+from tuner.core.traits import Traits
 from tuner.dispatch import policy
 from tuner.dispatch.call import tune_call
+from tuner.dispatch.checking import WinnerChecks
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection, configured_database, select
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
 from tuner.history.history import History
+from tuner.runtime.devices import is_capturing
+from tuner.runtime.torch_api import outside_modes
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.call import DecoratedCall, SavedCall
 from tuner.targets.decorated.problem import DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
+from tuner.workers.jobs import in_timing_thread
 
 
 class ConfigChooser:
@@ -38,33 +44,71 @@ class ConfigChooser:
         arguments.refuse_conflicts(configs)
         return configs
 
-    def problem(self, arguments: Arguments) -> DecoratedProblem:
+    def problem(self, arguments: Arguments, variant: str = "") -> DecoratedProblem:
         with self._lock:
-            return self.target.problem(arguments, self.target.candidates(self.pruned(arguments)))
+            return self.target.problem(arguments, self.target.candidates(self.pruned(arguments)), variant)
 
     def select(self, arguments: Arguments) -> Selection:
+        return self._stored_selection(arguments)[0]
+
+    def variant(self, arguments: Arguments) -> str:
+        """Return the variant of its key that the stored checks assign a call to. For most calls it is empty."""
+        return self._stored_selection(arguments)[1]
+
+    def _stored_selection(self, arguments: Arguments) -> tuple[Selection, str]:
         with self._lock:
             if only := self._only_choice(arguments, configs := self.pruned(arguments)):
-                return only
-            call = self._call(arguments, configs, self.options)
-            return select(call.target, call.problem, call.device, configured_database())
+                return only, ""
+            variant = ""
+            while True:
+                call = self._call(arguments, configs, self.options, variant)
+                selection = select(call.target, call.problem, call.device, configured_database())
+                checks = WinnerChecks.of(call, selection)
+                if not (other := checks and checks.variant(self.target.call_traits(arguments, selection.config))):
+                    return selection, variant
+                variant = other
 
-    def choose(self, arguments: Arguments, saved: SavedCall | None = None) -> Choice:
+    def choose(self, arguments: Arguments, saved: SavedCall | None = None, variant: str = "") -> Choice:
         """Apply the miss policy to a live call, or to the `saved` call that has these arguments."""
         with self._lock:
             if only := self._only_choice(arguments, configs := self.pruned(arguments)):
                 return Choice(only)
-            choice = policy.choose(call := saved or self._call(arguments, configs, self.options))
+            choice = policy.choose(call := saved or self._call(arguments, configs, self.options, variant))
             if choice.selection.stale and not choice.provisional:
                 self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
             if choice.selection.source == "tuned":
                 self._timed = call.problem, call.device
+            with outside_modes():
+                return choice._replace(checks=WinnerChecks.of(call, choice.selection))
+
+    @outside_modes()
+    def review(self, choice: Choice, traits: Traits, arguments: Arguments, variant: str) -> Choice | None:
+        """Check a chosen winner on a call if it needs that. Return None if the call must be assigned again."""
+        checks = choice.checks
+        assert checks is not None
+        if checks.is_replaced:
+            return None
+        is_unchecked = checks.is_unchecked(traits)
+        if not is_unchecked and not (doubts := checks.doubts(traits)):
             return choice
+        if is_capturing(self.target.place()[1]) or in_timing_thread():
+            return choice._replace(provisional=True)
+        if is_unchecked or (doubts and checks.has_new_values(doubts, arguments.tensors, arguments.arguments)):
+            with self._lock:
+                configs, winner = self.pruned(arguments), choice.selection
+                if winner.instance.name not in self.target.candidates(configs):  # as in Triton, a key is pruned once
+                    configs = [*configs, winner.config]
+                call_of = functools.partial(self._call, arguments, configs, self.options)
+                if not (call := call_of(variant)).can_be_tuned():
+                    return choice._replace(provisional=True)
+                if not checks.check(call, traits, call_of):
+                    return None
+        return choice._replace(watch=checks.watch if checks.doubts(traits) else None)
 
     def tune(self, arguments: Arguments, trials: int | None, force: bool) -> Tuned:
         options = replace(self.options, trials=self.options.trials if trials is None else trials, force=force)
         with self._lock:
-            call = self._call(arguments, self.pruned(arguments), options)
+            call = self._call(arguments, self.pruned(arguments), options, self.variant(arguments))
             if not call.can_be_tuned():
                 raise ArgumentError("grid: expected one that launches at least one program")
             tuned = tune_call(call, options)
@@ -85,9 +129,11 @@ class ConfigChooser:
         }
         return {candidates[name].user_config: [time / 1000] * 3 for name, time in times.items()}
 
-    def _call(self, arguments: Arguments, configs: list[triton.Config], options: Options) -> DecoratedCall:
+    def _call(
+        self, arguments: Arguments, configs: list[triton.Config], options: Options, variant: str
+    ) -> DecoratedCall:
         """Describe a call. Its problem outlives it and must not keep its tensors alive, so that gets a weak proxy."""
-        problem = self.target.problem(weakref.proxy(arguments), self.target.candidates(configs))
+        problem = self.target.problem(weakref.proxy(arguments), self.target.candidates(configs), variant)
         return DecoratedCall(self.target, arguments, problem, options)
 
     def _only_choice(self, arguments: Arguments, configs: list[triton.Config]) -> Selection | None:

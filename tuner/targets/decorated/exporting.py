@@ -1,6 +1,7 @@
 """Writes the winners of decorated kernels as a Python module that does not depend on this package."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from tuner.files import read_text, write_text
 from tuner.history.inspection import Inspector
 from tuner.history.listing import list_winners
 from tuner.storage.database import Database
-from tuner.storage.records import ProblemKey, Values, Winner
+from tuner.storage.records import FAULTS, ProblemKey, Values, Winner
 from tuner.storage.table import MOST_BYTES
 from tuner.storage.table_entry import title
-from tuner.targets.decorated.keys import PREFIX, stored_lengths
+from tuner.targets.decorated.keys import PREFIX, VARIANT, stored_lengths
 
 _TEMPLATE = Path(__file__).with_name("exported.py")
 _PLACE = "_WINNERS: dict[str, list[str]] = {}\n"
@@ -25,9 +26,12 @@ def export_module(database: Database, path: Path, inspector: Inspector) -> tuple
     """Write the winners that calls run. Returns their number, and a sentence for each key that was left out."""
     chosen: list[tuple[ProblemKey, Winner]] = []
     left_out = []
+    faulty: dict[tuple[str, ...], set[str]] = defaultdict(set)  # the configs that have failed on any call of a key
     for listed in list_winners(database, inspector):
         won = [(row.key, row.winner, row.runs) for row in listed if row.winner]
         if won and family_of(won[0][1].instance) == LISTED and '"tensors":' in won[0][0].problem:
+            trials = (trial for row in listed if row.runs for trial in row.stored.trials)
+            faulty[_whole_key(won[0][0])].update(trial.instance for trial in trials if trial.status in FAULTS)
             chosen += [(key, winner) for key, winner, runs in won if runs]
             if not won[0][2]:
                 is_edited = inspector.staleness(*won[0][:2]) == "source"
@@ -35,6 +39,12 @@ def export_module(database: Database, path: Path, inspector: Inspector) -> tuple
                     "is of an earlier version of its kernel" if is_edited else "has no winner among its present configs"
                 )
                 left_out.append(f"{title(won[0][0])} {why}")
+    # The module cannot tell the variants of a key apart, so it gets a winner that has failed on none of them.
+    for whole in {_whole_key(key) for key, _ in chosen if f'"{VARIANT}":' in key.problem}:
+        rivals = [pair for pair in chosen if _whole_key(pair[0]) == whole]
+        right = [pair for pair in rivals if pair[1].instance not in faulty[whole]]
+        chosen = [pair for pair in chosen if pair not in rivals] + right[:1]
+        left_out += [f"{title(rivals[0][0])} has no winner that is right for all its calls"] * (not right)
     if not chosen:
         raise DatabaseError(f"database {database.name} has no winners of decorated kernels as they are now")
     template, rows = _TEMPLATE.read_text(), defaultdict(list)
@@ -55,8 +65,13 @@ def export_module(database: Database, path: Path, inspector: Inspector) -> tuple
     return len(chosen), left_out
 
 
+def _whole_key(key: ProblemKey) -> tuple[str, ...]:
+    return key.operation, key.device, re.sub(rf',"{VARIANT}":"\w+"', "", key.problem)
+
+
 def _row(key: ProblemKey, config: Values) -> list[Any]:
     fields = json.loads(key.problem)
+    fields.pop(VARIANT, None)
     dtypes = dict(kind.split(" ")[:2] for kind in fields.pop("tensors"))
     values = {
         name.removeprefix(PREFIX): stored_lengths(value) or _WORDS.get(value, value)

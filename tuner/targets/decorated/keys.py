@@ -12,6 +12,7 @@ from tuner.runtime.arguments import leaves
 Key = Sequence[str] | Callable[[dict[str, Any]], dict[str, Any]]
 
 PREFIX = "key_"  # marks the fields of a stored key that come from the decorator's `key`
+VARIANT = "variant"  # the field of a stored key that has its `DecoratedProblem.variant`
 _SHAPE = re.compile(r"(-?\d+(?:_-?\d+)*)@[0-9a-f]{8}")
 
 

@@ -9,19 +9,25 @@ from typing import Any
 import torch
 
 from tuner.core.case import Case, Checks, DeviceMemory
+from tuner.core.code import Read
 from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import Plan
 from tuner.core.problem import Problem
 from tuner.core.snapshot import Snapshot
 from tuner.core.tensors import TensorSpec
+from tuner.core.traits import Traits
 from tuner.errors import CopiesDoNotFit
+from tuner.measure.compare import without_values
 from tuner.measure.copies import InputCopies
 from tuner.measure.large import COMPARED_SHARE
 from tuner.measure.snapshot import large_bytes, large_regions
+from tuner.runtime.arguments import leaves
+from tuner.text import without_quoted
 
 _INTERPRETER_BYTES = 64 * 2**20  # the most that a call's tensors may take on the interpreter
 _COPIES = 5  # of each compared tensor: the original, the one to run on, their difference, and two configs' results
+_SHORTEST_TEXT = 4  # characters. A shorter text argument is not looked for in a reason, where it may be part of a word
 _WORKER_BYTES = 2**30  # a CUDA context, and what flushes L2
 
 
@@ -34,11 +40,13 @@ class DecoratedProblem(Problem):
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
     candidates: Mapping[str, Instance]  # the configs that pruning has left, by name and in order
     plan: Callable[[str], Plan]  # takes a candidate's name
+    traits: Callable[[Instance], Traits]
     title: str
+    variant: str = ""  # names some of the key's calls, if the key's own winner has failed on them
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what a worker does not need, since it is given plans."""
-        return vars(self) | {"key_values": {}, "candidates": {}, "plan": None}
+        return vars(self) | {"key_values": {}, "candidates": {}, "plan": None, "traits": None}
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -55,7 +63,9 @@ class DecoratedProblem(Problem):
     @property
     def label(self) -> str:
         words = [word for kind in self.tensor_kinds for word in kind.split(" ", 1)[1:]]
-        return f"{self.title} {'/'.join(dict.fromkeys(words))}".strip()
+        return f"{self.title} {'/'.join(dict.fromkeys(words))}".strip() + f", variant {self.variant}" * bool(
+            self.variant
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,6 +78,7 @@ class CallCase(Case):
     saved_call: str | None = None
     skip_reason: str | None = None
     is_live: bool = False
+    reads: Collection[Read] = ()
     allocates = False
 
     @property
@@ -80,6 +91,14 @@ class CallCase(Case):
 
     def inputs(self) -> Callable[[Device, torch.device], Any]:
         return partial(InputCopies, self.snapshot, self.checks)
+
+    def without_data(self, reason: str) -> str:
+        if not self.is_live:
+            return reason
+        for leaf in leaves(self.problem.arguments).values():
+            if type(leaf) is str and len(leaf) >= _SHORTEST_TEXT:
+                reason = reason.replace(leaf, "...")
+        return without_values(without_quoted(reason))
 
     def check_memory(self, device: Device, memory: DeviceMemory) -> None:
         if not self.is_live:  # a live call is checked before its tensors are handed over

@@ -83,6 +83,15 @@ def add_ranges(call: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Non
                 call["tensors"][name]["range"] = [least, most]
 
 
+def add_signs(call: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> None:
+    """Note which floating tensors keep to one side of 0, and nothing else of their values."""
+    add_ranges(call, tensors)
+    for tensor in call["tensors"].values():
+        least, most = tensor.pop("range", (0, 0))
+        if least >= 0 < most or least < 0 >= most:
+            tensor["range"] = [0, 1] if most > 0 else [-1, 0]
+
+
 def integer_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Return the tensors whose values cannot be drawn at random, with each broadcast dim counted once."""
     found = {name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point() and tensor.numel()}
@@ -102,8 +111,8 @@ def save_values(tensors: Mapping[str, torch.Tensor], workload: Path) -> str:
     )
     name = f"{workload.name}{VALUES_FOLDER}/{hashlib.sha256(data).hexdigest()[:32]}.safetensors"
     try:
-        (workload.parent / name).parent.mkdir(exist_ok=True)
-        replace_file(workload.parent / name, [data])
+        (workload.parent / name).parent.mkdir(0o700, exist_ok=True)
+        replace_file(workload.parent / name, [data], private=True)
     except OSError as error:
         raise CannotSave(f"{workload.parent / name}: {error.strerror}") from None
     return name

@@ -22,6 +22,7 @@ from tuner.core.plan import Plan
 from tuner.core.snapshot import Snapshot
 from tuner.core.target import Target
 from tuner.core.tensors import TensorSpec
+from tuner.core.traits import Traits, shape_lengths, tile_bits, tiles_of
 from tuner.errors import ArgumentError
 from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
@@ -31,7 +32,8 @@ from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.kernels import constant_names, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments, Heuristics
 from tuner.targets.decorated.configs import refuse_too_many
-from tuner.targets.decorated.keys import PREFIX, Key, key_values, stored_lengths
+from tuner.targets.decorated.host_state import HostState
+from tuner.targets.decorated.keys import PREFIX, VARIANT, Key, key_values, stored_lengths
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.saved_calls import check_values, has_grid, restored_call
 from tuner.text import one_line
@@ -103,12 +105,24 @@ class DecoratedTarget(Target):
     def has_work(self, problem: DecoratedProblem) -> bool:
         """Return whether a call launches anything, and so can tell configs apart. Raise if the call has a mistake."""
 
-    @abstractmethod
-    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase: ...
+    def _case(self, **fields: Any) -> CallCase:
+        return CallCase(**fields)
 
     def written_tensors(self, problem: DecoratedProblem, device: Device) -> Collection[str]:
         """Return the tensors that a call is known to write before anything runs."""
         return ()
+
+    def writes_through_addresses(self, problem: DecoratedProblem, device: Device) -> bool | None:
+        """Return whether a call writes memory that it has only the address of, or None if that is not known."""
+        return None
+
+    @abstractmethod
+    def constants(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of a call's arguments that choose which code runs."""
+
+    def private_texts(self, arguments: Arguments) -> set[str]:
+        """Return the strings in a call that are the user's data, and not names that the code knows."""
+        return set()
 
     @abstractmethod
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
@@ -123,14 +137,14 @@ class DecoratedTarget(Target):
         """Return what represents a config in a `torch.compile` graph, or None if no graph can hold it."""
 
     @cached_property
-    def _code(self) -> Code:
+    def code(self) -> Code:
         """The target's code. It is read at the first call, when everything that it calls is defined."""
         return self.read_code()
 
     @cached_property
     def checks(self) -> Checks:
         """The settings for verifying and timing configs. `restore_value` is not needed, since trials run on copies."""
-        autotuner, code = self.autotuner, self._code
+        autotuner, code = self.autotuner, self.code
         pre_hook, post_hook = user_hooks(autotuner)
         return Checks(
             **self._asked,
@@ -140,6 +154,7 @@ class DecoratedTarget(Target):
             pre_hook=pre_hook,
             post_hook=post_hook,
             reset_to_zero=() if pre_hook else autotuner.reset_to_zero,  # as in Triton
+            restored=autotuner.restore_value,
             do_bench=given_benchmark(autotuner),
         )
 
@@ -211,7 +226,7 @@ class DecoratedTarget(Target):
             plan=lambda problem, config, device: problem.plan(listed_name(LISTED, config)),
         )
 
-    def problem(self, arguments: Arguments, candidates: Mapping[str, Instance]) -> DecoratedProblem:
+    def problem(self, arguments: Arguments, candidates: Mapping[str, Instance], variant: str = "") -> DecoratedProblem:
         """Describe a call. A candidate is planned when it is first needed, since a search plans few of a long list."""
         values = key_values(self.keyed_by, arguments.arguments)
         key = {name: self.plain(value) for name, value in values.items()}
@@ -231,7 +246,34 @@ class DecoratedTarget(Target):
             arguments=portable,
             candidates=candidates,
             plan=plan,
+            traits=lambda instance: self.call_traits(arguments, instance.user_config),
+            variant=variant,
         )
+
+    def call_traits(self, arguments: Arguments, config: triton.Config) -> Traits:
+        """Describe what, beside its key, may make a config wrong on a call."""
+        values = arguments.values(config)
+        named = arguments.bound(arguments.named(config)) if self.heuristics else arguments.arguments
+        given = {name: value for name, value in named.items() if name not in values}
+        constants, tiles = self.constants(given), tiles_of(config.kwargs.values())
+        lengths: dict[str, int] = {}
+        for name, leaf in leaves({name: value for name, value in given.items() if name not in constants}).items():
+            if isinstance(leaf, torch.Tensor):
+                lengths |= {f"{name}:{dim}": length for dim, length in enumerate(shape_lengths(leaf.shape))}
+            elif type(leaf) is int:
+                lengths[name] = leaf
+        return Traits(
+            constants=digest(repr(sorted((name, self.plain(value)) for name, value in constants.items()))),
+            lengths={name: bits for name, length in lengths.items() if (bits := tile_bits(length, tiles))},
+        )
+
+    @cached_property
+    def host_state(self) -> HostState:
+        checks, hooks = self.checks, {config.pre_hook for config in self.autotuner.configs}
+        return HostState(self.code, [checks.reference, checks.pre_hook, checks.post_hook, checks.do_bench, *hooks])
+
+    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
+        return self._case(problem=problem, checks=self.checks, snapshot=snapshot, reads=self.host_state.reads, **fields)
 
     # From a saved call to a case
 
@@ -240,14 +282,14 @@ class DecoratedTarget(Target):
         return restored_call(call, self.function, self.arguments, self.plain)
 
     def stored_case(self, key: str, saved_call: str | None, values: Path | None = None) -> CallCase | None:
-        return self.saved_case(saved_call, values) if saved_call else None
+        return self.saved_case(saved_call, values, str(json.loads(key).get(VARIANT, ""))) if saved_call else None
 
-    def saved_case(self, call: str, values: Path | None) -> CallCase:
+    def saved_case(self, call: str, values: Path | None, variant: str = "") -> CallCase:
         """Make a case from a saved call and the file with its integer tensors. Raises `ArgumentError` for a bad one."""
         arguments, snapshot = self.restored(call)
         try:
             candidates = self._candidates_with_grids(arguments)
-            problem = self.problem(arguments, candidates or self.candidates(self.pruned(arguments)))
+            problem = self.problem(arguments, candidates or self.candidates(self.pruned(arguments)), variant)
         except ArgumentError:
             raise
         except Exception as error:
@@ -292,7 +334,11 @@ class DecoratedTarget(Target):
     # What the pipeline asks
 
     def key_fields(self, problem: Any) -> dict[str, Any]:
-        return {"tensors": problem.tensor_kinds, **{PREFIX + name: value for name, value in problem.key.items()}}
+        fields = {"tensors": problem.tensor_kinds, **{PREFIX + name: value for name, value in problem.key.items()}}
+        return fields | {VARIANT: problem.variant} if problem.variant else fields
+
+    def traits(self, problem: Any, instance: Instance) -> Traits | None:
+        return problem.traits(instance)
 
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         fields, constants, lengths = json.loads(key), constant_names(self.function), []
@@ -364,7 +410,12 @@ class DecoratedTarget(Target):
             checks.post_hook,
             checks.reset_to_zero,
         )
-        return self._code.digest, code_digest(parts, clock)
+        sources = self.host_state.sources_digest
+        return digest(self.code.digest + sources) if sources else self.code.digest, code_digest(parts, clock)
+
+    @property
+    def python_digest(self) -> str | None:
+        return self.code.digest if self.host_state.sources_digest else None
 
 
 def _is_candidate(problem: DecoratedProblem, config: Config, device: Device) -> str | None:

@@ -50,7 +50,8 @@ class TracedConfigs:
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
             positional = tuple(map(_as_descriptor, example.pop("")))
             call = target.arguments(None, positional, {name: _as_descriptor(value) for name, value in example.items()})
-            config = self._owner.best_config = self._chooser.choose(call).selection.config
+            choice = self._chooser.choose(call, variant=self._chooser.variant(call))
+            config = self._owner.best_config = choice.selection.config
             if len(target.autotuner.configs) > 1:
                 _guard(target, traced, call, config)
         name = f"config_{id(config)}"

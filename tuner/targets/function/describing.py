@@ -1,6 +1,7 @@
 """Computes the launch cache key of a decorated function's call."""
 
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +9,18 @@ import torch
 from tuner.runtime.torch_api import current_device
 from tuner.runtime.triton_api.kernels import parameters_of
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
+from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exact, generated_describer, is_flag
 
 # A loop over the arguments would cost too much, so each function's describer has one of these per parameter.
 _TENSOR = "({0}.dtype, {0}.get_device(), not {0}.data_ptr() & 15, _t_layouts[{0}.stride()]{1})"
 _KIND = f"({_TENSOR} if _t_type({{0}}) in _t_tensors else {{2}}({{0}}))"
 
 
-def describer(function: Any, key: Key, configured: Collection[str]) -> Callable[..., Hashable]:
+def describer(function: Any, key: Key, configured: Collection[str], classes: TileClasses) -> Callable[..., Hashable]:
     """Generate a function from a call's arguments to its launch cache key.
 
-    The key holds the values of `key`, the tensors' kinds, and which of the `configured` parameters the call gives.
+    The key holds the values of `key`, the tensors' kinds, the classes of the lengths, the flags, and which of the
+    `configured` parameters the call gives.
     """
     parameters, keys = parameters_of(function), () if callable(key) else key
     header, parts, named, defaults = [], [], [], {}
@@ -40,13 +42,19 @@ def describer(function: Any, key: Key, configured: Collection[str]) -> Callable[
         if name in configured:
             parts.append(f"{name} is _t_unset")
         else:
-            parts.append(_KIND.format(name, *((f", {name}.shape", "_t_exact") if name in keys else ("", "_t_other"))))
+            parts.append(
+                _KIND.format(
+                    name,
+                    *((f", {name}.shape", "_t_exact") if name in keys else (f", _t_classes[{name}.shape]", "_t_other")),
+                )
+            )
     parts += [f"_t_bucket({{{', '.join(named)}}})"] * callable(key)
     helpers = {
         "type": type,
         "tensors": {torch.Tensor, torch.nn.Parameter},
         "exact": _exact,
-        "other": _other,
+        "other": partial(_other, classes),
+        "classes": classes,
         "defaults": defaults,
         "device": current_device if torch.cuda.is_available() else int,
     }
@@ -58,10 +66,14 @@ def _exact(value: Any) -> Hashable:
     return value if type(value) is int else exact(tuple(value) if type(value) is list else value)
 
 
-def _other(value: Any) -> Hashable:
-    """Describe an argument outside `key`. Only tensors count, given directly or in tuples and lists."""
-    if type(value) is int or value is None:
-        return None
-    if isinstance(value, tuple | list):
-        return tuple(map(_other, value))
-    return argument_kind(value) if isinstance(value, torch.Tensor) else None
+def _other(classes: TileClasses, value: Any) -> Hashable:
+    """Describe an argument outside `key` by its tensors, lengths and flags, also in tuples, lists and dicts."""
+    if type(value) is int:
+        return classes[value]
+    if type(value) is float or value is UNSET:
+        return UNSET
+    if is_flag(value, classes.texts):
+        return value
+    if isinstance(value, tuple | list | dict):
+        return tuple(_other(classes, item) for item in (value.values() if isinstance(value, dict) else value))
+    return (argument_kind(value), classes[value.shape]) if isinstance(value, torch.Tensor) else UNSET

@@ -1,7 +1,7 @@
 """A decorated function as a target."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,6 @@ from tuner.core.code import Code, read_code
 from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import FunctionPlan
-from tuner.core.snapshot import Snapshot
 from tuner.errors import ArgumentError
 from tuner.measure.functions import FunctionInputs
 from tuner.measure.regions import build_tensors
@@ -26,7 +25,8 @@ from tuner.runtime.torch_api import keeping_global_state, outside_modes
 from tuner.runtime.triton_api.errors import CannotRun
 from tuner.runtime.triton_api.kernels import interpreting, parameters_of, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments
-from tuner.targets.decorated.kinds import argument_kind
+from tuner.targets.decorated.keys import key_values
+from tuner.targets.decorated.kinds import argument_kind, is_flag
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
 
@@ -89,6 +89,14 @@ class FunctionCase(CallCase):
 
     def worker_only_failure(self, device: Device) -> str:
         return "error"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if type(value) is str:
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def _specialisation(arguments: Arguments) -> tuple[Any, ...]:
@@ -161,8 +169,15 @@ class FunctionTarget(DecoratedTarget):
         problem.plan(next(iter(problem.candidates)))
         return not problem.tensors or bool(next(iter(problem.tensors.values())).span)
 
-    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
-        return FunctionCase(problem=problem, checks=self.checks, snapshot=snapshot, function=self.function, **fields)
+    def _case(self, **fields: Any) -> CallCase:
+        return FunctionCase(function=self.function, **fields)
+
+    def constants(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: leaf for name, leaf in leaves(named).items() if is_flag(leaf, self.code.texts)}
+
+    def private_texts(self, arguments: Arguments) -> set[str]:
+        keyed = key_values(self.keyed_by, arguments.arguments)
+        return set(_texts(list(arguments.given.values()))) - self.code.texts - set(_texts(list(keyed.values())))
 
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
         if reason := self.unfit.get((self.key(problem), instance.name)):

@@ -7,6 +7,7 @@ from typing import Any
 import triton
 from torch.compiler import is_dynamo_compiling
 
+from tuner.dispatch.checking import Watch
 from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.arguments import TunedMethod
@@ -66,7 +67,7 @@ class TunedFunction(Decorated[Run], TunedMethod):
     @cached_property
     def _describe(self) -> Callable[..., Hashable]:
         configured = {name for config in self.configs for name in config_values(self.fn, config)}
-        return describer(self.fn, self._target.keyed_by, configured)
+        return describer(self.fn, self._target.keyed_by, configured, self._classes)
 
     def _miss(self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Choose a config, run the call with it and cache it.
@@ -84,14 +85,23 @@ class TunedFunction(Decorated[Run], TunedMethod):
                 with watching_launches(writes.note):
                     result = run(*args, **kwargs)
             except Exception as error:
-                failed = target.key(self._chooser.problem(arguments)), choice.selection.instance.name
+                problem = self._chooser.problem(arguments, self._chooser.variant(arguments))
+                failed = target.key(problem), choice.selection.instance.name
                 if not is_unfit(error) or failed in target.unfit or len(self.configs) == 1 or writes.any_before_last():
                     raise
                 target.unfit[failed] = error_summary(error)
-                self._cache.choices.pop(self._key(arguments), None)
+                self._forget_choice(arguments)
                 continue
-            self._cache.keep(key, (config, _recording(run, recorder) if recorder else run), choice)
+            run = _recording(run, recorder) if recorder else run
+            key = key and self._describe(*args, **kwargs)  # the choice may have brought new tiles
+            self._cache.keep(key, (config, self._watched(run, choice.watch, key)), choice)
             return result
+
+    def _watched(self, run: Run, watch: Watch | None, key: Hashable) -> Run:
+        """Return a run that treats a call as a miss whenever its values are to be looked at."""
+        if watch is None:
+            return run
+        return lambda *args, **kwargs: self._miss(key, args, kwargs) if watch.is_due() else run(*args, **kwargs)
 
     def _run_of(self, config: triton.Config) -> Run:
         run = functools.partial(self.fn, **(values := config_values(self.fn, config)))

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 
+from tuner.dispatch.checking import Watch
+from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.native import native_module
@@ -14,7 +16,7 @@ from tuner.runtime.triton_api.launching import through_triton
 from tuner.targets.decorated.base import Decorated
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.tracing import Traceable, traced_launch
-from tuner.targets.kernel.launcher import Describer, Entry, describer, entry_for, hooked_entry
+from tuner.targets.kernel.launcher import Describer, Entry, Register, describer, entry_for, hooked_entry
 from tuner.targets.kernel.native_hits import NativeHits
 from tuner.targets.kernel.target import KernelTarget
 from tuner.tuning.result import Tuned
@@ -66,7 +68,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
 
     @cached_property
     def _describe(self) -> Describer:
-        return describer(self._target.jit, self._target.keyed_by)
+        return describer(self._target.jit, self._target.keyed_by, self._classes)
 
     def _wrapped(self, torch_wrap_triton: Callable[[Any], Any]) -> Any:
         """Return the result of `torch.library.wrap_triton` for this kernel, under `patch()`.
@@ -92,16 +94,18 @@ class Autotuned(Decorated[Entry], KernelInterface):
         self.best_config, entry = hit
         return entry(grid, args, kwargs, values, named)
 
-    def _register(self, config: Any, *call: Any) -> bool:
+    def _register(self, choice: Choice, *call: Any) -> bool:
         if self._native_hits is None:
             return False
         self._native_launch = self._native_hits.launch
-        return self._native_hits.register(config, self._target.heuristics, *call)
+        return self._native_hits.register(choice, self._target.heuristics, *call)
 
     @cached_property
     def _native_hits(self) -> NativeHits | None:
         module, target = native_module(), self._target
-        return module and NativeHits(module, target.jit, target.keyed_by, self._launches, self, self._launch)
+        return module and NativeHits(
+            module, target.jit, target.keyed_by, self._classes, self._launches, self, self._launch
+        )
 
     def _miss(
         self,
@@ -112,22 +116,56 @@ class Autotuned(Decorated[Entry], KernelInterface):
         values: list[Any],
         named: dict[str, Any],
     ) -> Any:
-        target, arguments = self._target, self._target.arguments(grid, args, kwargs)
-        recorder = self._recorder(arguments)
-        choice = self._choice(arguments)
-        config = choice.selection.config
-        added, register = (
-            config.all_kwargs(),
-            None if recorder or choice.provisional else functools.partial(self._register, config),
-        )
-        if config.pre_hook or target.heuristics:
-            entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named, register)
-            compiled = entry(grid, args, kwargs, values, named)
-        else:
-            compiled = through_triton(target.jit, grid, args, dict(kwargs, **added))
-            entry = entry_for(target.jit, compiled, added, named, register)
-        self._cache.keep(key, (config, _recording(entry, recorder) if recorder else entry), choice)
+        arguments = self._target.arguments(grid, args, kwargs)
+        recorder, choice = self._recorder(arguments), self._choice(arguments)
+        register = None if recorder or choice.provisional else functools.partial(self._register, choice)
+        compiled, entry = self._first_launch(choice, register, grid, args, kwargs, values, named)
+        entry = _recording(entry, recorder) if recorder else entry
+        key = key and self._describe(*args, **kwargs)[0]  # the choice may have brought new tiles
+        self._cache.keep(key, (choice.selection.config, self._watched(entry, choice.watch, key)), choice)
         return compiled
+
+    def _first_launch(
+        self,
+        choice: Choice,
+        register: Register | None,
+        grid: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        values: list[Any],
+        named: dict[str, Any],
+    ) -> tuple[Any, Entry]:
+        """Launch the chosen config. Return the compiled kernel, and the entry for later calls like this one."""
+        target, config = self._target, choice.selection.config
+        if config.pre_hook or target.heuristics:
+            reroute = functools.partial(self._reroute, choice)
+            entry = hooked_entry(target.jit, config, target.heuristics, kwargs, named, register, reroute)
+            return entry(grid, args, kwargs, values, named), entry
+        compiled = through_triton(target.jit, grid, args, dict(kwargs, **config.all_kwargs()))
+        return compiled, entry_for(target.jit, compiled, config.all_kwargs(), named, register)
+
+    def _watched(self, entry: Entry, watch: Watch | None, key: Hashable) -> Entry:
+        """Return an entry that treats a call as a miss whenever its values are to be looked at."""
+        if watch is None:
+            return entry
+        return lambda *call: self._miss(key, *call) if watch.is_due() else entry(*call)
+
+    def _reroute(
+        self, usual: Choice, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Entry | None, bool]:
+        """Choose again for a call whose heuristics give other constexprs than those of its cache entry's first call."""
+        choice, entry = self._choice(self._target.arguments(grid, args, kwargs)), None
+        lasts = not choice.provisional and choice.watch in (None, usual.watch)
+
+        def launch(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], *_: Any) -> Any:
+            nonlocal entry
+            self.best_config, call = choice.selection.config, (grid, args, kwargs, *self._describe(*args, **kwargs)[1:])
+            if entry:
+                return entry(*call)
+            compiled, entry = self._first_launch(choice, None, *call)
+            return compiled
+
+        return None if choice.selection.config is usual.selection.config else launch, lasts
 
 
 def _recording(entry: Entry, recorder: LaunchRecorder) -> Entry:

@@ -13,23 +13,31 @@ from tuner.runtime.triton_api.kernels import constant_names, defaults_of, is_int
 from tuner.runtime.triton_api.launching import direct_launch, launch_watchers, through_triton
 from tuner.targets.decorated.arguments import Heuristics
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, argument_kind, exact, generated_describer
+from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exact, generated_describer
 
 # An entry launches a call. It takes the grid, args and kwargs, then the describer's values and arguments by name.
 Entry = Callable[[Any, Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 Describer = Callable[..., tuple[Hashable, list[Any], dict[str, Any]]]
+# Gets a call whose heuristics have new results. Returns the entry of another config if that must run, and whether the
+# answer holds for later calls with those results.
+Reroute = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Entry | None, bool]]
 Register = Callable[..., bool]  # `NativeHits.register`, with `config` and `heuristics` already bound
 
 
 # A loop over the arguments would cost more than the launch, so each kernel's describer has one step per parameter.
 _STEP = """
     if (_t_type := _t_type_of({name})) is _t_int and -0x40000000 < {name} < 0x40000000:
-        _t_value{at}, _t_kind{at} = {name}, 2 if {name} == 1 else not {name} & 15
+        _t_value{at}, _t_kind{at} = {name}, _t_classes[{name}]
     elif _t_type is _t_tensor or _t_type is _t_parameter:
         _t_value{at} = {name}.data_ptr()
-        _t_kind{at} = {name}.dtype, not _t_value{at} & 15, {name}.get_device(), _t_layouts[{name}.stride()]
+        _t_kind{at} = (
+            {name}.dtype, not _t_value{at} & 15, {name}.get_device(),
+            _t_layouts[{name}.stride()], _t_classes[{name}.shape],
+        )
+    elif _t_type is _t_float or {name} is None:
+        _t_value{at}, _t_kind{at} = {name}, _t_type
     else:
-        _t_value{at}, _t_kind{at} = {name}, _t_kind({name})"""
+        _t_value{at}, _t_kind{at} = {name}, (_t_kind({name}), _t_classes.of({name}))"""
 _EXACT_STEP = """
     _t_value{at} = {name}
     _t_kind{at} = {name} if _t_type_of({name}) is _t_int else _t_exact({name})"""
@@ -40,10 +48,11 @@ def describe({parameters}**_t_options):{steps}
     return (_t_device(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
 
 
-def describer(jit: Any, key: Key) -> Describer:
+def describer(jit: Any, key: Key, classes: TileClasses) -> Describer:
     """Generate a function from a call's arguments to its cache key, its launch values and its arguments by name.
 
-    The key holds all that decides the binary, the tensors' layouts, and the values of the decorator's `key`.
+    The key holds all that decides the binary, the tensors' layouts, the classes of the lengths, and the values of the
+    decorator's `key`.
     """
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     keys = () if callable(key) else key
@@ -69,6 +78,7 @@ def describer(jit: Any, key: Key) -> Describer:
     helpers: dict[str, Any] = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type}
     device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
     helpers |= {"kind": argument_kind, "exact": exact, "device": device, "defaults": defaults}
+    helpers |= {"classes": classes, "float": float}
     return generated_describer(source, jit.fn.__name__, key, helpers)
 
 
@@ -118,6 +128,7 @@ def hooked_entry(
     given: Mapping[str, Any],
     named: Mapping[str, Any],
     register: Register | None,
+    reroute: Reroute,
 ) -> Entry:
     """Build the cache entry for a config with a hook, or for a kernel with heuristics below the decorator.
 
@@ -132,6 +143,7 @@ def hooked_entry(
     variables = {name: at for at, name in enumerate(named) if name not in constant_names(jit.fn)}
     runtime_heuristics = [(name, variables[name]) for name, _ in heuristics if name in variables]
     entries: dict[Hashable, Entry] = {}
+    rerouted: dict[Hashable, Entry] = {}
 
     def entry(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
         for name in absent:
@@ -147,10 +159,16 @@ def hooked_entry(
             kinds = results | {name: argument_kind(named[name]) for name in wrappers}
             for name, at in runtime_heuristics:
                 values[at], kinds[name] = results[name], argument_kind(results[name])
-            kwargs = kwargs | results
         if direct := entries.get(key := (*kinds.values(),)):
-            return direct(grid, args, kwargs, values, named)
+            return direct(grid, args, kwargs | results if runtime_heuristics else kwargs, values, named)
+        other, lasts = (
+            (rerouted[key], True) if key in rerouted else reroute(grid, args, kwargs) if entries else (None, True)
+        )
+        if other:
+            return (remember(rerouted, key, other) if lasts else other)(grid, args, kwargs, values, named)
         compiled = through_triton(jit, grid, args, {**kwargs, **added, **results})
+        if not lasts:
+            return compiled
         constant = {name: value for name, value in results.items() if name not in variables}
         remember(
             entries,

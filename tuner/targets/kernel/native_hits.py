@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import triton
 
 from tuner.dispatch.cache import remember
+from tuner.dispatch.policy import Choice
 from tuner.runtime.native import Given, native_launch
 from tuner.runtime.triton_api.kernels import constant_names, defaults_of, parameters_of
 from tuner.runtime.triton_api.launching import launch_watchers
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, bucket
+from tuner.targets.decorated.kinds import UNSET, TileClasses, bucket
 
 
 class _Table(NamedTuple):
@@ -26,6 +27,7 @@ class _Table(NamedTuple):
     defaults: dict[str, Any]
     owner: Any  # native.c sets its `best_config`
     python_path: Callable[..., Any]
+    tiles: bytearray
 
 
 class _Entry(NamedTuple):
@@ -50,6 +52,7 @@ class NativeHits:
         module: Any,
         jit: Any,
         key: Key,
+        classes: TileClasses,
         launches: dict[Hashable, Any],
         owner: Any,
         python_path: Callable[..., Any],
@@ -65,12 +68,13 @@ class NativeHits:
             defaults=dict.fromkeys(names, UNSET) | defaults_of(jit.fn),
             owner=owner,
             python_path=python_path,
+            tiles=classes.packed,
         )
         self.launch = module.launcher(self._table)
 
     def register(
         self,
-        config: triton.Config,
+        choice: Choice,
         heuristics: Sequence[tuple[str, Callable[..., Any]]],
         compiled: Any,
         added: Mapping[str, Any],
@@ -82,7 +86,7 @@ class NativeHits:
 
         `added` are the values of the config and the heuristics, and `supplied` all parameters that the call lacks.
         """
-        table = self._table
+        table, config = self._table, choice.selection.config
         given = dict(zip(table.names, args, strict=False)) | dict(kwargs)
         values = {name: Given(table.positions.get(name, 0), type(value)) for name, value in given.items()}
         launch = native_launch(compiled, values | dict(supplied))
@@ -95,10 +99,15 @@ class NativeHits:
             if key := self._module.launch_key(table, *args, **kwargs):
                 entry = table.launches.get(key)
                 if entry is None or entry.config is not config or entry.is_watched():
-                    entry = _Entry(config, launch_watchers(self._jit), known, tuple(heuristics), {})
+                    entry = _Entry(config, self._is_watched(choice), known, tuple(heuristics), {})
                 if results in entry.by_results:  # already registered, so native.c declined for another reason
                     return False
                 remember(entry.by_results, results, _Launch(launch, compiled, dict(supplied)))
                 remember(table.launches, key, entry)
                 return True
         return False
+
+    def _is_watched(self, choice: Choice) -> Callable[[], Any]:
+        """Return a check that is true for a call that must take the Python path."""
+        by_triton, watch = launch_watchers(self._jit), choice.watch
+        return (lambda: watch.is_due() or by_triton()) if watch else by_triton

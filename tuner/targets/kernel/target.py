@@ -1,28 +1,37 @@
 """A decorated kernel as a target."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
+import triton.language as tl
 
 from tuner.core.code import Code, read_code
 from tuner.core.device import INTERPRETER, Device
 from tuner.core.family import Instance
 from tuner.core.plan import ConfigPlan
-from tuner.core.snapshot import Snapshot
 from tuner.errors import ArgumentError
+from tuner.runtime.arguments import leaves
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.executable import load, nonempty_launches
 from tuner.runtime.launches import launch_of
-from tuner.runtime.stores import written_tensors
+from tuner.runtime.stores import writes_through_addresses, written_tensors
 from tuner.runtime.triton_api.autotuner import Autotuner, Heuristics, triton_autotune
-from tuner.runtime.triton_api.kernels import is_interpreted, is_kernel, named_arguments, positional_arguments
+from tuner.runtime.triton_api.kernels import (
+    constant_names,
+    is_interpreted,
+    is_kernel,
+    named_arguments,
+    positional_arguments,
+)
 from tuner.runtime.triton_api.launching import preload
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
+
+Found = TypeVar("Found")
 
 
 class KernelTarget(DecoratedTarget):
@@ -53,19 +62,24 @@ class KernelTarget(DecoratedTarget):
     def make_plan(self, portable: Mapping[str, Any], arguments: Arguments, instance: Instance) -> ConfigPlan:
         grid, changed = arguments.launch(config := instance.user_config)
         launch = launch_of(self.jit, grid, {**portable, **changed})
-        return ConfigPlan(launches=[launch], hook=config.pre_hook, grid_is_function=callable(arguments.grid))
+        return ConfigPlan(
+            name=instance.name, launches=[launch], hook=config.pre_hook, grid_is_function=callable(arguments.grid)
+        )
 
     def has_work(self, problem: DecoratedProblem) -> bool:
         return bool(nonempty_launches(problem.plan(next(iter(problem.candidates)))))
 
-    def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
-        return CallCase(problem=problem, checks=self.checks, snapshot=snapshot, **fields)
-
     def written_tensors(self, problem: DecoratedProblem, device: Device) -> Collection[str]:
-        for name in problem.candidates:  # the first that compiles
-            with suppress(Exception):
-                return written_tensors(problem.plan(name).launches[0], problem.tensors, device)
-        return ()
+        return _of_first_config(written_tensors, problem, device) or ()
+
+    def writes_through_addresses(self, problem: DecoratedProblem, device: Device) -> bool | None:
+        pointers = (leaf for leaf in leaves(problem.arguments).values() if hasattr(leaf, "data_ptr"))
+        return None if any(pointers) else _of_first_config(writes_through_addresses, problem, device)
+
+    def constants(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        declared = constant_names(self.function)
+        constants = {name: leaf for name, leaf in leaves(named).items() if leaf is None or _is_constexpr(leaf)}
+        return constants | {name: value for name, value in named.items() if name in declared}
 
     def load(self, problem: DecoratedProblem, instance: Instance) -> None:
         load(problem, problem.plan(instance.name), *self.place())
@@ -79,3 +93,16 @@ class KernelTarget(DecoratedTarget):
     def traced(self, config: triton.Config) -> Any:
         """Return the kernel under a `triton.autotune` with only this config, or None on the interpreter."""
         return None if is_interpreted(self.jit) else triton_autotune([config], [])(self.autotuner.fn)
+
+
+def _is_constexpr(leaf: Any) -> bool:
+    """Return whether Triton compiles a value into the kernel even where its parameter is no `tl.constexpr`."""
+    return isinstance(leaf, str | tl.constexpr | tl.dtype) or is_kernel(leaf)
+
+
+def _of_first_config(analyse: Callable[..., Found], problem: DecoratedProblem, device: Device) -> Found | None:
+    """Analyse the launch of the first config that compiles."""
+    for name in problem.candidates:
+        with suppress(Exception):
+            return analyse(problem.plan(name).launches[0], problem.tensors, device)
+    return None
