@@ -212,3 +212,33 @@ def test_a_sample_that_grows_can_overturn_its_first_majority(db):
 
     x = rand(4)
     assert torch.equal(double(x), 2 * x) and sorted(map(int, refused(db, "NUMBER"))) == sorted(wrong)
+
+
+@pytest.mark.gpu
+def test_what_a_function_writes_into_a_cpu_tensor_is_compared(db):
+    @tuner.autotune(ways("wrong", "right", "right"), [])
+    def to_host(x, out, *, WAY, NUMBER):
+        out.copy_(x + (WAY == "wrong"))
+
+    to_host(rand(8), torch.zeros(8))
+    assert refused(db, "WAY") == ["wrong"]
+
+
+def test_the_elements_that_no_config_writes_excuse_no_error_beside_them(db):
+    @tuner.autotune(ways("wrong", "right", "right"), [])
+    def copy(x, out, *, WAY, NUMBER):
+        out[:32] = x + (WAY == "wrong")
+
+    copy(torch.arange(32.0, device=LOCATION) % 2 * 0.5, 1e30 * rand(64))
+    assert refused(db, "WAY") == ["wrong"]
+
+
+@pytest.mark.parametrize(("others", "expected"), [("ssso", ["o"]), ("abcd", [])])
+def test_an_output_that_the_reference_leaves_out_is_compared_if_most_configs_agree_on_it(db, others, expected):
+    @tuner.autotune(ways(*others), [], reference=lambda args: {"y": args["x"]})
+    def copy(x, y, extra, *, WAY, NUMBER):
+        y.copy_(x)
+        extra.fill_(ord(WAY))
+
+    copy(rand(4), rand(4), rand(4))
+    assert refused(db, "WAY") == expected

@@ -128,6 +128,16 @@ def test_a_call_that_may_need_another_binary_or_config_is_a_miss(driver, change)
     assert driver.paths() == ["triton", "python", "native", "triton"]
 
 
+@pytest.mark.parametrize("tile", [32, 24])
+def test_a_length_that_a_winners_tile_cuts_otherwise_is_a_miss(driver, tile):
+    kernel = tuned()
+    kernel._classes.add([tile], set())
+    usual = 96, floats(2, 96)
+    for n, x in (usual, usual, (192, floats(4, 192)), (80, usual[1]), (96, floats(2, 80)), (0, usual[1])):
+        kernel[(1,)](x, usual[1], n)
+    assert driver.paths() == ["triton", "python", "native", "triton", "triton", "triton"]
+
+
 def test_buckets_tell_calls_apart(driver):
     kernel, x = tuned(lambda args: {"n": args["n"] // 100, "scale": args["scale"]}), floats(8)
     for n in (35, 37, 99, 101):

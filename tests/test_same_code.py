@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sqlite3
 import sys
 import textwrap
 
@@ -56,19 +57,21 @@ def test_a_kernel_is_verified_with_a_value_that_the_program_has_set_in_a_module(
 
 
 HELPERS = """
-    import torch
+    import threading, torch, types
+    GUARDED = types.SimpleNamespace(lock=threading.Lock(), limit=128)
     LIMIT, TABLE, OPTIONS, UNSET = 128, torch.tensor(128), {"limit": 128}, object()
     class Settings:
         limit = 128
     def limit(unset=UNSET):
         assert unset is UNSET
-        return min(LIMIT, int(TABLE), OPTIONS["limit"], Settings.limit)
+        return min(LIMIT, int(TABLE), OPTIONS["limit"], Settings.limit, GUARDED.limit)
 """
 SETTINGS = {
     "a global": lambda helpers: setattr(helpers, "LIMIT", 32),
     "a tensor": lambda helpers: helpers.TABLE.fill_(32),
     "an item": lambda helpers: helpers.OPTIONS.update(limit=32),
     "a class attribute": lambda helpers: setattr(helpers.Settings, "limit", 32),
+    "beside a lock": lambda helpers: setattr(helpers.GUARDED, "limit", 32),
     "a function": lambda helpers: setattr(helpers, "limit", lambda: 32),
 }
 
@@ -112,6 +115,18 @@ def test_a_winner_is_of_the_source_files_that_its_function_builds(module, tmp_pa
     os.utime(folder / edited)
     assert module("builder", source).built.select(x).source == "tuned"
     (folder / edited).write_text("// changed\n")
-    assert (built := module("builder", source).built).select(x).source != "tuned" and built
+    assert module("builder", source).built.select(x).source != "tuned"
     main(["check", "--strict"])
     assert "stale: source" in capsys.readouterr().out
+
+
+def test_a_winner_from_before_source_files_counted_stays_a_hit_and_is_checked_after_an_edit(db, module, tmp_path):
+    source, x = BUILDER.format(path='pathlib.Path("k.cu")'), torch.rand(4, device=LOCATION)
+    module("builder", source).built(x)  # with no file, its fingerprint is that of release 0.2
+    counts = []
+    for text in ("// first", "// first", "// second"):
+        (tmp_path / "k.cu").write_text(text)
+        (built := module("builder", source).built)(x)
+        assert built.select(x).source == "tuned" and len(trials(db)) == 2
+        counts += sqlite3.connect(db).execute("select count(*) from checks").fetchone()
+    assert counts == [2, 2, 3]

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sqlite3
 
 import pytest
 import torch
@@ -88,6 +89,14 @@ def test_calls_that_fail_the_check_get_their_own_winner_also_in_tables_and_modul
     x = torch.ones(other.get("n", 128), device=LOCATION)
     assert kernel.select(x, x, x, len(x), other.get("group", 64), grid=(1,)).config.kwargs["BLOCK"] == 16
     assert len(checks) == 1 and len(keys(db)) == 2
+
+
+def test_a_winner_with_no_stored_checks_counts_as_verified_on_its_saved_call(db, checks):
+    launch(tuned(scale_groups))
+    sqlite3.connect(db).executescript("delete from checks; update saved_calls set call_id = ''")  # as in release 0.2
+    assert launch(tuned(scale_groups), 256) == 64 and not checks
+    with pytest.warns(UserWarning, match="fails on this one"):
+        assert launch(tuned(scale_groups), group=16) == 16
 
 
 def test_a_heuristic_that_gives_another_constexpr_is_checked_too():
@@ -190,7 +199,7 @@ def test_offline_tuning_gives_a_key_a_winner_that_is_right_on_all_its_recorded_c
     assert [launch(kernel, group=group) for group in (16, 16, 64)] == [8] * 3
     monkeypatch.delenv("TUNER_RECORD")
     tuner.configure(on_miss="error")
-    assert main(["tune", "--workload", str(workload), "--quiet"]) == 0
+    assert main(["tune", "--workload", str(workload)]) == 0
     assert [launch(kernel, group=group) for group in (16, 64)] == [16, 16]
 
 

@@ -48,6 +48,7 @@ def _find(pattern: str, folders: Iterable[Path]) -> list[Path]:
     """Return the files that a name or a pattern stands for, from the nearest level of folders that has any."""
     if os.path.isfile(pattern):
         return [Path(pattern)]
+    pattern = re.sub(r"\*+", "*", pattern)
     for subfolders in () if os.path.isabs(pattern) else _SUBFOLDERS:
         if files := [file for folder in folders for file in folder.glob(subfolders + pattern) if os.path.isfile(file)]:
             return files

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from tuner.core.code import digest
+
 _MOST_FACTOR = 16  # a value up to this may count tiles, as an unroll factor or a group size does
 _MOST_TILE = 2**40
 
@@ -16,6 +18,18 @@ class Traits:
 
     constants: str  # a digest of a kernel's constexprs, or of a function's flags
     lengths: Mapping[str, int]  # the `tile_bits` of each integer and each dim, where they are not 0
+
+    @staticmethod
+    def of(constants: Mapping[str, Any], variables: Mapping[str, Any], tiles: Sequence[int]) -> "Traits":
+        """Describe a call by its constants, as plain values, and by the integers and tensors among its variables."""
+        lengths = {name: value for name, value in variables.items() if type(value) is int}
+        for name, tensor in variables.items():
+            if (shape := getattr(tensor, "shape", None)) is not None and hasattr(tensor, "data_ptr"):
+                lengths |= {f"{name}:{dim}": length for dim, length in enumerate(shape_lengths(shape))}
+        return Traits(
+            constants=digest(repr(sorted(constants.items()))),
+            lengths={name: bits for name, length in lengths.items() if (bits := tile_bits(length, tiles))},
+        )
 
     @property
     def facts(self) -> set[tuple[str, int]]:

@@ -158,7 +158,8 @@ class Comparer(Runs):
         row, found = min(row_length(self.shape(name)), _CHUNK), []
 
         def moves(part: slice) -> torch.Tensor:
-            return self._rounding.moves(name, got, tolerance, of_change=of_change)[part]
+            # An element that no config writes moves as an input does, which says nothing of its neighbours.
+            return self._rounding.moves(name, got, tolerance, of_change=of_change)[part].where(among[part], 0)
 
         for start in range(0, len(got), size := _CHUNK // row * row):
             part = slice(start, start + size)

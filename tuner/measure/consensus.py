@@ -24,6 +24,7 @@ class Consensus:
     mismatches: tuple[int, ...] = ()
     share: float = 1.0  # of the sample, that has the baseline's values
     unrepeatable: tuple[str, ...] = ()  # no config repeats its own values in these, so only the baseline may run
+    voted: tuple[str, ...] = ()  # the reference says nothing of these, so they must be the baseline's
     needs_clearing: bool = False  # some right config relies on the caller to clear an output
     drawn: "Drawn | None" = None
     # What the call's values could not show. `Check` describes these.
@@ -56,6 +57,7 @@ class Expected:
             self.outcome = baseline
             names = (*comparer.memory.start, *(baseline.returned or ()))
             self._names = [name for name in names if name not in consensus.roles.scratch]
+        self._voted = consensus.voted, baseline
         self.written = baseline.tensors.keys() | self.outcome.tensors.keys()
 
     def fault(self, plan: Any, outcome: Outcome) -> Difference | None:
@@ -66,6 +68,9 @@ class Expected:
             return Difference(f"no config repeats its own {shown}, so only the first runs unless verify=False is given")
         names = [name for name in self._names if name not in self._unrepeatable]
         if fault := self.comparer.fault(outcome, self.outcome, names, referenced=self._referenced):
+            return fault
+        voted, baseline = self._voted
+        if voted and (fault := self.comparer.fault(outcome, baseline, voted)):
             return fault
         if outcome.reads_stale and not self._reads_stale:
             return Difference(f"its result depends on what {' or '.join(self.comparer.uncleared)} held before the call")
@@ -99,13 +104,24 @@ def find_consensus(comparer: Comparer, sample: Sequence[Any], probed: Sequence[s
 def _by_reference(comparer: Comparer, sample: Sequence[Any], consensus: Consensus) -> Consensus:
     """Choose as the baseline the config that matches the reference, relies on no stale values and writes the most."""
     expected, ranks, needs_clearing = Expected(comparer, sample, consensus), {}, False
+    named, unnamed = list(expected.outcome.tensors), set[str]()
     for at, plan in enumerate(sample):
         if not expected.fault(plan, outcome := comparer.outcome(plan)):
-            ranks[at] = not outcome.reads_stale, sum(written_counts(outcome, comparer.roles.outputs).values())
+            counts = written_counts(outcome, [name for name in comparer.roles.outputs if name in named])
+            ranks[at] = not outcome.reads_stale, sum(counts.values())
             needs_clearing |= outcome.needs_clearing
-    best = max(ranks, key=ranks.__getitem__, default=None)
-    mismatches = tuple(at for at in range(len(sample)) if best is None or ranks.get(at) != ranks[best])
-    return replace(consensus, baseline=best, mismatches=mismatches, needs_clearing=needs_clearing)
+            unnamed |= outcome.tensors.keys() - named
+    right = [at for at in ranks if ranks[at] == max(ranks.values())]
+    consensus = replace(consensus, baseline=next(iter(right), None), needs_clearing=needs_clearing)
+    if unnamed and len(right) > 1:
+        # A reference may leave out a tensor that is meant to differ, so only a majority makes it count.
+        election = Election(comparer, [sample[at] for at in right], consensus.probed, settled=named)
+        if (decision := election.decide()).share > 0.5:
+            roles, baseline = election.comparer.roles, right[decision.baseline]
+            voted = tuple(sorted(unnamed - set(roles.scratch)))
+            consensus = replace(consensus, roles=roles, baseline=baseline, voted=voted)
+            right = [right[at] for at in decision.right]
+    return replace(consensus, mismatches=tuple(at for at in range(len(sample)) if at not in right))
 
 
 def _reference(comparer: Comparer, baseline: Outcome) -> Outcome:

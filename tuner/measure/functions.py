@@ -106,12 +106,13 @@ class FunctionExecution(Execution):
                 stack.enter_context(FilledAllocations())
             if not self._device.is_gpu:
                 stack.enter_context(watching_launches(lambda *_: None))  # which also corrects the interpreter
-            if self._has_host_tensors:  # they are no part of a GPU's snapshot
-                named = map_leaves(named, lambda _, leaf: leaf.clone() if _is_on_host(leaf) else leaf)
-            result = call_by_name(self._function, named)
+            copied = map_leaves(named, _copy_if_on_host) if self._has_host_tensors else named
+            result = call_by_name(self._function, copied)
         self._watched_runs[config] += is_watched
         if is_inspected:
-            self.returned = _taken_apart(result, self._location)
+            is_compared = self._has_host_tensors and not self.checks.reference
+            changed = _changed_on_host(named, copied) if is_compared else {}
+            self.returned = _taken_apart({RETURN: result, **changed}, self._location)
 
     def _watching_program(self, config: str) -> AbstractContextManager[None]:
         memory = self.memory
@@ -154,13 +155,13 @@ class FunctionExecution(Execution):
         is_by_name = isinstance(results, Mapping) and results
         if not (is_by_name and (RETURN in results or results.keys() <= self.memory.tensors.keys())):
             results = {RETURN: results}
-        returned = _taken_apart(results[RETURN], self._location) if RETURN in results else None
+        returned = _taken_apart({RETURN: results[RETURN]}, self._location) if RETURN in results else None
         return {name: tensor for name, tensor in results.items() if name != RETURN}, returned
 
 
-def _taken_apart(result: Any, location: torch.device) -> Returned:
+def _taken_apart(results: Mapping[str, Any], location: torch.device) -> Returned:
     returned = Returned()
-    for name, leaf in leaves({RETURN: result}).items():
+    for name, leaf in leaves(results).items():
         if type(leaf) in (int, float, bool):
             leaf = torch.tensor(leaf, dtype=torch.float32 if type(leaf) is float else torch.int64)
         if isinstance(leaf, torch.Tensor):
@@ -177,6 +178,16 @@ def _taken_apart(result: Any, location: torch.device) -> Returned:
 
 def _is_on_host(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_cpu
+
+
+def _copy_if_on_host(_: str, leaf: Any) -> Any:
+    """Copy a CPU tensor for one run, since it is no part of a GPU's snapshot."""
+    return leaf.clone() if _is_on_host(leaf) else leaf
+
+
+def _changed_on_host(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    originals, tensors = leaves(before), {name: leaf for name, leaf in leaves(after).items() if _is_on_host(leaf)}
+    return {name: tensor for name, tensor in tensors.items() if not tensor.allclose(originals[name], 0, 0, True)}
 
 
 class FilledAllocations(DispatchMode):

@@ -43,7 +43,7 @@ def add_doubts(consensus: Consensus, expected: Sequence[Expected]) -> Consensus:
     # A config that adds into an output is right only while the caller clears it, and new memory may be 0 by chance.
     needs_clearing = consensus.needs_clearing or (drawn and drawn.consensus.needs_clearing)
     cleared = set(comparer.marked) - set(comparer.uncleared) if needs_clearing else set()
-    read = (memory.tensors.keys() - written) | cleared | set(drawn.names if drawn else ())
+    read = (memory.tensors.keys() - written) | cleared | memory.large.keys() | set(drawn.names if drawn else ())
     memory.reset()
     tensors = {
         name: memory.tensors[name] for name in memory.snapshot.views if name not in comparer.checks.reset_to_zero

@@ -49,8 +49,11 @@ def written_counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]
 class Election:
     """The votes of a sample of plans. `comparer` has the roles that their differences have brought to light."""
 
-    def __init__(self, comparer: Comparer, sample: Sequence[Any], probed: Sequence[str]) -> None:
-        self._sample, self._probed = sample, probed
+    def __init__(
+        self, comparer: Comparer, sample: Sequence[Any], probed: Sequence[str], settled: Collection[str] = ()
+    ) -> None:
+        """`settled` are the tensors that a reference has verified, and that have no part in the vote."""
+        self._sample, self._probed, self._settled = sample, probed, settled
         self._vote(comparer)
         for find in (self._more_outputs, self._scratch, self._partial_sums):
             if self._disputed and (roles := find()) != self.comparer.roles:
@@ -59,7 +62,8 @@ class Election:
     def _vote(self, comparer: Comparer) -> None:
         results: dict[str, list[Written]] = {}
         self.comparer, self._votes = comparer, list[Vote]()
-        outputs = [name for name in comparer.roles.outputs if name not in comparer.roles.scratch]
+        ignored = {*comparer.roles.scratch, *self._settled}
+        outputs = [name for name in comparer.roles.outputs if name not in ignored]
 
         def number(name: str, tensor: Written) -> int:
             known = results.setdefault(name, [comparer.untouched(name)])
@@ -71,7 +75,7 @@ class Election:
 
         for plan in self._sample:
             outcome = comparer.outcome(plan)
-            compared = {name: tensor for name, tensor in outcome.tensors.items() if name not in comparer.roles.scratch}
+            compared = {name: tensor for name, tensor in outcome.tensors.items() if name not in ignored}
             vote = Vote(
                 results=Counter({name: number(name, tensor) for name, tensor in compared.items()}),
                 counts=written_counts(outcome, outputs),
@@ -114,7 +118,7 @@ class Election:
 
         scratch = tuple(filter(is_read_back, self._disputed))
         # If nothing else is written, they are the results.
-        return replace(self.comparer.roles, scratch=scratch if len(scratch) < len(self._names) else ())
+        return replace(self.comparer.roles, scratch=scratch if self._settled or len(scratch) < len(self._names) else ())
 
     def _partial_sums(self) -> Roles:
         summed = {}

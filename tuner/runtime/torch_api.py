@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -56,6 +56,11 @@ def operator_tensors(operator: Any, args: Any, kwargs: Any) -> Iterator[tuple[Te
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Tensor):
                 yield item, bool(parameter.alias_info and parameter.alias_info.is_write)
+
+
+def module_parameters(module: torch.nn.Module) -> Iterable[Tensor | None]:
+    """Return a module's own parameters, several times faster than `parameters(recurse=False)` does."""
+    return module._parameters.values()
 
 
 def has_storage(tensor: Tensor) -> bool:

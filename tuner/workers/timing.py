@@ -24,7 +24,7 @@ from tuner.runtime.executable import Resources
 from tuner.storage.records import KILLED
 from tuner.workers import timing_jobs
 from tuner.workers.jobs import TIMING_THREAD
-from tuner.workers.transport import ModuleValues
+from tuner.workers.transport import WithModuleValues
 from tuner.workers.worker import Failure, InProcessWorker, Result, Worker, once_more_if_killed
 
 _SET_UP_SECONDS = 600.0
@@ -238,9 +238,8 @@ class CaseTimer:
                 _SET_UP_SECONDS,
                 timing_jobs.set_up,
                 case.problem,
-                case.inputs(),
+                WithModuleValues(case.inputs(), case.reads),
                 self._timing.device,
-                ModuleValues(case.reads),
             )
             if self._consensus:
                 worker.call(_SET_UP_SECONDS, timing_jobs.on_inputs, InputCopies.expect, *self._consensus)

@@ -20,7 +20,7 @@ from tuner.runtime.ipc import CannotShare
 from tuner.runtime.torch_api import keeping_global_state
 from tuner.runtime.triton_api.errors import OutOfResources, error_summary
 from tuner.workers.jobs import UNSHARED, Sent, Verdict, WorkerState
-from tuner.workers.transport import ModuleValues, dumps
+from tuner.workers.transport import dumps
 
 
 class TimingState(WorkerState):
@@ -81,15 +81,10 @@ def attach(state: TimingState, gpu: str) -> None:
 
 
 def set_up(
-    state: TimingState,
-    problem: Problem,
-    make_inputs: Callable[[Device, torch.device], Inputs],
-    device: Device,
-    values: ModuleValues,
+    state: TimingState, problem: Problem, make_inputs: Callable[[Device, torch.device], Inputs], device: Device
 ) -> float | None:
     """Make a case's inputs. Returns its ceiling, if it has one."""
     clear(state)
-    values.apply()
     state.runner = TrialRunner(problem, make_inputs(device, state.location), device, state.location)
     if device.is_gpu:
         torch.cuda.synchronize()

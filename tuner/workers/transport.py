@@ -10,7 +10,6 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
@@ -23,6 +22,11 @@ from tuner.core.code import Read, device_code
 from tuner.runtime.triton_api.kernels import decorator_of
 
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
+_PLAIN = (bool, int, float, str, type(None))
+
+# A module or a class, the attributes that lead from it to a value, and that value's pickle. A module that the worker
+# need not import is given by its name.
+_Value = tuple[Any, list[str], bytes]
 
 
 def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
@@ -31,29 +35,50 @@ def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
     return buffer.getvalue()
 
 
-class ModuleValues:
-    """Carries the values that code reads from modules and classes. A new import lacks what a program has set."""
+class WithModuleValues:
+    """A function that takes along the values that it reads from modules and classes, when it is sent to a worker.
 
-    def __init__(self, reads: Collection[Read]) -> None:
-        self._reads = reads
-        self._sent: list[tuple[Any, str, bytes]] = []  # the owner is a module's name if that need not be imported
+    The worker's own import of a module lacks what the program has set in it.
+    """
 
-    def __getstate__(self) -> dict[str, Any]:
-        sent = []
-        for owner, name, is_imported in sorted(self._reads, key=lambda read: (read.owner.__name__, *read[1:])):
-            if _is_setting(owner, name):
-                with suppress(Exception):  # the worker keeps its own, as it must for a lock or a loaded library
-                    sent.append((owner if is_imported else owner.__name__, name, dumps(vars(owner)[name])))
-        return {"_reads": (), "_sent": sent}
+    def __init__(self, function: Callable[..., Any], reads: Collection[Read]) -> None:
+        self._function, self._reads = function, reads
 
-    def apply(self) -> None:
-        """Set the values that have arrived. An equal one stays, since code may rely on its identity."""
-        for owner, name, pickled in self._sent:
-            if target := sys.modules.get(owner) if isinstance(owner, str) else owner:
-                with suppress(Exception):
-                    if dumps(vars(target)[name]) == pickled:
-                        continue
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __reduce__(self) -> Any:
+        return _with_values, (self._function, _module_values(self._reads))
+
+
+def _module_values(reads: Collection[Read]) -> list[_Value]:
+    values = []
+    for owner, name, is_imported in sorted(reads, key=lambda read: (read.owner.__name__, *read[1:])):
+        if _is_setting(owner, name):
+            sent, value = owner if is_imported else owner.__name__, vars(owner)[name]
+            if pickled := _try_dumps(value):
+                values.append((sent, [name], pickled))
+            else:  # the worker keeps its own object, as it must if that holds a lock, and gets the plain attributes
+                attributes = getattr(value, "__dict__", {}).items()
+                values += [(sent, [name, key], dumps(item)) for key, item in attributes if type(item) in _PLAIN]
+    return values
+
+
+def _with_values(result: Any, values: list[_Value]) -> Any:
+    """Set the values that have arrived, and return `result`. An equal one stays, in case its identity matters."""
+    for owner, (*path, name), pickled in values:
+        if target := sys.modules.get(owner) if isinstance(owner, str) else owner:
+            target = functools.reduce(getattr, path, target)
+            if name not in vars(target) or _try_dumps(vars(target)[name]) != pickled:
                 setattr(target, name, pickle.loads(pickled))
+    return result
+
+
+def _try_dumps(value: Any) -> bytes | None:
+    try:
+        return dumps(value)
+    except Exception:
+        return None
 
 
 def _is_setting(owner: Any, name: str) -> bool:
@@ -94,7 +119,7 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (name,)
         if not self._within_kernel:
             sent = (pkgutil.resolve_name, name) if _importable(value) else (_arrived, dumps(value, within_kernel=True))
-            return _with_values, (*sent, ModuleValues(device_code(value).reads))
+            return _kernel_with_values, (*sent, _module_values(device_code(value).reads))
         file = function.__code__.co_filename
         source = linecache.getlines(file, function.__globals__)
         return _kernel, (decorator, function, file, source, _header_globals(function, source))
@@ -119,10 +144,8 @@ def _header_globals(function: FunctionType, source: list[str]) -> dict[str, Any]
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
-def _with_values(load: Callable[[Any], Any], sent: Any, values: ModuleValues) -> Any:
-    kernel = load(sent)
-    values.apply()
-    return kernel
+def _kernel_with_values(load: Callable[[Any], Any], sent: Any, values: list[_Value]) -> Any:
+    return _with_values(load(sent), values)
 
 
 # The same kernel arrives with each job, and Triton's caches and ours are keyed by its identity.

@@ -22,7 +22,7 @@ from tuner.core.plan import Plan
 from tuner.core.snapshot import Snapshot
 from tuner.core.target import Target
 from tuner.core.tensors import TensorSpec
-from tuner.core.traits import Traits, shape_lengths, tile_bits, tiles_of
+from tuner.core.traits import Traits, tiles_of
 from tuner.errors import ArgumentError
 from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
@@ -255,17 +255,9 @@ class DecoratedTarget(Target):
         values = arguments.values(config)
         named = arguments.bound(arguments.named(config)) if self.heuristics else arguments.arguments
         given = {name: value for name, value in named.items() if name not in values}
-        constants, tiles = self.constants(given), tiles_of(config.kwargs.values())
-        lengths: dict[str, int] = {}
-        for name, leaf in leaves({name: value for name, value in given.items() if name not in constants}).items():
-            if isinstance(leaf, torch.Tensor):
-                lengths |= {f"{name}:{dim}": length for dim, length in enumerate(shape_lengths(leaf.shape))}
-            elif type(leaf) is int:
-                lengths[name] = leaf
-        return Traits(
-            constants=digest(repr(sorted((name, self.plain(value)) for name, value in constants.items()))),
-            lengths={name: bits for name, length in lengths.items() if (bits := tile_bits(length, tiles))},
-        )
+        constants = {name: self.plain(value) for name, value in self.constants(given).items()}
+        variables = leaves({name: value for name, value in given.items() if name not in constants})
+        return Traits.of(constants, variables, tiles_of(config.kwargs.values()))
 
     @cached_property
     def host_state(self) -> HostState:

@@ -1,12 +1,14 @@
 """Computes the launch cache key of a decorated function's call."""
 
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import is_dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
-from tuner.runtime.torch_api import current_device
+from tuner.runtime.torch_api import current_device, module_parameters
 from tuner.runtime.triton_api.kernels import parameters_of
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exact, generated_describer, is_flag
@@ -14,6 +16,7 @@ from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exa
 # A loop over the arguments would cost too much, so each function's describer has one of these per parameter.
 _TENSOR = "({0}.dtype, {0}.get_device(), not {0}.data_ptr() & 15, _t_layouts[{0}.stride()]{1})"
 _KIND = f"({_TENSOR} if _t_type({{0}}) in _t_tensors else {{2}}({{0}}))"
+_MOST_ITEMS = 64  # of a dict, since each call pays for them
 
 
 def describer(function: Any, key: Key, configured: Collection[str], classes: TileClasses) -> Callable[..., Hashable]:
@@ -67,13 +70,18 @@ def _exact(value: Any) -> Hashable:
 
 
 def _other(classes: TileClasses, value: Any) -> Hashable:
-    """Describe an argument outside `key` by its tensors, lengths and flags, also in tuples, lists and dicts."""
+    """Describe an argument outside `key` by its tensors, lengths and flags, also where they are in containers."""
     if type(value) is int:
         return classes[value]
     if type(value) is float or value is UNSET:
         return UNSET
+    if isinstance(value, torch.Tensor):
+        return argument_kind(value), classes[value.shape]
+    if isinstance(value, tuple | list):
+        return tuple(_other(classes, item) for item in value)
+    if isinstance(value, torch.nn.Module):
+        return value.training, *(classes[weight.shape] for weight in module_parameters(value) if weight is not None)
     if is_flag(value, classes.texts):
         return value
-    if isinstance(value, tuple | list | dict):
-        return tuple(_other(classes, item) for item in (value.values() if isinstance(value, dict) else value))
-    return (argument_kind(value), classes[value.shape]) if isinstance(value, torch.Tensor) else UNSET
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {}) if is_dataclass(value) else {}
+    return tuple(_other(classes, item) for item in islice(items.values(), _MOST_ITEMS))
