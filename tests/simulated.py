@@ -145,6 +145,11 @@ class _Timer:
         self._simulator.only_checks = True
         return done(lambda: USED)
 
+    def same_bits(self, plan, other, timeout):
+        """As on a GPU, a sum has another order with another number of warps."""
+        warps = {each.launches[0].options.get("num_warps", 4) for each in (plan, other)}
+        return done(lambda: len(warps) == 1)
+
     def find_consensus(self, sample, probed, timeout):
         return done(lambda: Consensus(baseline=0))
 

@@ -10,7 +10,7 @@ from support import LOCATION, NORM, ON_GPU, layer_norm_arguments, problem, randn
 import tuner
 from tuner.storage.database import Database
 from tuner.targets.operation.target import OperationTarget
-from tuner.tuning.final import choose
+from tuner.tuning.confirmation import choose
 from tuner.tuning.options import Options
 from tuner.tuning.run import tune
 from tuner.tuning.task import Request

@@ -4,6 +4,7 @@ The public names are those in `__all__` here, in `tuner.ops`, `tuner.nn` and `tu
 imported on first use, so that the command line can answer without loading torch.
 """
 
+import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -81,5 +82,7 @@ def __dir__() -> list[str]:
     return [*__all__, "language", "nn", "ops"]
 
 
-if "torch" in sys.modules:  # fork now, since the program may start CUDA before it uses any of these names
+# Fork now, since the program may start CUDA before it uses any of these names. A process that `tuner run` has entered
+# may never tune, so it waits for its first decorator.
+if "torch" in sys.modules and not os.environ.get("_TUNER_PROGRAM"):
     import_module("tuner.workers.early_fork").start_early()

@@ -1,6 +1,7 @@
 """The errors that users see. Each message is one sentence that names the cause."""
 
 IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"  # the start of a warning
+RECORD_REAL_CALLS = "run it on real inputs with CUDA graphs off (vLLM: --enforce-eager; SGLang: --disable-cuda-graph)"
 
 
 class TunerError(Exception):
@@ -13,6 +14,14 @@ class ArgumentError(TunerError, ValueError):
 
 class NotEnoughMemory(ArgumentError):
     """A problem's tensors, with the copies that tuning needs, do not fit the device."""
+
+
+class ProgramFailed(TunerError):
+    """A recorded program has failed, or has launched no Triton kernel. The command ends with the exit code `status`."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class DatabaseError(TunerError):
@@ -29,6 +38,10 @@ class TuningError(TunerError, RuntimeError):
 
 class NotReached(TuningError):
     """A run's time budget ran out before it reached a problem."""
+
+
+class LeftAlone(TuningError):
+    """A recorded call is not tuned, on purpose, so it runs as before. A command does not count that as a failure."""
 
 
 class CopiesDoNotFit(NotEnoughMemory, TuningError):

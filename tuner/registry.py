@@ -6,6 +6,7 @@ import sys
 import warnings
 from importlib import import_module, metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tuner import ops
@@ -13,9 +14,11 @@ from tuner.core.target import Target
 from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
 from tuner.instances.normalization.torch_operator import norm_bwd
+from tuner.runtime.triton_api.autotuner import under_heuristics
 from tuner.runtime.triton_api.kernels import is_kernel
 from tuner.targets.decorated import base
 from tuner.targets.decorated.target import DecoratedTarget
+from tuner.targets.hard_coded.target import HardCodedTarget, kernel_name
 from tuner.targets.kernel.subclasses import adopt
 from tuner.targets.operation.dispatcher import Dispatcher, all_dispatchers
 from tuner.targets.operation.target import OperationTarget
@@ -25,6 +28,8 @@ from tuner.workers.executor import Executor, device_locations
 ENTRY_POINTS = "instance_tuner.operations"
 
 _main_kernels: dict[str, DecoratedTarget] = {}  # imported kernels, under the names they have in a script
+_included: set[str] = set()  # the names of the modules of --import
+_LIBRARIES = ("torch", "triton", "tuner")  # their kernels are not for `tuner optimize`
 
 
 @functools.cache
@@ -54,6 +59,7 @@ def include(name: str) -> None:
     if is_file and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise ArgumentError(f"--import: {name} has the name of another module, {module.__name__}, so rename it")
     within = (f"{kernel._target.function.__module__}.".startswith(f"{module.__name__}.") for kernel in before)
+    _included.add(module.__name__)
     has_kernels = any(kernel not in before for kernel in kernels()) or any(within)
     _add(dispatchers(), module, f"--import: {name}", may_be_empty=has_kernels)
     for target in (kernel._target for kernel in kernels()):
@@ -74,12 +80,31 @@ def kernel_targets() -> dict[str, DecoratedTarget]:
     return _main_kernels | {kernel._target.name: kernel._target for kernel in kernels()}
 
 
+def hard_coded_targets() -> dict[str, HardCodedTarget]:
+    """Return a target for each `@triton.jit` function that is a global of an imported module, by name.
+
+    A kernel of a module that `include` has imported also has the name that it would have in a script.
+    """
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in _LIBRARIES and issubclass(type(module), ModuleType):
+            for kernel in map(under_heuristics, list(object.__getattribute__(module, "__dict__").values())):
+                if is_kernel(kernel):
+                    found[kernel_name(kernel)] = kernel
+    scripts = {
+        name.replace(kernel.fn.__module__, "__main__", 1): kernel
+        for name, kernel in found.items()
+        if kernel.fn.__module__ in _included
+    }
+    return {name: HardCodedTarget(kernel, name) for name, kernel in (scripts | found).items()}
+
+
 def targets() -> dict[str, OperationTarget]:
     return {name: dispatcher._target for name, dispatcher in dispatchers().items()}
 
 
 def inspector(executor: Executor) -> Inspector:
-    known: dict[str, Target] = {**kernel_targets(), **targets()}
+    known: dict[str, Target] = {**hard_coded_targets(), **kernel_targets(), **targets()}
     return Inspector(known, device_locations(executor))
 
 
@@ -104,7 +129,7 @@ def target_named(name: str) -> OperationTarget:
 
 def _add(known: dict[str, Dispatcher], source: Any, origin: str, *, may_be_empty: bool = False) -> None:
     found = [dispatcher for dispatcher in (source, *vars(source).values()) if isinstance(dispatcher, Dispatcher)]
-    if not found and not may_be_empty and not any(map(is_kernel, vars(source).values())):
+    if not found and not may_be_empty and not any(map(is_kernel, map(under_heuristics, vars(source).values()))):
         raise ArgumentError(f"{origin} defines no tuner.Dispatcher, no decorated kernel and no @triton.jit function")
     for dispatcher in found:
         name = dispatcher.operation.name

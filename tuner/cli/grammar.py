@@ -6,6 +6,11 @@ from typing import Any, NoReturn
 from tuner.errors import ArgumentError
 from tuner.tuning.options import GPU_TRIALS, INTERPRETER_TRIALS, SAMPLERS, TIMEOUT_SECONDS
 
+PROGRAM_COMMANDS = {
+    "profile": "Run a program, and list its Triton kernels by their share of the GPU's time.",
+    "optimize": "Run a program, then find and store faster options for its Triton kernels, and print the gains.",
+    "run": "Run a program with the stored options, and with tuner.autotune in place of triton.autotune.",
+}
 _DESCRIPTIONS = {
     "list": "List the built-in operations, or the parameters and rules of one.",
     "tune": "Find and store the fastest correct config for each call in a workload file, or for one shape.",
@@ -35,15 +40,13 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser = _Parser(prog="tuner", description="Tune Triton kernels, and store the fastest correct configs.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {}
+    for name, description in PROGRAM_COMMANDS.items():
+        commands[name] = subparsers.add_parser(name, help=description, description=description)
+        _add_program(name, commands[name])
     for name, description in _DESCRIPTIONS.items():
         # --help is handled later, once the operation is known, since an operation adds its own flags.
         commands[name] = subparsers.add_parser(name, help=description, description=description, add_help=False)
         _add_common(name, commands[name])
-    description = "Run a script with tuner.autotune in place of triton.autotune."
-    run = commands["run"] = subparsers.add_parser("run", help=description, description=description)
-    run.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
-    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as for python -m")
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
     _add_tune(commands["tune"])
     _add_report(commands["report"])
     _add_bench(commands["bench"])
@@ -91,6 +94,33 @@ def _add_common(name: str, command: argparse.ArgumentParser) -> None:
         command.add_argument(
             "--patch", action="store_true", help="with --import, also add kernels under triton.autotune"
         )
+
+
+def _add_program(name: str, command: argparse.ArgumentParser) -> None:
+    command.add_argument("--db", metavar="PATH_OR_URL", help="the database (default: TUNER_DB)")
+    if name != "run":
+        command.add_argument(
+            "--for", dest="duration", type=float, metavar="SECONDS", help="end the program then, as Ctrl-C does"
+        )
+        command.add_argument("--out", metavar="FILE", help="also write the result, to a .html, .md, .csv or .json file")
+    if name == "optimize":
+        command.add_argument(
+            "--seconds", type=float, default=300, metavar="S", help="how long to tune (default: %(default)g)"
+        )
+        command.add_argument("--exact", action="store_true", help="allow only changes that keep the very same bits")
+        command.add_argument(
+            "--vary",
+            action="append",
+            default=[],
+            metavar="KERNEL.NAME=V,V,...",
+            help="also try these values of a kernel's constexpr; repeatable",
+        )
+    command.add_argument(
+        "-m", dest="is_module", action="store_true", help="PROGRAM is a module's name, as for python -m"
+    )
+    command.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="PROGRAM ...", help="a script or any command, and its arguments"
+    )
 
 
 def _add_tune(tune: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from importlib import import_module
 
 from tuner.cli.collector import without_garbage_collection
-from tuner.cli.grammar import make_parsers
-from tuner.errors import ArgumentError, TunerError, TuningError
+from tuner.cli.grammar import PROGRAM_COMMANDS, make_parsers
+from tuner.errors import ArgumentError, ProgramFailed, TunerError, TuningError
 from tuner.targets.patching import patch
 from tuner.text import printable
 from tuner.workers.helper import may_have_gpu, start_helpers
@@ -26,13 +26,14 @@ _MODULES = {
 }
 # These commands keep nearly every object that they create, from the import of torch on, so collecting only costs time.
 _RUN_WITHOUT_GC = ("show", "export", "import")
+_TUNING = ("tune", "optimize", "bench", "moe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code.
 
     The code is 0 on success, 1 if tuning found no winner or a check failed, 2 on bad usage or input, 130 after Ctrl-C,
-    and 141 if the output pipe was closed.
+    and 141 if the output pipe was closed. A recorded program that fails gives its own.
     """
     words = list(sys.argv[1:] if argv is None else argv)
     try:
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except TunerError as error:
         print(f"tuner: {printable(_without_passwords(str(error)))}", file=sys.stderr)
-        return 1 if isinstance(error, TuningError) else 2
+        return error.status if isinstance(error, ProgramFailed) else 1 if isinstance(error, TuningError) else 2
     except KeyboardInterrupt:
         print(f"tuner: interrupted{_after_interruption(words)}", file=sys.stderr)
         return 130
@@ -55,7 +56,7 @@ def _after_interruption(words: list[str]) -> str:
     arguments = make_parsers()[0].parse_known_args(words)[0]
     goes_on = "; finished trials are stored, and the same command goes on from them"
     match arguments.command:
-        case "tune" | "moe":
+        case "tune" | "moe" | "optimize":
             return goes_on
         case "bench":
             figures = "; any figures that were measured are in the file of --out" if arguments.out else ""
@@ -83,12 +84,12 @@ def _run(argv: list[str]) -> None:
     if first.command is None:
         parser.parse_args(argv)
         raise ArgumentError(f"expected a command: {', '.join(parsers)} (see `tuner --help`)")
-    if first.command == "run":
-        return import_module("tuner.cli.script").run_script(parser.parse_args(argv))
     command = parsers[first.command]
-    if first.command in ("tune", "bench", "moe") and not first.help and getattr(first, "ray", None) is None:
+    if first.command in _TUNING and not getattr(first, "help", False) and getattr(first, "ray", None) is None:
         # A helper needs seconds to import torch, so start it now. A wrong guess of `interpret` only loses that time.
         start_helpers(interpret=not may_have_gpu() or os.environ.get("TRITON_INTERPRET") == "1")
+    if first.command in PROGRAM_COMMANDS:
+        return getattr(import_module(f"tuner.cli.{first.command}"), f"run_{first.command}")(parser.parse_args(argv))
 
     if first.command == "tune" and first.workload and first.seconds and os.path.isfile(first.workload):
         print(printable(f"reading {first.workload}"), file=sys.stderr, flush=True)

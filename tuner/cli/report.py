@@ -3,12 +3,11 @@
 import gc
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from tuner import registry
 from tuner.bench.figures import overview, read_figures
-from tuner.cli.shared import database_of, most_slowdown, output_file
+from tuner.cli.shared import database_of, most_slowdown, report_file
 from tuner.errors import ArgumentError
 from tuner.files import write_text
 from tuner.history.inspection import Inspector
@@ -27,13 +26,6 @@ from tuner.report.studies import write_studies
 from tuner.storage.database import Database
 from tuner.text import one_line
 from tuner.workers.executor import default_executor
-
-_FORMATS: dict[str, Callable[[Report], str]] = {
-    ".html": as_html,
-    ".md": formats.as_markdown,
-    ".csv": formats.as_csv,
-    ".json": formats.as_json,
-}
 
 
 def run_report(arguments: Namespace) -> None:
@@ -63,7 +55,7 @@ def _report(arguments: Namespace) -> None:
     searched = searches(stored)
     sections = gains(stored), roofline(stored, inspector), searched, parameters(stored), failures(stored, inspector)
     steps, notice = next_steps(stored, searched.tables["searches"]), _notice(stored, arguments.only)
-    report = Report([*sections, *extra_sections], stored, headline(stored, measured), steps, notice)
+    report = Report([*sections, *extra_sections], stored.name, headline(stored, measured), steps, notice)
 
     def say(text: str) -> None:
         print(one_line(text), file=sys.stderr if arguments.json else sys.stdout)
@@ -77,7 +69,8 @@ def _report(arguments: Namespace) -> None:
         for line in _regressions(section):
             say(line)
     if out:
-        write_text(out, _FORMATS[out.suffix.lower()](report))
+        is_html = out.suffix.lower() == ".html"
+        write_text(out, as_html(report, stored) if is_html else formats.TEXT_FORMATS[out.suffix.lower()](report))
         say(f"wrote {out}")
     if exported:
         storage, studies, added = exported
@@ -88,10 +81,8 @@ def _output_path(arguments: Namespace, database: Database) -> Path | None:
     if arguments.out is None and arguments.json:
         return None
     name = "report.html" if arguments.out is None else arguments.out
-    if Path(name).suffix.lower() not in _FORMATS:
-        raise ArgumentError(f"--out: expected a name that ends in one of {', '.join(_FORMATS)}, got {name!r}")
     inputs = {f"that of --{option}": getattr(arguments, option) for option in ("against", "bench", "optuna")}
-    return output_file("--out", name, {"the database": database.name, **inputs})
+    return report_file(name, {"the database": database.name, **inputs})
 
 
 def _load_baseline(arguments: Namespace, inspector: Inspector) -> Stored:

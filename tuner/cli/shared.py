@@ -15,6 +15,7 @@ from tuner.storage.database import Database
 from tuner.storage.table import FORMAT
 from tuner.text import printable
 
+_REPORT_ENDINGS = (".html", ".md", ".csv", ".json")
 _SQLITE = b"SQLite format 3\0"
 
 
@@ -45,6 +46,13 @@ def output_file(option: str, name: str, inputs: Mapping[str, str | None]) -> Pat
         if start.startswith(_SQLITE) or f'"{FORMAT}"'.encode() in start:
             raise ArgumentError(f"{option}: {path} is a database or a table, so it is left as it is")
     return path
+
+
+def report_file(name: str, inputs: Mapping[str, str | None]) -> Path:
+    """Return the path of a report's `--out`, whose ending chooses its format."""
+    if Path(name).suffix.lower() not in _REPORT_ENDINGS:
+        raise ArgumentError(f"--out: expected a name that ends in one of {', '.join(_REPORT_ENDINGS)}, got {name!r}")
+    return output_file("--out", name, inputs)
 
 
 def say(text: str, *, stderr: bool = False) -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json, say
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.core.target import Target
-from tuner.errors import ArgumentError, NotReached, TuningError
+from tuner.errors import ArgumentError, LeftAlone, NotReached, TuningError
 from tuner.registry import target_named
 from tuner.storage.database import Database
 from tuner.tuning.display import console, print_winners
@@ -50,6 +51,9 @@ def run_tune(arguments: Namespace) -> None:
         later = "the same command takes those with no winner first"
         say(f"{left:,} of {len(outcomes):,} problems were not reached within --seconds; {later}", stderr=True)
         outcomes = [outcome for outcome in outcomes if not isinstance(outcome, NotReached)]
+    for reason, count in Counter(str(outcome) for outcome in outcomes if isinstance(outcome, LeftAlone)).items():
+        say(f"{count:,} of {len(outcomes):,} problems are left as they are: {reason}", stderr=True)
+    outcomes = [outcome for outcome in outcomes if not isinstance(outcome, LeftAlone)]
     summaries = [outcome for outcome in outcomes if not isinstance(outcome, TuningError)]
     if arguments.json:
         print_json(summaries)

@@ -17,12 +17,14 @@ import ray
 import torch
 
 from tuner.core.device import Device
+from tuner.core.problem import Problem
 from tuner.errors import ArgumentError
 from tuner.history.history import problem_key
-from tuner.registry import include, kernel_targets, target_named
+from tuner.registry import hard_coded_targets, include, kernel_targets, target_named
 from tuner.runtime.devices import gpu_id
 from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
+from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.patching import patch
 from tuner.tuning.options import Options
 from tuner.tuning.result import Summary, summary_of
@@ -31,14 +33,20 @@ from tuner.tuning.task import Request
 from tuner.workers.executor import first_location, local_executor
 
 
+class SentRequest(NamedTuple):
+    name: str
+    problem: Problem | None  # of an operation
+    saved: Sequence[tuple[str, str | None]]  # each saved call, with the name of its file in `ActorConfig.values`
+    calls: int
+    is_hard_coded: bool
+
+
 @dataclass(frozen=True)
 class ActorConfig:
     imports: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
     folders: Sequence[str]  # the folders that the driver imported from, in case this node has them too
     patch: bool
-    # The pickled requests, which can be loaded only after the imports. Each is a tuple of the target's name, the
-    # problem (or None), the saved call (or None), the name of its file in `values`, and the call count.
-    requests: bytes
+    requests: bytes  # the pickled `SentRequest`s, which can be loaded only after the imports
     values: Mapping[str, bytes]
     database: str  # the database's name, for messages
     cores: int
@@ -121,15 +129,18 @@ class TuningActor:
             include(str(files.get(name, name)))
         for name, contents in config.values.items():
             Path(self._folder.name, name).write_bytes(contents)
-        kernels, self._requests = kernel_targets(), []
-        for name, problem, call, values, calls in pickle.loads(config.requests):
+        known: dict[bool, Mapping[str, DecoratedTarget]] = {False: kernel_targets(), True: hard_coded_targets()}
+        self._requests = []
+        for name, problem, saved, calls, is_hard_coded in pickle.loads(config.requests):
             if problem:
                 case = (target := target_named(name)).case(problem)
                 case.check_memory(device, lambda: local_executor.memory(self._location))
                 self._requests.append(Request(target, case, calls))
-            elif name in kernels:
-                case = kernels[name].saved_case(call, values and Path(self._folder.name, values))
-                self._requests.append(Request(kernels[name], case, calls))
+            elif kernel := known[is_hard_coded].get(name):
+                first, *others = (
+                    kernel.saved_case(call, file and Path(self._folder.name, file)) for call, file in saved
+                )
+                self._requests.append(Request(kernel, first, calls, others=others))
             else:
                 raise ArgumentError(f"--import: it defines no kernel {name} on {socket.gethostname()}")
         self._database = cast(Database, _Relay(self._ask))

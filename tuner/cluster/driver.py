@@ -19,7 +19,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tuner import settings
-from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, TuningActor, default_fingerprint
+from tuner.cluster.actor import ActorConfig, ActorInfo, DatabaseCall, SentRequest, TuningActor, default_fingerprint
 from tuner.errors import ArgumentError, NotReached, TunerError, TuningError
 from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
@@ -48,12 +48,13 @@ def tune_on_ray(
         count = gpus or min(cpus, len(requests))
         cores = settings.workers() if os.environ.get("TUNER_WORKERS") else max(cpus // count, 1)
         files = {name: Path(name).absolute() for name in imports if name.endswith(".py")}
+        values = {case.values_file for request in requests for case in (request.case, *request.others)}
         config = ActorConfig(
             [(files[name].name, files[name].read_bytes()) if name in files else (name, None) for name in imports],
             [os.getcwd(), *(str(path.parent) for path in files.values())],
             patch,
-            dumps([_packed_request(request) for request in requests]),
-            {path.name: path.read_bytes() for path in {request.case.values_file for request in requests} if path},
+            dumps(list(map(_sent_request, requests))),
+            {path.name: path.read_bytes() for path in values if path},
             database.name,
             cores,
         )
@@ -62,10 +63,12 @@ def tune_on_ray(
         return _Driver(actors, config, requests, database, options, started).run(count)
 
 
-def _packed_request(request: Request) -> tuple[Any, ...]:
-    case = request.case
-    values = case.values_file and case.values_file.name
-    return request.target.name, None if case.saved_call else case.problem, case.saved_call, values, request.calls
+def _sent_request(request: Request) -> SentRequest:
+    first, cases = request.case, (request.case, *request.others)
+    saved = [(case.saved_call, getattr(case.values_file, "name", None)) for case in cases if case.saved_call]
+    return SentRequest(
+        request.target.name, None if saved else first.problem, saved, request.calls, first.follows_author
+    )
 
 
 @contextmanager

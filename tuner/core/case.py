@@ -11,6 +11,7 @@ import torch
 
 from tuner.core.code import Read
 from tuner.core.device import Device
+from tuner.core.family import Instance
 from tuner.core.problem import Problem
 
 DeviceMemory = Callable[[], tuple[int, int]]  # returns a GPU's free bytes and its total bytes
@@ -60,6 +61,12 @@ class Case(ABC):
     problem: Problem
     checks: Checks
     skip_reason: str | None = None  # why the case cannot be run
+    is_left_alone = False  # it has a `skip_reason`, and that is no failure
+    # The candidate that the program runs today. Another replaces it only by a clear gain, and if it loses on no call.
+    incumbent: str | None = None
+    # The default is a launch as its author wrote it, and gives the right result. Each other candidate changes some of
+    # its options, and the search goes from one candidate to its `neighbours`.
+    follows_author = False
     saved_call: str | None = None  # the call as JSON, from which `Target.stored_case` makes the case again
     values_file: Path | None = None  # holds the integer tensors of the saved call
     reads: Collection[Read] = ()  # the names in modules and classes that its code uses
@@ -86,6 +93,14 @@ class Case(ABC):
 
     def choose_clock(self, workers: CaseWorkers, plans: Sequence[Any]) -> None:  # noqa: B027
         """Settle how the candidates are timed on a GPU, given the plans of a sample that runs."""
+
+    def neighbours(self, candidate: Instance, registers: int | None, device: Device) -> Sequence[Instance]:
+        """Return the candidates to try next if this one is the fastest. `registers` is None until it has run."""
+        return ()
+
+    def call_to_store(self) -> str | None:
+        """Return the saved call as the database may hold it, with none of the user's values in it."""
+        return self.saved_call
 
     def without_data(self, reason: str) -> str:
         """Return a failure's reason as it may be stored, with none of the user's values in it."""

@@ -92,6 +92,10 @@ class Target(ABC):
         """Return the names that `listed` would give for a stored call, or None if that takes the live call."""
         return ()
 
+    def still_listed(self, names: Collection[str]) -> Collection[str]:
+        """Return those of a stored list's configs that some call may still have."""
+        return [name for name in names if name in self.known_configs()]
+
     def has_choice(self, problem: Problem) -> bool:
         """Return False for a single listed candidate with no reference, which runs as it is."""
         return len(self.listed(problem)) != 1 or self.checks.reference is not None

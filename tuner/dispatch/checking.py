@@ -16,13 +16,12 @@ from tuner.core.traits import Traits
 from tuner.dispatch.call import Call, check_call, key_lock, tune_call
 from tuner.dispatch.selection import TUNING, Selection, configured_database
 from tuner.errors import NotEnoughMemory
-from tuner.history.coverage import Coverage, Doubts, stored_checks
+from tuner.history.coverage import MOST_CHECKS, Coverage, Doubts, stored_checks
 from tuner.history.history import History, problem_key
 from tuner.history.shipped import table_of
 from tuner.measure.dummy_values import UNIFORM, dummy_level, work_digest
 from tuner.storage.records import Check, ProblemKey, Trial
 
-MOST_CHECKS = 32  # that one winner passes. Calls with further traits then run it as it is
 _LOOKS = 256  # calls in a row whose values are looked at. After those, the gaps between two looks double
 # In looks. Dummy floats have been replaced by drawn ones, and so leave less doubt than dummy integers.
 _FLOAT_LOOK, _BLANK_CHECK = 16, 32

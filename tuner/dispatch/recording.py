@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -61,7 +61,7 @@ class _Recorder:
     def known(self, path: Path, identity: Identity) -> Record | None:
         """Return the record with this identity, if any. A bad or unwritable file raises now, before counts are lost."""
         if path not in self._records:
-            self._records.setdefault(path, _checked_records(path))
+            self._records.setdefault(path, checked_records(path))
         return self._records[path].get(identity)
 
     def counter(self, path: Path, record: Record) -> Callable[[], None]:
@@ -156,7 +156,8 @@ def _handles_termination() -> bool:
     return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
 
 
-def _checked_records(path: Path) -> dict[Identity, Record]:
+def checked_records(path: Path) -> dict[Identity, Record]:
+    """Return the records in a workload file, or raise `ArgumentError` if no more can be added to it."""
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ArgumentError(f"TUNER_RECORD: {path.parent} is not a folder that can be written to")
     if not path.exists():
@@ -191,6 +192,12 @@ def _parse(path: Path, content: bytes) -> tuple[list[str], Counts, dict[Identity
             cause = error if isinstance(error, ArgumentError) else "expected a workload in JSON Lines"
             raise ArgumentError(f"TUNER_RECORD: {path}, line {number}: {cause}") from None
     return others, counts, records
+
+
+def add_records(path: Path, calls: Mapping[Record, int]) -> None:
+    """Add records, each with its number of calls, to a workload file."""
+    counts = Counter({record.identity: count for record, count in calls.items()})
+    _add(path, counts, {record.identity: record for record in calls})
 
 
 def _add(path: Path, counts: Counts, known_records: dict[Identity, Record]) -> None:

@@ -9,6 +9,8 @@ from tuner.core.traits import Traits
 from tuner.storage.database import Database
 from tuner.storage.records import Check, ProblemKey
 
+MOST_CHECKS = 32  # that one winner passes. Calls with further traits then run it as it is
+
 
 @dataclass(frozen=True)
 class Doubts:

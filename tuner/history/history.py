@@ -72,6 +72,13 @@ class History:
         trials = self._current.trials
         return [trial for trial in self.trials_on(trials[-1].call_id) if trial.stage == "search"] if trials else []
 
+    def searches(self) -> Iterator[list[Trial]]:
+        """Yield the search's trials on each call of this key that has any: this call, then the latest first."""
+        for call_id in dict.fromkeys([self.call_id, *(trial.call_id for trial in reversed(self._current.trials))]):
+            trials = [trial for trial in self.trials_on(call_id) if trial.stage == "search"]
+            if any(trial.time_us for trial in trials):
+                yield trials
+
     @cached_property
     def wrong(self) -> dict[str, Trial]:
         return self.validity.wrong(self._current)
@@ -131,8 +138,11 @@ class History:
         interrupted = not current.settled and any(trial.stage != "final" for trial in current.trials)
         return bool(best and best.won and not best.stale and not interrupted and not self.added)
 
-    def store_winner(self, winner: Winner | None, finals: Mapping[Trial, Values]) -> bool:
-        """Store the end of a final. Returns False, and stores nothing, if another run has stored a winner since."""
+    def store_winner(self, winner: Winner | None, finals: Mapping[Trial, Values], *, alone: bool = False) -> bool:
+        """Store the end of a final. Returns False, and stores nothing, if another run has stored a winner since.
+
+        With `alone`, the winner replaces those of all other calls of its key.
+        """
         timed, current, validity = {trial.instance for trial in finals}, self._current, self.validity
         holding = [
             (row, name) for row in current.winners if (name := validity.valid_name(row)) and not validity.change(row)
@@ -140,7 +150,7 @@ class History:
         beaten = [
             row
             for row, name in holding
-            if name in self.faulty or (winner and name in timed and self._replaces(winner, row))
+            if alone or name in self.faulty or (winner and name in timed and self._replaces(winner, row))
         ]
         return self.database.store_winner(
             self.key,

@@ -95,7 +95,7 @@ class _Lister:
         if listed is not None:
             return listed
         names = searched and (searched.names or self._read_list(searched.digest))
-        return (target and [name for name in names or () if name in target.known_configs()]) or names or None
+        return (target and target.still_listed(names or ())) or names or None
 
     def _least_changed(self, stored: StoredProblem) -> Winner | None:
         def is_of_other_source(winner: Winner) -> bool:

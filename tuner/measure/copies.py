@@ -108,6 +108,11 @@ class InputCopies(Inputs):
                 protected.enter_context(execution.memory.protected())
             yield run
 
+    def same_bits(self, plan: Any, other: Any) -> bool:
+        """Return whether two plans give the very same bits in every result, on each set of values."""
+        with self._execution.memory.protected():
+            return all(expected.comparer.same_bits(plan, other) for expected in self._expected)
+
     def repeat_seconds(self, plan: Any) -> float:
         return _RACE_SECONDS if self._expected and self._device.is_gpu else 0
 

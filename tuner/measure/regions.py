@@ -1,4 +1,4 @@
-"""Builds a snapshot's regions in a worker, from the caller's bytes or from random floats and saved integers."""
+"""Builds a snapshot's regions in a worker, from the caller's bytes or from random floats and saved values."""
 
 import zlib
 
@@ -65,12 +65,12 @@ def fill_region(memory: torch.Tensor, snapshot: Snapshot, at: int, *, is_large: 
             parts = (tensor_in(memory, views[name], stored=True),)
         for part in parts:
             part.copy_(_drawn(part, bounds, random))
-    if others := [name for name in views if name not in floats]:
-        from safetensors.torch import load_file
+    if snapshot.values and views:
+        from safetensors import safe_open
 
-        values = load_file(snapshot.values or "")
-        for name in others:
-            tensor_in(memory, views[name], stored=True, as_bits=True).copy_(values[name])
+        with safe_open(snapshot.values, "pt") as saved:
+            for name in sorted(views.keys() & saved.keys(), key=lambda name: name not in floats):
+                tensor_in(memory, views[name], stored=True, as_bits=True).copy_(saved.get_tensor(name))
 
 
 def _drawn(like: torch.Tensor, bounds: tuple[float, float] | None, random: torch.Generator) -> torch.Tensor:

@@ -20,11 +20,15 @@ class Column(NamedTuple):
 
     @property
     def is_number(self) -> bool:
-        return self.show not in (str, _yes)
+        return self.show not in (str, _yes, _yes_or_no)
 
 
 def _yes(value: bool) -> str:
     return "yes" if value else ""
+
+
+def _yes_or_no(value: bool) -> str:
+    return "yes" if value else "no"
 
 
 _count, _ratio, _share = "{:,.0f}".format, "{:.2f}x".format, "{:.0%}".format
@@ -68,6 +72,14 @@ _COLUMNS = {
     **{f"{side}_us": Column(f"{side}, µs", number) for side in ("tuner", "eager", "compiled")},
     **{name: Column(name, _count) for name in ("failed", "problems", "refused", "winners")},
     "stale_winners": Column("stale", _count),
+    "name": Column("kernel"),
+    "site": Column("launched at"),
+    "calls": Column("calls", _count, "Replays of CUDA graphs are included."),
+    "share": Column("GPU time", "{:.1%}".format, "Its share of all that the program ran on the GPU."),
+    "before_us": Column("before, µs", number, "The mean time of a call in the recorded run."),
+    "after_us": Column("after, µs", number, "That time, with the gain that was measured on the recorded calls."),
+    "same_bits": Column("same bits", _yes_or_no, "Whether the results on the recorded calls have the very same bits."),
+    "change": Column("change", str, "What to write at the launch, for the calls that take most of its time."),
     "out_of": Column("out of", _count),
 }
 

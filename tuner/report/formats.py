@@ -63,3 +63,6 @@ def _lines(frame: pd.DataFrame) -> Iterator[str]:
 
 def _escaped(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split())).translate(_ENTITIES)
+
+
+TEXT_FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}

@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from tuner.core.names import short_name
 from tuner.report.columns import HIDDEN, Column, column
+from tuner.report.frames import Stored
 from tuner.report.gains import by_name
 from tuner.report.section import Report, records
 from tuner.storage.reading import ConfigValues
@@ -29,7 +30,7 @@ _SCRIPTS = ("charts.js", "page.js")
 Row = dict[str, Any]
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Report, stored: Stored) -> str:
     assets = {
         name: files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
     }
@@ -39,14 +40,14 @@ def as_html(report: Report) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    problems = report.stored.problems
+    problems = stored.problems
     listed = {
         row["id"]: row for row in records(problems[problems.listed][[*_ROW_HEADING, "device", "instance", "default"]])
     }
-    tables = {"names": by_name(report.stored), **report.tables}
+    tables = {"names": by_name(stored), **report.tables}
     return environment.from_string(assets["page.html"]).render(
         report=report,
-        tables={name: _table(name, frame, listed, report.stored.configs) for name, frame in tables.items()},
+        tables={name: _table(name, frame, listed, stored.configs) for name, frame in tables.items()},
         total=len(problems),
         data={"problems": _problems(listed), **charts},
         style=assets["page.css"],

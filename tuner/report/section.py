@@ -8,8 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from tuner.report.frames import Stored
-
 
 @dataclass(frozen=True)
 class Section:
@@ -25,14 +23,10 @@ class Section:
 @dataclass(frozen=True)
 class Report:
     sections: list[Section]
-    stored: Stored
+    database: str
     headline: list[str]  # paragraphs
     next_steps: list[str]
     notice: str | None = None  # why there is little or nothing to see
-
-    @property
-    def database(self) -> str:
-        return self.stored.name
 
     @property
     def shown(self) -> list[Section]:

@@ -8,7 +8,7 @@
 #include <ATen/dlpack.h>
 #include <cuda.h>
 
-enum { MOST_ARGUMENTS = 128, MOST_WORDS = 1024, MOST_RANK = 8, SCRATCH_POINTERS = 2 };
+enum { MOST_ARGUMENTS = 128, MOST_WORDS = 1024, MOST_RANK = 8, SCRATCH_POINTERS = 2, LARGEST_BUCKET = 1 << 24 };
 
 static CUresult (*launch_kernel)(const CUlaunchConfig *, CUfunction, void **, void **);
 static const DLPackExchangeAPI *dlpack;
@@ -116,15 +116,21 @@ static int64_t layout(const DLTensor *tensor) {
 // A decorated kernel
 
 enum { LAUNCHES, ROLES, NAMES, POSITIONS, BUCKET, DEFAULTS, OWNER, PYTHON_PATH, TILES };  // of a kernel's table
+// A hard-coded kernel has None for its tiles. Its key has the buckets of its integers and of its grid instead.
 enum { CONFIG, IS_WATCHED, KNOWN, HEURISTICS, BY_RESULTS };                       // of an entry in its launches
 enum { LAUNCH, COMPILED, SUPPLIED };                                              // for the heuristics' results
 enum { RUN_TIME = 'r', KEYED = 'k', CONSTANT = 'c' };                             // roles of parameters
 
 typedef struct {
-  PyObject *device;                   // owned
+  PyObject *device, *grid;            // owned. A hard-coded kernel's grid is evaluated for its key
   PyObject *given[MOST_ARGUMENTS];    // by parameter, or NULL
   int64_t values[MOST_ARGUMENTS];
 } Arguments;
+
+// Equal where `targets.hard_coded.buckets.bucket` is.
+static int64_t bucket_of(int64_t length) {
+  return length < 2 ? length > 0 : length > LARGEST_BUCKET ? 64 : 65 - __builtin_clzll(length - 1);
+}
 
 // Folds into `word` what `core.traits.tile_bits` gives for a length.
 static uint64_t with_tile_bits(uint64_t word, int64_t length, PyObject *packed) {
@@ -151,14 +157,15 @@ static int add_argument(Key *key, PyObject *value, int is_keyed, PyObject *tiles
     int overflows;
     *bits = PyLong_AsLongLongAndOverflow(value, &overflows);
     add_word(key, 'I' | (*bits == 1) << 8 | !(*bits & 15) << 9 | (*bits == (int32_t)*bits) << 10 | (*bits < 0) << 11);
-    add_word(key, is_keyed ? *bits : (int64_t)with_tile_bits(0, *bits, tiles));
+    add_word(key, is_keyed ? *bits : tiles == Py_None ? bucket_of(*bits) : (int64_t)with_tile_bits(0, *bits, tiles));
     return !overflows;
   }
   if (is_plain_tensor(value)) {
     DLTensor tensor;
     if (!add_tensor(key, value, &tensor, bits)) return 0;
     add_word(key, layout(&tensor));
-    is_keyed ? add_lengths(key, tensor.shape, tensor.ndim) : add_word(key, shape_class(&tensor, tiles));
+    if (is_keyed) add_lengths(key, tensor.shape, tensor.ndim);
+    if (!is_keyed && tiles != Py_None) add_word(key, shape_class(&tensor, tiles));
     return 1;
   }
   if (PyFloat_CheckExact(value)) {
@@ -166,6 +173,7 @@ static int add_argument(Key *key, PyObject *value, int is_keyed, PyObject *tiles
     memcpy(bits, &single, sizeof(single));
   } else if (PyBool_Check(value) || value == Py_None) {
     *bits = value == Py_True;
+    is_keyed |= tiles == Py_None;
   } else {
     return 0;
   }
@@ -182,9 +190,37 @@ static PyObject *by_name(PyObject *table, PyObject *known, Arguments *arguments)
   return named;
 }
 
-// NULL with no error for a call that has no key here.
+static int read_grid(PyObject *grid, int64_t *lengths) {
+  if (!(PyTuple_Check(grid) || PyList_Check(grid)) || !PySequence_Fast_GET_SIZE(grid)) return 0;
+  for (int axis = 0; axis < 3; axis++) {
+    lengths[axis] = axis < PySequence_Fast_GET_SIZE(grid) ? PyLong_AsLongLong(PySequence_Fast_GET_ITEM(grid, axis)) : 1;
+    if (lengths[axis] < 0 || lengths[axis] > INT32_MAX) {
+      PyErr_Clear();
+      return 0;
+    }
+  }
+  return 1;
+}
+
+// Whether the grid's buckets have been added. The Python path reports an error of a callable grid.
+static int add_grid(Key *key, PyObject *table, Arguments *arguments) {
+  int64_t lengths[3];
+  if (PyCallable_Check(arguments->grid)) {
+    PyObject *named = by_name(table, PyTuple_GET_ITEM(table, DEFAULTS), arguments);
+    Py_SETREF(arguments->grid, named ? PyObject_CallOneArg(arguments->grid, named) : NULL);
+    Py_XDECREF(named);
+    PyErr_Clear();
+  }
+  if (!arguments->grid || !has_space(key) || !read_grid(arguments->grid, lengths)) return 0;
+  for (int axis = 0; axis < 3; axis++) add_word(key, bucket_of(lengths[axis]));
+  return 1;
+}
+
+// NULL with no error for a call that has no key here. `args` start with the grid.
 static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Arguments *arguments) {
   PyObject *roles = PyTuple_GET_ITEM(table, ROLES), *bucket = PyTuple_GET_ITEM(table, BUCKET);
+  arguments->grid = Py_NewRef(*args);
+  args++, count--;
   Py_ssize_t parameters = PyBytes_GET_SIZE(roles), all = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   if (parameters > MOST_ARGUMENTS || all > MOST_ARGUMENTS || count > parameters) return NULL;
   if (!(arguments->device = PyObject_CallNoArgs(current_device))) return NULL;
@@ -208,6 +244,7 @@ static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_
       return NULL;
     }
   }
+  if (PyTuple_GET_ITEM(table, TILES) == Py_None && !add_grid(&key, table, arguments)) return NULL;
   if (bucket == Py_None) return finished(&key);
   PyObject *named = by_name(table, PyTuple_GET_ITEM(table, DEFAULTS), arguments);
   PyObject *values = named ? PyObject_CallOneArg(bucket, named) : NULL, *result = NULL;
@@ -231,18 +268,6 @@ static PyObject *results_of(PyObject *heuristics, PyObject *named) {
     if (!result || PyDict_SetItem(named, PyTuple_GET_ITEM(pair, 0), result)) Py_CLEAR(results);
   }
   return results;
-}
-
-static int read_grid(PyObject *grid, int64_t *lengths) {
-  if (!(PyTuple_Check(grid) || PyList_Check(grid)) || !PySequence_Fast_GET_SIZE(grid)) return 0;
-  for (int axis = 0; axis < 3; axis++) {
-    lengths[axis] = axis < PySequence_Fast_GET_SIZE(grid) ? PyLong_AsLongLong(PySequence_Fast_GET_ITEM(grid, axis)) : 1;
-    if (lengths[axis] < 0 || lengths[axis] > INT32_MAX) {
-      PyErr_Clear();
-      return 0;
-    }
-  }
-  return 1;
 }
 
 // The compiled kernel that it has launched, or NULL. An error is then that of the user's grid or heuristic.
@@ -278,11 +303,12 @@ end:
 // launch(grid, *args, **kwargs), whose `self` is the kernel's table.
 static PyObject *launch(PyObject *table, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
   Arguments arguments;
-  arguments.device = NULL;
-  PyObject *key = count ? key_of_launch(table, args + 1, count - 1, keywords, &arguments) : NULL;
+  arguments.device = arguments.grid = NULL;
+  PyObject *key = count ? key_of_launch(table, args, count, keywords, &arguments) : NULL;
   PyObject *entry = key ? looked_up(PyTuple_GET_ITEM(table, LAUNCHES), key) : NULL;
-  PyObject *compiled = entry ? launch_entry(table, entry, args[0], &arguments) : NULL;
+  PyObject *compiled = entry ? launch_entry(table, entry, arguments.grid, &arguments) : NULL;
   Py_XDECREF(arguments.device);
+  Py_XDECREF(arguments.grid);
   Py_XDECREF(key);
   Py_XDECREF(entry);
   if (compiled || PyErr_Occurred()) return compiled;
@@ -295,12 +321,13 @@ static PyObject *launcher(PyObject *module, PyObject *table) {
   return PyCFunction_New(&definition, table);
 }
 
-// launch_key(table, *args, **kwargs), or None.
+// launch_key(table, grid, *args, **kwargs), or None.
 static PyObject *launch_key(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
   Arguments arguments;
-  arguments.device = NULL;
+  arguments.device = arguments.grid = NULL;
   PyObject *key = key_of_launch(args[0], args + 1, count - 1, keywords, &arguments);
   Py_XDECREF(arguments.device);
+  Py_XDECREF(arguments.grid);
   return key || PyErr_Occurred() ? key : Py_NewRef(Py_None);
 }
 

@@ -92,6 +92,18 @@ def constant_in_graphs(function: Function) -> Function:
     return function
 
 
+def before_profiling(action: Callable[[], None]) -> None:
+    """Call `action` whenever the program is about to start torch's profiler."""
+    profiler: Any = torch.autograd.profiler
+    prepare = profiler._prepare_profiler
+
+    def act_and_prepare(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return prepare(*args, **kwargs)
+
+    profiler._prepare_profiler = act_and_prepare
+
+
 def version_of(tensor: Tensor) -> object:
     """Return a value that changes when torch writes the tensor, and on every call for an inference tensor."""
     return object() if tensor.is_inference() else tensor._version

@@ -226,6 +226,14 @@ class Database:
             connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=True, forced_by=None))
             return True
 
+    def withdraw(self, keys: Sequence[ProblemKey]) -> None:
+        """Delete the winners and the finalists of these keys. The trials of their searches, and their faults, stay."""
+        with self._connector.writing() as connection:
+            for part in in_parts([row.id for row in exchange.problem_rows(connection, keys)]):
+                is_finalist = (trials.c.stage == "final") & trials.c.reason.is_(None)
+                connection.execute(delete(trials).where(trials.c.problem_id.in_(part), is_finalist))
+                connection.execute(delete(winners).where(winners.c.problem_id.in_(part)))
+
     def finish(self, keys: Sequence[ProblemKey]) -> None:
         """Note that a forced run has ended, so that the next one starts again even where this one found no winner."""
         ended = {tuple(getattr(key, name) for name in KEY) for key in keys}

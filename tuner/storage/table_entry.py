@@ -107,8 +107,9 @@ _NUMBERS = Kind(
     "an object with a whole number for each name",
     lambda value: type(value) is dict and all(type(number) is int for number in value.values()),
 )
-_CHECK = {"passed": Kind("true or false", lambda value: type(value) is bool), "constants": _TEXT, "lengths": _NUMBERS}
-_CHECK |= {"dummies": _NUMBERS, "blank": _TEXT}
+_FLAG = Kind("true or false", lambda value: type(value) is bool)
+_CHECK = {"passed": _FLAG, "constants": _TEXT, "lengths": _NUMBERS}
+_CHECK |= {"dummies": _NUMBERS, "blank": _TEXT, "same_bits": _optional(_FLAG)}
 _KEY = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
 _FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
 _WINNER = _FINALIST | {"spread_us": _AMOUNT}

@@ -1,17 +1,16 @@
-"""Replaces `triton.autotune` with `tuner.autotune`, for code that cannot be edited.
+"""Replaces `triton.autotune` with `tuner.autotune`, and applies stored options to hard-coded launches.
 
-Nothing here imports torch or Triton, since a script may set their environment variables first.
+It serves code that cannot be edited. Nothing here imports torch or Triton, since a script may set their environment
+variables first.
 """
 
 import functools
-import importlib.util
-import sys
 import weakref
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from tuner.errors import ArgumentError
+from tuner.startup.sitecustomize import after_import
 
 # The instances of libraries' subclasses of Triton's `Autotuner`, in order of creation.
 subclassed: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
@@ -21,13 +20,25 @@ subclassed: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 def patch() -> None:
     """Make `triton.autotune` be `tuner.autotune`, for the modules that are imported from now on.
 
-    Instances of subclasses of Triton's `Autotuner` are taken over too.
+    Instances of subclasses of Triton's `Autotuner` are taken over too. A hard-coded launch of any `@triton.jit`
+    function gets the options that `tuner optimize` has stored for it.
     """
-    for name, change in (("triton", _replace_autotune), ("torch", _replace_wrap_triton)):
-        if name in sys.modules:
-            change(sys.modules[name])
-        else:
-            sys.meta_path.insert(0, _AfterImport(name, change))
+    after_import("triton", _replace_autotune)
+    after_import("triton", _apply_stored_options)
+    after_import("torch", _replace_wrap_triton)
+
+
+def _apply_stored_options(triton: Any) -> None:
+    from tuner.runtime.triton_api.interception import intercept_launches, is_intercepting
+
+    def first_launch(*call: Any) -> Any:
+        from tuner.targets.hard_coded.launching import launch
+
+        intercept_launches(launch)
+        return launch(*call)
+
+    if not is_intercepting():  # a program that is being recorded runs as its authors wrote it
+        intercept_launches(first_launch)
 
 
 def _replace_autotune(triton: Any) -> None:
@@ -50,6 +61,7 @@ def _replace_autotune(triton: Any) -> None:
 
         return decorator
 
+    autotune.__module__ = __name__
     triton.autotune = autotune
     _take_over_subclasses(triton.runtime.Autotuner)
 
@@ -91,27 +103,3 @@ def _replace_wrap_triton(torch: Any) -> None:
         return kernel._wrapped(torch_wrap_triton) if hasattr(kernel, "_wrapped") else torch_wrap_triton(kernel)
 
     torch.library.wrap_triton = torch.library.capture_triton = wrap_triton
-
-
-class _AfterImport:
-    """An import hook that changes a module as soon as it has been imported."""
-
-    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
-        self._name, self._change, self._asking = name, change, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._asking:
-            return None
-        self._asking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._asking = False
-        execute = spec.loader.exec_module
-
-        def execute_and_change(module: Any) -> None:
-            execute(module)
-            self._change(module)
-
-        spec.loader.exec_module = execute_and_change
-        return spec

@@ -10,7 +10,7 @@ from tuner.errors import FailedAlike
 from tuner.measure.consensus import Consensus
 from tuner.storage.database import Database
 from tuner.storage.records import Check
-from tuner.tuning.consensus import LEAST_SAMPLE, Sample, find_agreement, shuffled
+from tuner.tuning.consensus import LEAST_SAMPLE, Sample, find_agreement, run_authors_launch, shuffled
 from tuner.tuning.task import Request, Task, ready
 from tuner.workers.executor import Executor
 from tuner.workers.worker import Failure
@@ -29,15 +29,10 @@ class Verdict:
 def check_winner(
     request: Request, winner: Instance, executor: Executor, location: torch.device, database: Database, timeout: float
 ) -> Verdict:
-    """Compare a winner with the reference, or with a few other configs and with more if those disagree."""
+    """Verify a winner on the request's call."""
     place, failures = (executor.device(location), location), dict[Instance, Failure]()
     with executor.pool([request.target]) as pool, Task(request, database, pool, place, timeout) as task:
-        others = [name for name in task.target.listed(task.problem) if name not in task.history.faulty]
-        peers = [winner.name] if task.case.checks.reference else _peers(task, winner, others)
-        sample = find_agreement(task, peers, None, failures.__setitem__)
-        is_clear = not sample.mismatches and len(sample.instances) > len(peers) / 2
-        if not (is_clear or winner in failures or task.case.checks.reference) and len(peers) < len(others):
-            sample = find_agreement(task, others, None, failures.__setitem__)
+        sample = find_right_result(task, winner, failures)
         try:
             if winner in failures:
                 raise failures[winner]
@@ -51,6 +46,22 @@ def check_winner(
             return Verdict(check)
         _raise_if_all_fail_alike(task, sample, list(failures.values()))
         return Verdict(check, failed.status, failed.reason, task.case.without_data(failed.reason))
+
+
+def find_right_result(task: Task, winner: Instance, failures: dict[Instance, Failure]) -> Sample:
+    """Settle what a winner is compared with: the reference, or a few other configs and more if those disagree.
+
+    The configs that do not compile or run are added to `failures`.
+    """
+    if task.case.follows_author:
+        return run_authors_launch(task)
+    others = [name for name in task.target.listed(task.problem) if name not in task.history.faulty]
+    peers = [winner.name] if task.case.checks.reference else _peers(task, winner, others)
+    sample = find_agreement(task, peers, None, failures.__setitem__)
+    is_clear = not sample.mismatches and len(sample.instances) > len(peers) / 2
+    if not (is_clear or winner in failures or task.case.checks.reference) and len(peers) < len(others):
+        return find_agreement(task, others, None, failures.__setitem__)
+    return sample
 
 
 def passed_check(task: Task, winner: Instance, consensus: Consensus | None) -> Check | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuner.core.family import Instance
-from tuner.errors import TuningError
+from tuner.errors import RECORD_REAL_CALLS, LeftAlone, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
@@ -52,10 +52,25 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
         if instance.name not in task.history.wrong:
             task.record("search", instance, failure)
 
+    if task.case.follows_author:
+        return run_authors_launch(task)
     names = [name for name in task.target.listed(task.problem) if name not in broken]
     sample = find_agreement(task, names, trials, record, meanwhile=load_optuna)
     if sample.plans and task.device.is_gpu:
         task.case.choose_clock(task, sample.plans)
+    return sample
+
+
+def run_authors_launch(task: Task) -> Sample:
+    """Take the right result from the default alone. Raises `LeftAlone` if no candidate could be compared with it."""
+    failures: list[Failure] = []
+    sample = find_agreement(task, [task.default.name], None, lambda _, failure: failures.append(failure))
+    if failures:
+        raise LeftAlone(f"its own launch fails on a recorded call: {task.case.without_data(failures[0].reason)}")
+    if unrepeatable := [name for part in sample.parts for name in part.unrepeatable]:
+        raise LeftAlone(f"its own launch gives another {unrepeatable[0]} each time, so nothing can be compared")
+    if sample.consensus and sample.consensus.blank:
+        raise LeftAlone(f"its recorded calls write nothing but zeros, as in a warm-up; {RECORD_REAL_CALLS}")
     return sample
 
 

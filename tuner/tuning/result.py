@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.device import INTERPRETER
 from tuner.core.family import Instance
 from tuner.errors import TuningError
 from tuner.storage.records import ProblemKey, Trial, Values, Winner
+
+
+class Comparison(NamedTuple):
+    """A winner beside the incumbent, with their total times on the calls that both were timed on."""
+
+    before_us: float
+    after_us: float
+    same_bits: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +30,8 @@ class Tuned:
     _winner: Winner
     _recorded: Sequence[Trial]  # the trials that this run stored
     _default: Instance | None  # None unless it was timed beside the winner
+    _comparison: Comparison | None = None
+    _passed_over: Sequence[str] = ()  # why candidates that were faster than the incumbent did not replace it
 
     @property
     def time_us(self) -> float:

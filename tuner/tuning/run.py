@@ -1,7 +1,7 @@
 """Runs a tuning: submits its cases to the workers that all runs share, and waits for their outcomes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import torch
@@ -9,11 +9,12 @@ import torch
 from tuner import settings
 from tuner.core.case import DeviceMemory
 from tuner.core.device import Device
-from tuner.errors import CopiesDoNotFit, NotReached, TuningError
+from tuner.errors import CopiesDoNotFit, LeftAlone, NotReached, TuningError
 from tuner.history.evidence import add_missing_evidence
 from tuner.history.history import problem_key
 from tuner.storage.database import Database
 from tuner.tuning.budget import tune_within_budget
+from tuner.tuning.by_traffic import tune_by_traffic
 from tuner.tuning.display import SearchProgress
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -52,7 +53,7 @@ def tune(
     examples = {request.target: request.case.problem for request in requests}
     with executor.pool(examples) as pool, closing(SearchProgress(len(requests), quiet)) as progress:
         schedulers = [Scheduler(jobs[device], pool, places[device], database, options, progress) for device in places]
-        policy = tune_within_budget if options.seconds and len(requests) > 1 else Scheduler.tune_in_order
+        policy = _policy(requests, options)
         try:
             run_together([functools.partial(policy, scheduler) for scheduler in schedulers])
         except BaseException:
@@ -68,8 +69,16 @@ def tune(
     return [job.outcome or NotReached(job.request.case.problem.label) for job in every_job]
 
 
+def _policy(requests: Sequence[Request], options: Options) -> Callable[[Scheduler], None]:
+    if any(request.case.incumbent and not request.recheck for request in requests):
+        return tune_by_traffic
+    return tune_within_budget if options.seconds and len(requests) > 1 else Scheduler.tune_in_order
+
+
 def _refusal(request: Request, device: Device, memory: DeviceMemory) -> TuningError | None:
     """Return an error that stops only this request, or None. A problem over the size limit is bad input and raises."""
+    if request.case.is_left_alone:
+        return LeftAlone(request.case.skip_reason)
     if request.case.skip_reason:
         return TuningError(f"{request.target.name}: {request.case.problem.label}: {request.case.skip_reason}")
     try:

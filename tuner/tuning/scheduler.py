@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tuner.errors import TuningError
@@ -15,12 +15,12 @@ from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
 from tuner.tuning.display import SearchProgress
-from tuner.tuning.final import FINALISTS
+from tuner.tuning.finalists import FINALISTS
 from tuner.tuning.options import SHORT_LIST, Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.steps import finish, start_search
 from tuner.tuning.task import Place, Request, Task
-from tuner.workers.pool import WorkerPool
+from tuner.workers.pool import Compiling, WorkerPool
 
 
 @dataclass
@@ -33,10 +33,20 @@ class Job:
     key: ProblemKey | None = None  # set once the job has started
     outcome: Tuned | TuningError | None = None
     is_compiling: bool = False
+    awaited: Sequence[Compiling] = ()  # the compiles that it has given up its GPU for
     finished: bool = False
     weight: float = 1  # its share of a time budget
     new_trials: int = 0
     seconds: float = 0
+
+    @property
+    def has_incumbent(self) -> bool:
+        return self.request.case.incumbent is not None
+
+    @property
+    def title(self) -> str:
+        label = self.request.case.problem.label
+        return f"{self.request.target.name.rpartition('.')[2]} {label}" if self.has_incumbent else label
 
 
 class Scheduler:
@@ -52,7 +62,7 @@ class Scheduler:
         self.jobs, self.pool, self.places, self.options = jobs, pool, places, options
         self._database, self._progress = database, progress
         self.deadline = time.monotonic() + (options.seconds or math.inf)
-        self.has_outcome = self._is_stopped = False
+        self.has_outcome = self.is_stopped = False
         self._tasks: dict[Place, Task] = {}
 
     def tune_in_order(self) -> None:
@@ -61,7 +71,8 @@ class Scheduler:
 
         def tune(job: Job, task: Task) -> None:
             if len(self.jobs) > 1:
-                self._compile_next_lists(job)
+                for ahead in self.jobs[job.number - 1 :][: self.pool.cores]:
+                    self.compile_first_trials(ahead)
             self.tune(job, task, self.deadline)
 
         self.for_each(self.jobs, tune)
@@ -75,7 +86,7 @@ class Scheduler:
             waiting.put(job)
 
         def serve(place: Place) -> None:
-            while not self._is_stopped and go_on() and (job := waiting.get()):
+            while not self.is_stopped and go_on() and (job := waiting.get()):
                 task = self._tasks[place] = Task(
                     job.request, self._database, self.pool, place, self.options.timeout, job.seconds
                 )
@@ -92,23 +103,27 @@ class Scheduler:
         run_together([partial(serve, place) for place in self.places])
 
     def tune(self, job: Job, task: Task, until: float) -> float:
-        """Search until the time `until`, and hold the final. Returns the seconds that the final took."""
-        sample, search = start_search(task, self.options)
+        """Search until the time `until`, and hold the final unless the search waits. Returns the final's seconds."""
+        sample, search = start_search(task, replace(self.options, seconds=None) if job.has_incumbent else self.options)
         stored = task.history.searched
         total = len(stored) + (search.remaining if search else 0)
-        with self._progress.showing(job.number, task.problem.label, stored, total) as update:
+        with self._progress.showing(job.number, job.title, stored, total) as update:
             task.on_trial = lambda: update(task.history.searched)
             job.finished = search.run(until, self.deadline) if search else True
             job.new_trials += sum(trial.stage == "search" for trial in task.recorded)
-            searched = task.elapsed
-            job.outcome, self.has_outcome = finish(task, sample, job.new_trials), True
+            job.awaited, searched = search.awaited if search else (), task.elapsed
+            if not job.awaited:
+                job.outcome, self.has_outcome = finish(task, sample, job.new_trials), True
         return task.elapsed - searched
 
     def stop(self) -> None:
         """End the cases that are under way, and start no more. Any thread may call this."""
-        self._is_stopped = True
+        self.is_stopped = True
         for task in list(self._tasks.values()):
             task.timer.abort()
+
+    def is_stored(self, tuned: Tuned) -> bool:
+        return any(winner.instance == tuned.instance.name for _, winner in self._database.winners(tuned._key))
 
     def has_winner(self, job: Job) -> bool:
         target = job.request.target
@@ -126,21 +141,26 @@ class Scheduler:
         for job in jobs:
             self._compile(job, job.request.recheck[:FINALISTS])
 
-    def _compile_next_lists(self, job: Job) -> None:
-        """Compile the short lists of the next jobs on the cores that are free. All of such a list is timed anyway."""
-        for ahead in self.jobs[job.number - 1 :][: self.pool.cores]:
-            request, is_new, ahead.is_compiling = ahead.request, not ahead.is_compiling, True
-            if is_new and not request.recheck and (self.options.force or not self.has_winner(ahead)):
-                listed = request.target.listed(request.case.problem)
-                self._compile(ahead, listed if len(listed) <= SHORT_LIST and not self.options.trials else ())
+    def compile_first_trials(self, job: Job) -> list[Compiling]:
+        """Start compiling, once, the candidates that a job will try whatever their times, such as a short list."""
+        request, is_new, job.is_compiling = job.request, not job.is_compiling, True
+        if not is_new or request.recheck or job.refusal or (not self.options.force and self.has_winner(job)):
+            return []
+        target, case, device = request.target, request.case, self.places[0][0]
+        listed = target.listed(case.problem)
+        neighbours = case.neighbours(target.default(case.problem, device), None, device)
+        names = [instance.name for instance in neighbours] or (listed if len(listed) <= SHORT_LIST else ())
+        return self._compile(job, () if self.options.trials else names)
 
-    def _compile(self, job: Job, names: Iterable[str]) -> None:
+    def _compile(self, job: Job, names: Iterable[str]) -> list[Compiling]:
         target, problem, device = job.request.target, job.request.case.problem, self.places[0][0]
+        compiling = []
         if device.is_gpu and not job.refusal:
             named = (target.usable(name, problem, device) for name in names)
             for instance in filter(None, [target.default(problem, device), *named]):
                 with suppress(Exception):  # its trial says what its plan raises
-                    self.pool.compile(problem, target.plan(problem, instance, device), device)
+                    compiling += self.pool.compile(problem, target.plan(problem, instance, device), device)
+        return compiling
 
 
 def run_together(functions: Sequence[Callable[[], None]]) -> None:

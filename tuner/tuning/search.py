@@ -29,6 +29,8 @@ _LOOKED_AT = 16  # how many of each neighbour's fastest instances are considered
 class TaskSearch:
     """Connects a sampler's `Search` to the trials of a task."""
 
+    awaited = ()  # unlike an `OptionSearch`, it waits for its compiles
+
     def __init__(self, task: Task, candidates: Candidates, search: Search) -> None:
         self._task, self._candidates, self._search = task, candidates, search
 

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from tuner.core.case import Case
 from tuner.history.coverage import Coverage, stored_checks
 from tuner.history.evidence import store_evidence
 from tuner.tuning.check import passed_check
 from tuner.tuning.consensus import Sample, compare_sample, shuffled
 from tuner.tuning.final import hold_final, stored_winner
+from tuner.tuning.option_search import OptionSearch
 from tuner.tuning.options import SHORT_LIST, Options
 from tuner.tuning.result import Tuned
 from tuner.tuning.search import TaskSearch, resume_search
@@ -14,8 +16,10 @@ from tuner.tuning.task import Task
 from tuner.tuning.trials import run_trials
 
 
-def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearch | None]:
+def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearch | OptionSearch | None]:
     """Run the trials that come before the search, and return their sample and the search, if there is one to run."""
+    if task.case.follows_author:
+        return compare_sample(task, None), None if task.request.recheck else OptionSearch(task, options.trials)
     # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
     if task.history.all_failed and not task.request.recheck:
         task.start_new_search()
@@ -31,13 +35,17 @@ def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearc
 def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
     """Hold the final unless the stored one still stands, and return the winner."""
     case, is_recheck = task.case, bool(task.request.recheck)
-    task.history.store_search(case.saved_call if task.recorded or is_recheck or case.is_live else None)
-    if has_final := is_recheck or not task.history.is_final:
-        hold_final(task)
+    task.history.store_search(case.call_to_store() if task.recorded or is_recheck or case.is_live else None)
+    winner = hold_final(task, sample) if is_recheck or _has_new_calls(task) or not task.history.is_final else None
     best = stored_winner(task)
     instance = task.history.instance(best)
-    is_verified = sample and (instance in sample.instances or (has_final and instance in task.resources))
-    if sample and sample.consensus and is_verified and (check := passed_check(task, instance, sample.consensus)):
+    if winner and winner.instance == instance:
+        checks = winner.checks
+    elif sample and sample.consensus and instance in sample.instances:
+        checks = list(filter(None, [passed_check(task, instance, sample.consensus)]))
+    else:
+        checks = []
+    for check in checks:
         task.database.add_check(task.history.key, check)
     if not is_recheck:  # the earlier search knows far more candidates than this final
         store_evidence(task.history, best)
@@ -51,22 +59,31 @@ def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
         _winner=best.winner,
         _default=default,
         _recorded=task.recorded,
+        _comparison=winner.comparison if winner else None,
+        _passed_over=list(dict.fromkeys(task.passed_over.values())),
     )
 
 
 def _is_done(task: Task, options: Options) -> bool:
     """Return whether a workload that is tuned again can skip this case. A live call may have new values, so cannot."""
-    if task.request.recheck or task.case.is_live or not task.history.is_final or _has_new_traits(task):
+    if task.request.recheck or task.case.is_live or not task.history.is_final:
+        return False
+    if _has_new_traits(task, task.case) or _has_new_calls(task):
         return False
     return not resume_search(task, _search_options(task, options)).remaining
 
 
-def _has_new_traits(task: Task) -> bool:
+def _has_new_calls(task: Task) -> bool:
+    """Return whether a stored winner must pass a final again, to be compared with an incumbent or on other calls."""
+    return bool(task.case.incumbent) or any(_has_new_traits(task, case) for case in task.request.others)
+
+
+def _has_new_traits(task: Task, case: Case) -> bool:
     """Return whether the winner was verified only on other calls. Then what was refused on those stays refused."""
     if not (best := task.history.best):
         return False
     winner = task.history.instance(best)
-    if not (traits := task.target.traits(task.problem, winner)):
+    if winner.name not in task.target.listed(case.problem) or not (traits := task.target.traits(case.problem, winner)):
         return False
     coverage = Coverage(stored_checks(task.database, task.history.key, winner.name, task.fingerprint(winner)))
     return bool(coverage.passed and coverage.new_traits(traits))
@@ -74,7 +91,12 @@ def _has_new_traits(task: Task) -> bool:
 
 def _compare_sample(task: Task, options: Options) -> Sample:
     sample, best = compare_sample(task, options.trials), task.history.best
-    if best and not best.stale and task.history.instance(best) in sample.mismatches and not _has_new_traits(task):
+    if (
+        best
+        and not best.stale
+        and task.history.instance(best) in sample.mismatches
+        and not _has_new_traits(task, task.case)
+    ):
         task.start_new_search()  # more candidates have changed the majority
     run_trials(task, [instance for instance in sample.mismatches if instance.name not in task.history.wrong])
     return sample

@@ -1,8 +1,9 @@
 """The state of one case while it is tuned, which the consensus, the search and the final share."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,12 +15,13 @@ from tuner.core.family import Instance
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
 from tuner.errors import TuningError
+from tuner.history.barred import Barred, barred_options, withdraw_barred
 from tuner.history.history import History
 from tuner.history.plans import main_launch
 from tuner.runtime.executable import Resources
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.storage.database import Database
-from tuner.storage.records import Trial
+from tuner.storage.records import FAULTS, Trial
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
 
@@ -34,6 +36,9 @@ class Request:
     case: Case
     calls: int = 1
     recheck: Sequence[str] = ()
+    others: Sequence[Case] = ()  # further calls of the key, on which the winner must hold too
+    gpu_us: float = 0  # what all calls of the key took in a profiled program
+    exact: bool = False  # only a candidate that gives the very bits of the case's incumbent may replace it
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,13 @@ class Task:
         """Start a task. `spent` is the seconds that this run has already given to the case."""
         self.request, self.target, self.case, self.problem = request, request.target, request.case, request.case.problem
         self.database, self.pool, self.timeout = database, pool, timeout
-        self.device, self.timer = place[0], pool.timer(self.case, *place)
+        self.device, self._place, self.timer = place[0], place, pool.timer(self.case, *place)
         self._started = time.monotonic() - spent
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
         self.recorded: list[Trial] = []  # the trials that this task has stored
         self.resources: dict[Instance, Resources] = {}
+        self.passed_over: dict[str, str] = {}  # the fast candidates that may not replace the incumbent, with the reason
         self.first_failure: Failure | None = None
         self.on_trial: Callable[[], None] = lambda: None
         self._set_up: Future[None] | None = None
@@ -73,6 +79,17 @@ class Task:
             self.timer.close()
         else:
             self.timer.abort()
+
+    @contextmanager
+    def on_other_call(self, case: Case) -> Iterator["Task"]:
+        """Give the timing worker's turn to another call of the key. Afterwards this task's inputs are made again."""
+        self.timer.close()
+        request = replace(self.request, case=case, others=())
+        with Task(request, self.database, self.pool, self._place, self.timeout) as other:
+            self.timer = other.timer  # which a run that is stopped aborts
+            yield other
+        if not self.timer.is_aborted:
+            self.timer, self._set_up = self.pool.timer(self.case, *self._place), None
 
     @property
     def elapsed(self) -> float:
@@ -90,6 +107,10 @@ class Task:
             self.set_up().result()
             ceiling = self.timer.ceiling
         return 1e6 * self.problem.min_bytes / ceiling if ceiling else 0
+
+    def barred(self) -> Barred:
+        """Return the options of a hard-coded launch that no candidate may change."""
+        return barred_options(self.database, self.target, self.device.name) if self.case.follows_author else Barred({})
 
     def read_history(self) -> None:
         """Read the history again, with what other runs have stored meanwhile."""
@@ -139,6 +160,8 @@ class Task:
             self.first_failure = self.first_failure or outcome
         trial = self.trial(stage, instance, outcome, slow=slow)
         self.history.add(replace(trial, reason=trial.reason and self.case.without_data(trial.reason)), instance.values)
+        if self.case.follows_author and trial.status in FAULTS:
+            withdraw_barred(self.database, self.target, self.device.name)
         self.recorded.append(trial)
         self.on_trial()
         return trial

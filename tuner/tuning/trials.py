@@ -37,7 +37,7 @@ class Trials:
         timing: deque[tuple[Instance, Timing]] = deque()
         while self._compiling or timing:
             seconds = deadline - time.monotonic() if task.best_us else math.inf
-            awaited = {candidate: _awaited(compiled) for candidate, compiled in self._compiling.items()}
+            awaited = {candidate: awaited_binaries(compiled) for candidate, compiled in self._compiling.items()}
             instance = next((candidate for candidate, futures in awaited.items() if not futures), None)
             if instance is not None and seconds > 0 and len(timing) <= _TIMING_QUEUE:
                 timing.append((instance, self._submit(self._compiling.pop(instance))))
@@ -72,5 +72,5 @@ def run_trials(task: Task, instances: Sequence[Instance]) -> dict[Instance, Tria
     return Trials(task).run(instances)
 
 
-def _awaited(compiled: Compiled | Failure) -> list[Compiling]:
+def awaited_binaries(compiled: Compiled | Failure) -> list[Compiling]:
     return [] if isinstance(compiled, Failure) else [binary for binary in compiled.binaries if not binary.done()]

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from tuner.errors import TuningError
 from tuner.forks import ProcessLock
+from tuner.startup.sitecustomize import VARIABLE
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from tuner.workers.server import serve; serve(*sys.argv[1:4])"
 
@@ -128,7 +129,7 @@ def _new_python(interpret: bool, jobs: str) -> Helper:
     with helper_end:
         process = subprocess.Popen(
             [sys.executable, "-c", _START, str(helper_end.fileno()), str(os.getpid()), jobs, *import_path()],
-            env={**os.environ, "TRITON_INTERPRET": str(int(interpret)), "TUNER_ON_MISS": "predict"},
+            env={**os.environ, "TRITON_INTERPRET": str(int(interpret)), "TUNER_ON_MISS": "predict", VARIABLE: ""},
             pass_fds=[helper_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

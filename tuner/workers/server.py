@@ -18,6 +18,8 @@ from typing import NoReturn
 
 from tuner.runtime.triton_api.compiler import assume_triton_hash
 from tuner.runtime.triton_api.errors import error_summary
+from tuner.runtime.triton_api.interception import intercept_launches
+from tuner.startup.sitecustomize import VARIABLE
 from tuner.workers.jobs import UNSENT
 
 _PR_SET_PDEATHSIG = 1
@@ -85,6 +87,8 @@ def _work(connection: Connection) -> None:
     os.environ.clear()
     # A reference may call tuned code. Tuning that here would wait for the GPU's lock, which this worker holds.
     os.environ.update(environment, TRITON_INTERPRET=interpret, TUNER_ON_MISS="predict", TUNER_RECORD="")
+    os.environ[VARIABLE] = ""
+    intercept_launches(None)  # a copy of the caller would record its launches, or change them
     if torch := sys.modules.get("torch"):
         torch.seed()  # a fork has its parent's random state
     state = new_state()

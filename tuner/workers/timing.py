@@ -169,6 +169,9 @@ class CaseTimer:
     def look_for_races(self, plan: AnyPlan, timeout: float) -> Future[Resources]:
         return self._on_runner(timeout, TrialRunner.look_for_races, plan)
 
+    def same_bits(self, plan: AnyPlan, other: AnyPlan, timeout: float) -> Future[bool]:
+        return self._submit(partial(self._call, timeout, timing_jobs.on_inputs, InputCopies.same_bits, plan, other))
+
     def final(self, plans: Sequence[AnyPlan], timeout: float) -> Future[list[list[float]]]:
         return self._on_runner(timeout, TrialRunner.final, plans)
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Collection
 from importlib import import_module
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import triton
@@ -33,6 +33,24 @@ def dumps(value: Any, *, within_kernel: bool = False) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, within_kernel).dump(value)
     return buffer.getvalue()
+
+
+def dumps_by_value(value: Any, reads: Collection[Read]) -> bytes:
+    """Pickle something with the source of each kernel in it, for a process that does not import the kernels' modules.
+
+    `reads` are the names in modules whose values its code uses.
+    """
+    return dumps(_Loaded(dumps(value, within_kernel=True), _module_values(reads)))
+
+
+class _Loaded(NamedTuple):
+    """A pickle that is loaded on arrival, and the values to set in modules then."""
+
+    pickled: bytes
+    values: list[_Value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _kernel_with_values, (pickle.loads, *self)
 
 
 class WithModuleValues:

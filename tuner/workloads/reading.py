@@ -1,9 +1,9 @@
 """Reading a workload file, and validating its rows before anything is tuned."""
 
+import functools
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from tuner.csv_files import BadLine, csv_rows, field_name, is_header, naming_fil
 from tuner.dispatch.records import COMMENT, is_record, parse_record
 from tuner.errors import ArgumentError
 from tuner.files import read_text
-from tuner.registry import kernel_targets, target_named
+from tuner.history.coverage import MOST_CHECKS
+from tuner.registry import hard_coded_targets, kernel_targets, target_named
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.operation.restoring import checked_problem_of
 from tuner.tuning.task import Request
@@ -27,18 +28,27 @@ _IS_JSON = re.compile(_SPACE + r"[{\[]")
 _BETWEEN_OBJECTS = re.compile(rf"{_SPACE}(?:[\[\],]{_SPACE})*+")
 
 Cells = list[tuple[str, str]]  # a row's fields with their texts
+Kernels = Callable[[bool], Mapping[str, DecoratedTarget]]  # returns the hard-coded targets, or the decorated ones
 Rows = Iterator[tuple[int, Cells | dict[str, Any]]]  # a line number, and its cells or its record
 
 
 def read_workload(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> list[Request]:
-    """Return one request per key, in file order. The call counts of a repeated key are added up."""
-    best: dict[tuple[Target, str], Request] = {}
-    calls: Counter[tuple[Target, str]] = Counter()
-    for request in read_rows(path, go_on):
-        key = request.target, request.target.key(request.case.problem)
-        best[key] = max(best.get(key, request), request, key=_suitability)
-        calls[key] += request.calls
-    return [replace(request, calls=calls[key]) for key, request in best.items()]
+    """Return one request per key, in file order."""
+    return by_key(read_rows(path, go_on))
+
+
+def by_key(rows: Iterable[Request]) -> list[Request]:
+    """Merge the requests of each key. Their calls are added up, and the other saved calls become the `others`."""
+    groups: dict[tuple[Target, str], list[Request]] = {}
+    for row in rows:
+        groups.setdefault((row.target, row.target.key(row.case.problem)), []).append(row)
+    merged = []
+    for group in groups.values():
+        best, *rest = sorted(group, key=_suitability, reverse=True)
+        distinct = {(row.case.saved_call, row.case.values_file): row.case for row in (best, *rest)}
+        others = [case for case in list(distinct.values())[1:MOST_CHECKS] if not case.skip_reason]
+        merged.append(replace(best, calls=sum(row.calls for row in group), others=others))
+    return merged
 
 
 def _suitability(request: Request) -> tuple[bool, int, int]:
@@ -52,7 +62,8 @@ def read_rows(path: Path, go_on: Callable[[int], bool] = lambda line: True) -> l
 
     A kernel's key has one row for each specialisation.
     """
-    text, kernels, requests = read_text(path, "a workload", MOST_BYTES), kernel_targets(), []
+    text, requests = read_text(path, "a workload", MOST_BYTES), []
+    kernels = functools.cache(lambda is_hard_coded: hard_coded_targets() if is_hard_coded else kernel_targets())
     if text.count("\n") > MOST_LINES:
         raise ArgumentError(f"{path}: a workload may have at most {MOST_LINES:,} lines")
     with naming_file(path):
@@ -98,13 +109,13 @@ def _json_rows(text: str) -> Rows:
         )
 
 
-def _request_from_record(row: dict[str, Any], kernels: Mapping[str, DecoratedTarget], folder: Path) -> Request:
+def _request_from_record(row: dict[str, Any], kernels: Kernels, folder: Path) -> Request:
     record, calls = parse_record(row)
     if record.call is None:
         operation = target_named(record.operation)
         return Request(operation, operation.case(checked_problem_of(operation.operation.problem, record.key)), calls)
-    if (target := kernels.get(record.operation)) is None:
-        hint = "--import its module, with --patch if it is under triton.autotune"
+    if (target := kernels(record.is_hard_coded).get(record.operation)) is None:
+        hint = "--import its module" + ", with --patch if it is under triton.autotune" * (not record.is_hard_coded)
         raise ArgumentError(f"operation: the kernel {record.operation!r:.200} is not defined here, so {hint}")
     return Request(
         target, target.saved_case(record.call, folder.absolute() / record.values if record.values else None), calls

@@ -22,6 +22,8 @@ from tuner.registry import kernels
 from tuner.runtime.devices import current_location, running_device
 from tuner.targets.decorated.base import Decorated
 from tuner.targets.decorated.problem import CallCase
+from tuner.targets.hard_coded.launching import warm_up
+from tuner.targets.hard_coded.target import HardCodedTarget
 from tuner.targets.operation.call import OperationCall
 from tuner.targets.operation.dispatcher import Dispatcher, all_dispatchers
 from tuner.tuning.task import Request
@@ -68,12 +70,15 @@ def _steps(request: Request, named: Sequence[Decorated[Any]], location: torch.de
     Each of them then keeps the config that it chose, even if the predictions change later.
     """
     case = request.case
-    if isinstance(case, CallCase) and case.saved_call:
+    if isinstance(target := request.target, HardCodedTarget) and case.saved_call:
+        launch = target.restored(case.saved_call)[0]
+        yield _Step(target, case.problem, partial(warm_up, target.jit, launch.grid, launch.args, dict(launch.kwargs)))
+    elif isinstance(case, CallCase) and case.saved_call:
         for kernel in named:
             with suppress(ArgumentError):  # another kernel of the same name
-                target = kernel._target
-                saved = case if target is request.target else target.saved_case(case.saved_call, case.values_file)
-                yield _Step(target, saved.problem, partial(kernel._warm_up, saved))
+                own = kernel._target
+                saved = case if own is target else own.saved_case(case.saved_call, case.values_file)
+                yield _Step(own, saved.problem, partial(kernel._warm_up, saved))
     for dispatcher in all_dispatchers:
         if dispatcher._target.definition is request.target.definition:
             call = OperationCall(dispatcher._target, case.problem, location)

@@ -1,6 +1,7 @@
 """Read the decorator's arguments back from Triton's own `Autotuner`."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,13 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.autotuner import autotune as triton_autotune
 
 __all__ = ["Autotuner", "Heuristics", "triton_autotune"]
+
+
+def under_heuristics(value: Any) -> Any:
+    """Return what any number of `triton.heuristics` decorate, or else the value itself."""
+    while type(value) is Heuristics:
+        value = value.fn
+    return value
 
 
 def given_benchmark(autotuner: Autotuner) -> Callable[..., Any] | None:
@@ -50,3 +58,22 @@ def user_hooks(autotuner: Autotuner) -> list[Any]:
         hook if given or not (resets or getattr(hook, "__module__", None) == Autotuner.__module__) else None
         for hook, given in hooks
     ]
+
+
+def watch_autotuners(run: Callable[..., Any], benchmark: Callable[..., Any]) -> None:
+    """Wrap each launch of Triton's autotuners, and each timing of a config.
+
+    A wrapper gets the original method, the autotuner, the args and the kwargs.
+    """
+
+    def wrapped(wrapper: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(method)(lambda self, /, *args, **kwargs: wrapper(method, self, args, kwargs))
+
+    Autotuner.run, Autotuner._bench = wrapped(run, Autotuner.run), wrapped(benchmark, Autotuner._bench)
+
+
+def without_calls(autotuner: Autotuner) -> Autotuner:
+    """Return a copy of an autotuner that holds nothing of the calls that it has had."""
+    clone = copy.copy(autotuner)
+    clone.nargs, clone.cache, clone.configs_timings = None, {}, {}
+    return clone

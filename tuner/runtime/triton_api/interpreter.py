@@ -16,6 +16,7 @@ from tuner.core.tensors import TensorSpec
 from tuner.forks import ProcessLock
 from tuner.runtime.arguments import with_tensors
 from tuner.runtime.triton_api.errors import error_summary, is_unfit
+from tuner.runtime.triton_api.interception import TUNED
 
 # The interpreter patches `triton.language` and keeps the current program's index in a global.
 _interpreter_lock = ProcessLock()
@@ -23,7 +24,7 @@ _interpreter_lock = ProcessLock()
 
 def interpret(launch: Launch, tensors: Mapping[str, Any]) -> None:
     with corrected_interpreter():
-        launch.kernel[launch.grid](**with_tensors(launch.args, tensors))
+        launch.kernel.run(grid=launch.grid, warmup=TUNED, **with_tensors(launch.args, tensors))
 
 
 class _MemoryAccess(BaseException):
@@ -41,7 +42,7 @@ def check_static_asserts(launch: Launch, specs: Mapping[str, TensorSpec]) -> Non
     tensors = {name: torch.empty(0, dtype=spec.dtype) for name, spec in specs.items()}
     try:
         with corrected_interpreter(), patch.multiple(interpreter_builder, **stops):
-            launch.kernel[(1,)](**with_tensors(launch.args, tensors))
+            launch.kernel.run(grid=(1,), warmup=TUNED, **with_tensors(launch.args, tensors))
     except _MemoryAccess:
         pass
     except Exception as error:  # errors that are not `is_unfit` are left to the real launch

@@ -16,7 +16,7 @@ def interpreting() -> bool:
 
 
 def is_kernel(value: Any) -> bool:
-    return isinstance(value, JITFunction) or is_interpreted(value)
+    return issubclass(type(value), JITFunction) or is_interpreted(value)  # `isinstance` would wake a lazy object
 
 
 def is_interpreted(kernel: Any) -> bool:

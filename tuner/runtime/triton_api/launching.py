@@ -10,6 +10,7 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from tuner.forks import ProcessLock
+from tuner.runtime.triton_api.interception import TUNED
 from tuner.runtime.triton_api.interpreter import corrected_interpreter
 from tuner.runtime.triton_api.kernels import is_interpreted
 
@@ -80,9 +81,9 @@ def _needs_no_scratch(run: Any) -> bool:
 
 def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if not is_interpreted(kernel):
-        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        return kernel.run(*args, grid=grid, warmup=TUNED, **kwargs)
     with corrected_interpreter():
-        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        return kernel.run(*args, grid=grid, warmup=TUNED, **kwargs)
 
 
 def preload(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -121,3 +122,8 @@ def watching_launches(watch: Callable[[Any, Sequence[Any], dict[str, Any]], None
                 del _watchers[thread]
             for kind, run in () if _watchers else _unwatched.items():
                 kind.run = run
+
+
+def watch_loads(note: Callable[[str], None]) -> None:
+    """Call `note` with the name of each binary that Triton loads from now on."""
+    triton.knobs.runtime.kernel_load_end_hook.add(lambda module, function, name, *_: note(name))

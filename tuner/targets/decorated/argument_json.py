@@ -3,7 +3,8 @@
 import enum
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,51 +25,52 @@ class CannotSave(Exception):
     pass
 
 
-def encode(value: Any) -> Any:
+def encode(value: Any, named: dict[str, Any] | None = None) -> Any:
     """Encode an argument, whose tensors are `Buffer`s, as JSON.
 
-    A type that JSON lacks becomes an object with one field, named for the type.
+    A type that JSON lacks becomes an object with one field, named for the type. A class or a function stands
+    as its name. If `named` is given it collects those, and they need not be at the top level of a module.
     """
-    kind = type(value)
+    kind, encoded = type(value), partial(encode, named=named)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if kind is float:
         return {"float": str(value)}
     if isinstance(value, np.generic):
-        return encode(value.item())
+        return encoded(value.item())
     if kind is Buffer:
         return {"tensor": value.name}
     if kind is list:
-        return list(map(encode, value))
+        return list(map(encoded, value))
     if kind is dict:
-        return {"dict": [list(map(encode, item)) for item in value.items()]}
+        return {"dict": [list(map(encoded, item)) for item in value.items()]}
     if kind is torch.device:
         return {"device": value.type}
     if kind in (tuple, torch.Size):
-        return {"tuple": list(map(encode, value))}
+        return {"tuple": list(map(encoded, value))}
     if kind is torch.dtype:
         return {"torch_dtype": dtype_name(value)}
     if kind is tl.dtype:
         return {"dtype": str(value)}
     if kind is tl.constexpr:
-        return {"constexpr": encode(value.value)}
+        return {"constexpr": encoded(value.value)}
     if kind is TensorDescriptor:
-        return {"descriptor": {name: encode(field) for name, field in vars(value).items()}}
+        return {"descriptor": {name: encoded(field) for name, field in vars(value).items()}}
     if is_tensor_wrapper(value) and kind.__name__ == "TensorWrapper":
-        return {"reinterpret": [encode(value.base), encode(value.dtype)]}
+        return {"reinterpret": [encoded(value.base), encoded(value.dtype)]}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return {"named_tuple": [_name_of(kind, kind), *map(encode, value)]}
+        return {"named_tuple": [_name_of(kind, kind, named), *map(encoded, value)]}
     if isinstance(value, enum.Enum):
-        return {"enum": [_name_of(kind, kind), value.name]}
+        return {"enum": [_name_of(kind, kind, named), value.name]}
     if decorator_of(value):
-        return {"function": _name_of(value.fn, value)}
+        return {"function": _name_of(value.fn, value, named)}
     raise CannotSave(f"a {kind.__name__} cannot be saved")
 
 
-def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
-    """Decode an argument, with the module `main` in place of `__main__`. Bad data may raise any exception."""
+def decode(value: Any, tensors: Mapping[str, torch.Tensor], find: Callable[[str], Any]) -> Any:
+    """Decode an argument. `find` gives a class or a function by its name. Bad data may raise any exception."""
     if type(value) is list:
-        return [decode(item, tensors, main) for item in value]
+        return [decode(item, tensors, find) for item in value]
     if type(value) is not dict:
         return value
     [(kind, data)] = value.items()
@@ -76,43 +78,52 @@ def decode(value: Any, tensors: Mapping[str, torch.Tensor], main: str) -> Any:
         case "tensor":
             return tensors[data]
         case "dict":
-            return dict(decode(data, tensors, main))
+            return dict(decode(data, tensors, find))
         case "device":
             return torch.device(data)
         case "float":
             return float(data)
         case "tuple":
-            return tuple(decode(data, tensors, main))
+            return tuple(decode(data, tensors, find))
         case "torch_dtype" if dtype := dtype_named(data):
             return dtype
         case "dtype":
             return _TRITON_DTYPES[data]
         case "constexpr":
-            return tl.constexpr(decode(data, tensors, main))
+            return tl.constexpr(decode(data, tensors, find))
         case "descriptor":
-            return TensorDescriptor(**{name: decode(field, tensors, main) for name, field in data.items()})
+            return TensorDescriptor(**{name: decode(field, tensors, find) for name, field in data.items()})
         case "reinterpret":
-            return triton.reinterpret(*decode(data, tensors, main))
-        case "named_tuple" if issubclass(found := _named(data[0], main), tuple):
-            return tuple.__new__(found, decode(data[1:], tensors, main))
-        case "enum" if issubclass(found := _named(data[0], main), enum.Enum):
+            return triton.reinterpret(*decode(data, tensors, find))
+        case "named_tuple" if issubclass(found := find(data[0]), tuple):
+            return tuple.__new__(found, decode(data[1:], tensors, find))
+        case "enum" if issubclass(found := find(data[0]), enum.Enum):
             return found[data[1]]
-        case "function" if decorator_of(found := _named(data, main)):
+        case "function" if decorator_of(found := find(data)):
             return found
     raise ValueError(f"{value!r:.80} is no argument")
 
 
-def _name_of(source: Any, value: Any) -> str:
-    name = f"{source.__module__}:{source.__qualname__}"
+def _name_of(source: Any, value: Any, named: dict[str, Any] | None) -> str:
+    name = f"{main_module(source.__module__)}:{source.__qualname__}"
+    if named is not None:
+        named[name] = value
+        return name
     try:
-        if _named(name, "__main__") is value:
+        if imported(name, "__main__") is value:
             return name
     except ValueError:
         pass
     raise CannotSave(f"{source.__qualname__} is not defined at the top level of a module")
 
 
-def _named(name: str, main: str) -> Any:
+def main_module(name: str) -> str:
+    """Return a module's name, which for a script is `__main__` in the workers that `multiprocessing` spawns too."""
+    return "__main__" if name == "__mp_main__" else name
+
+
+def imported(name: str, main: str) -> Any:
+    """Find a class or a function among the imported modules, with the module `main` in place of `__main__`."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(main if module == "__main__" else module)
     for part in path.split("."):

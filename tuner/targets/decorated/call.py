@@ -20,7 +20,8 @@ from tuner.targets.decorated.addresses import foreign_memory, tensors_behind
 from tuner.targets.decorated.argument_json import CannotSave
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
-from tuner.targets.decorated.saved_calls import add_signs, saved_call
+from tuner.targets.decorated.saved_calls import saved_call
+from tuner.targets.decorated.saved_values import add_ranges, float_samples
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -108,7 +109,7 @@ class DecoratedCall(Call):
             call = saved_call(self.arguments, [*pruned, *self.target.autotuner.configs], self.target.plain)
         except CannotSave:
             return None
-        add_signs(call, self.arguments.tensors)
+        add_ranges(call, float_samples(self.arguments.tensors))
         return json.dumps(call)
 
 

@@ -23,6 +23,7 @@ from tuner.measure.copies import InputCopies
 from tuner.measure.large import COMPARED_SHARE
 from tuner.measure.snapshot import large_bytes, large_regions
 from tuner.runtime.arguments import leaves
+from tuner.targets.decorated.saved_values import with_signs_only
 from tuner.text import without_quoted
 
 _INTERPRETER_BYTES = 64 * 2**20  # the most that a call's tensors may take on the interpreter
@@ -77,6 +78,8 @@ class CallCase(Case):
     snapshot: Snapshot
     saved_call: str | None = None
     skip_reason: str | None = None
+    is_left_alone: bool = False
+    incumbent: str | None = None
     is_live: bool = False
     reads: Collection[Read] = ()
     allocates = False
@@ -92,8 +95,11 @@ class CallCase(Case):
     def inputs(self) -> Callable[[Device, torch.device], Any]:
         return partial(InputCopies, self.snapshot, self.checks)
 
+    def call_to_store(self) -> str | None:
+        return self.saved_call and with_signs_only(self.saved_call)
+
     def without_data(self, reason: str) -> str:
-        if not self.is_live:
+        if not (self.is_live or self.snapshot.values):
             return reason
         for leaf in leaves(self.problem.arguments).values():
             if type(leaf) is str and len(leaf) >= _SHORTEST_TEXT:

@@ -21,7 +21,8 @@ from tuner.targets.decorated.argument_json import CannotSave, encode
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.choosing import ConfigChooser
 from tuner.targets.decorated.kinds import argument_kind
-from tuner.targets.decorated.saved_calls import Watched, add_ranges, integer_tensors, save_values, saved_call
+from tuner.targets.decorated.saved_calls import Watched, saved_call
+from tuner.targets.decorated.saved_values import add_ranges, float_samples, integer_tensors, save_values
 
 
 class LaunchRecorder:
@@ -87,7 +88,7 @@ class LaunchRecorder:
                 if cause := foreign_memory(arguments.arguments):
                     target.warn(f"a call is not recorded, because {cause}", "not recorded")
                     return remember(self._counters, results, lambda: None)
-                add_ranges(call, arguments.tensors)
+                add_ranges(call, float_samples(arguments.tensors))
                 values = save_values(integers, self._path) if integers else None
             elif integers:
                 raise CannotSave("they cannot be read while a CUDA graph is captured")

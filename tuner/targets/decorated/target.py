@@ -35,7 +35,8 @@ from tuner.targets.decorated.configs import refuse_too_many
 from tuner.targets.decorated.host_state import HostState
 from tuner.targets.decorated.keys import PREFIX, VARIANT, Key, key_values, stored_lengths
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
-from tuner.targets.decorated.saved_calls import check_values, has_grid, restored_call
+from tuner.targets.decorated.saved_calls import has_grid, restored_call
+from tuner.targets.decorated.saved_values import check_values
 from tuner.text import one_line
 
 
@@ -73,6 +74,7 @@ class DecoratedTarget(Target):
         self._asked: dict[str, Any] = {"reference": reference, "tolerance": tolerance, "verify": verify}
         self.has_reference = reference is not None
         self._namer = Namer()
+        self.named: dict[str, Any] = {}  # the classes and functions in its saved calls that no import gives
         self._saved_candidates: dict[Any, dict[str, Instance]] = {}  # most saved calls have the same, and share them
 
     @property
@@ -162,7 +164,10 @@ class DecoratedTarget(Target):
 
     def key_values(self, arguments: Arguments) -> dict[str, Any]:
         """Return the values of the decorator's `key` for a call, as they are stored."""
-        return {name: self.plain(value) for name, value in key_values(self.keyed_by, arguments.arguments).items()}
+        return {name: self.plain(value) for name, value in self._key_values(arguments).items()}
+
+    def _key_values(self, arguments: Arguments) -> dict[str, Any]:
+        return key_values(self.keyed_by, arguments.arguments)
 
     def plain(self, value: Any) -> Any:
         """Return the form that a value takes in stored keys and names."""
@@ -228,7 +233,7 @@ class DecoratedTarget(Target):
 
     def problem(self, arguments: Arguments, candidates: Mapping[str, Instance], variant: str = "") -> DecoratedProblem:
         """Describe a call. A candidate is planned when it is first needed, since a search plans few of a long list."""
-        values = key_values(self.keyed_by, arguments.arguments)
+        values = self._key_values(arguments)
         key = {name: self.plain(value) for name, value in values.items()}
         portable, plans = arguments.portable(arguments.arguments), dict[str, Plan]()
 
@@ -240,7 +245,7 @@ class DecoratedTarget(Target):
         return DecoratedProblem(
             key_values=values,
             key=key,
-            title=" ".join(f"{name}={_shown(values[name], plain)}" for name, plain in key.items()),
+            title=self._title(values, key),
             tensor_kinds=arguments.tensor_kinds(),
             tensors={name: TensorSpec.of(tensor) for name, tensor in arguments.tensors.items()},
             arguments=portable,
@@ -249,6 +254,10 @@ class DecoratedTarget(Target):
             traits=lambda instance: self.call_traits(arguments, instance.user_config),
             variant=variant,
         )
+
+    def _title(self, values: Mapping[str, Any], key: Mapping[str, Any]) -> str:
+        """Describe a key for people, given its values as they are and as they are stored."""
+        return " ".join(f"{name}={_shown(values[name], plain)}" for name, plain in key.items())
 
     def call_traits(self, arguments: Arguments, config: triton.Config) -> Traits:
         """Describe what, beside its key, may make a config wrong on a call."""
@@ -271,7 +280,7 @@ class DecoratedTarget(Target):
 
     def restored(self, call: str) -> tuple[Arguments, Snapshot]:
         """Restore a saved call. The pruning, the heuristics and the key see tensors that hold no memory."""
-        return restored_call(call, self.function, self.arguments, self.plain)
+        return restored_call(call, self.function, self.arguments, self.plain, self.named)
 
     def stored_case(self, key: str, saved_call: str | None, values: Path | None = None) -> CallCase | None:
         return self.saved_case(saved_call, values, str(json.loads(key).get(VARIANT, ""))) if saved_call else None
@@ -286,17 +295,24 @@ class DecoratedTarget(Target):
             raise
         except Exception as error:
             raise ArgumentError(f"call: the key or pruning of {self.name} raised {error_summary(error)}") from None
-        specs = ((name, view.spec) for name, view in snapshot.views.items())
-        integers = {name: spec for name, spec in specs if spec.span and not spec.dtype.is_floating_point}
+        specs = {name: view.spec for name, view in snapshot.views.items()}
+        integers = [name for name, spec in specs.items() if spec.span and not spec.dtype.is_floating_point]
         if values:
-            check_values(values, integers)
-        skip_reason = None
-        if not candidates:
+            check_values(values, specs, integers)
+        notes = json.loads(call)  # `tuner optimize` adds what it has seen in the program
+        skip_reason = left_alone = one_line(str(notes["left_alone"])) if "left_alone" in notes else None
+        if not candidates and not left_alone:
             skip_reason = "its grid was saved for none of the present configs, so record it again"
-        elif integers and not values:
+        elif integers and not values and not left_alone:
             skip_reason = f"it needs the values of {', '.join(integers)}, which only a recorded workload can give"
-        snapshot = replace(snapshot, arguments=problem.arguments, values=str(values) if values else None)
-        return self.case(problem, snapshot, saved_call=call, skip_reason=skip_reason)
+        return self.case(
+            problem,
+            replace(snapshot, arguments=problem.arguments, values=str(values) if values else None),
+            saved_call=call,
+            skip_reason=skip_reason,
+            is_left_alone=bool(left_alone),
+            incumbent=str(notes["incumbent"]) if "incumbent" in notes else None,
+        )
 
     def _candidates_with_grids(self, arguments: Arguments) -> dict[str, Instance]:
         """Return the configs that pruning leaves of a saved call, and for which its grid is known."""

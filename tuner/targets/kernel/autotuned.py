@@ -98,13 +98,13 @@ class Autotuned(Decorated[Entry], KernelInterface):
         if self._native_hits is None:
             return False
         self._native_launch = self._native_hits.launch
-        return self._native_hits.register(choice, self._target.heuristics, *call)
+        return self._native_hits.register(choice.selection.config, choice.watch, self._target.heuristics, *call)
 
     @cached_property
     def _native_hits(self) -> NativeHits | None:
         module, target = native_module(), self._target
         return module and NativeHits(
-            module, target.jit, target.keyed_by, self._classes, self._launches, self, self._launch
+            module, target.jit, target.keyed_by, self._classes.packed, self._launches, self, self._launch
         )
 
     def _miss(

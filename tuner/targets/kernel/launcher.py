@@ -114,7 +114,7 @@ def entry_for(
             grid = grid(named)
         rank = len(grid)
         run(grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1, current_stream(index), *fixed, *values)
-        if register and not register(compiled, added, supplied, args, kwargs):
+        if register and not register(compiled, added, supplied, grid, args, kwargs):
             register = None
         return compiled
 

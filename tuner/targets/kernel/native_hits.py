@@ -1,4 +1,4 @@
-"""The cache entries with which native.c launches a decorated kernel. Each comes from a call on the Python path."""
+"""The cache entries with which native.c launches a kernel. Each comes from a call on the Python path."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import triton
 
 from tuner.dispatch.cache import remember
-from tuner.dispatch.policy import Choice
+from tuner.dispatch.checking import Watch
 from tuner.runtime.native import Given, native_launch
 from tuner.runtime.triton_api.kernels import constant_names, defaults_of, parameters_of
 from tuner.runtime.triton_api.launching import launch_watchers
 from tuner.targets.decorated.keys import Key
-from tuner.targets.decorated.kinds import UNSET, TileClasses, bucket
+from tuner.targets.decorated.kinds import UNSET, bucket
 
 
 class _Table(NamedTuple):
@@ -27,7 +27,7 @@ class _Table(NamedTuple):
     defaults: dict[str, Any]
     owner: Any  # native.c sets its `best_config`
     python_path: Callable[..., Any]
-    tiles: bytearray
+    tiles: bytearray | None
 
 
 class _Entry(NamedTuple):
@@ -45,14 +45,17 @@ class _Launch(NamedTuple):
 
 
 class NativeHits:
-    """A kernel's native launcher. `launch` has the signature of `python_path`, which gets the unregistered calls."""
+    """A kernel's native launcher. `launch` has the signature of `python_path`, which gets the unregistered calls.
+
+    `tiles` are the `TileClasses.packed` of a decorated kernel, or None for a hard-coded one.
+    """
 
     def __init__(
         self,
         module: Any,
         jit: Any,
         key: Key,
-        classes: TileClasses,
+        tiles: bytearray | None,
         launches: dict[Hashable, Any],
         owner: Any,
         python_path: Callable[..., Any],
@@ -68,17 +71,19 @@ class NativeHits:
             defaults=dict.fromkeys(names, UNSET) | defaults_of(jit.fn),
             owner=owner,
             python_path=python_path,
-            tiles=classes.packed,
+            tiles=tiles,
         )
         self.launch = module.launcher(self._table)
 
     def register(
         self,
-        choice: Choice,
+        config: triton.Config,
+        watch: Watch | None,
         heuristics: Sequence[tuple[str, Callable[..., Any]]],
         compiled: Any,
         added: Mapping[str, Any],
         supplied: Mapping[str, Any],
+        grid: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> bool:
@@ -86,7 +91,7 @@ class NativeHits:
 
         `added` are the values of the config and the heuristics, and `supplied` all parameters that the call lacks.
         """
-        table, config = self._table, choice.selection.config
+        table = self._table
         given = dict(zip(table.names, args, strict=False)) | dict(kwargs)
         values = {name: Given(table.positions.get(name, 0), type(value)) for name, value in given.items()}
         launch = native_launch(compiled, values | dict(supplied))
@@ -96,10 +101,10 @@ class NativeHits:
         options = {name: value for name, value in kwargs.items() if name not in table.positions}
         known = options | config.all_kwargs() | {"warmup": False} if heuristics else {}
         with suppress(TypeError):  # a value has no hash
-            if key := self._module.launch_key(table, *args, **kwargs):
+            if key := self._module.launch_key(table, grid, *args, **kwargs):
                 entry = table.launches.get(key)
                 if entry is None or entry.config is not config or entry.is_watched():
-                    entry = _Entry(config, self._is_watched(choice), known, tuple(heuristics), {})
+                    entry = _Entry(config, self._is_watched(watch), known, tuple(heuristics), {})
                 if results in entry.by_results:  # already registered, so native.c declined for another reason
                     return False
                 remember(entry.by_results, results, _Launch(launch, compiled, dict(supplied)))
@@ -107,7 +112,7 @@ class NativeHits:
                 return True
         return False
 
-    def _is_watched(self, choice: Choice) -> Callable[[], Any]:
+    def _is_watched(self, watch: Watch | None) -> Callable[[], Any]:
         """Return a check that is true for a call that must take the Python path."""
-        by_triton, watch = launch_watchers(self._jit), choice.watch
+        by_triton = launch_watchers(self._jit)
         return (lambda: watch.is_due() or by_triton()) if watch else by_triton

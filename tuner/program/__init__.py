@@ -1,0 +1,1 @@
+"""Runs any program, records its launches, and tunes them after it has ended."""

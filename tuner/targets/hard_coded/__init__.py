@@ -1,0 +1,1 @@
+"""Kernels that are launched with no list of configs, as `kernel[grid](..., num_warps=4)`."""
