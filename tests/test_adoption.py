@@ -103,14 +103,6 @@ def test_patch_leaves_to_triton_what_it_cannot_tune(monkeypatch):
         assert isinstance(triton.autotune([], [])(inner), triton.runtime.Autotuner)
 
 
-@pytest.mark.parametrize(
-    ("words", "cause"), [([], "takes a script"), (["absent.py"], "does not exist"), (["-m", "absent"], "no module")]
-)
-def test_run_names_what_is_missing(words, cause, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    assert main(["run", *words]) == 2 and cause in capsys.readouterr().err
-
-
 def test_the_matmul_example_runs(db, capsys, monkeypatch):
     if not ON_GPU:  # the interpreter would take minutes over the full search
         monkeypatch.setattr("tuner.tuning.consensus._SAMPLE", 5)

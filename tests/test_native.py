@@ -16,6 +16,7 @@ from support import assert_norm, layer_norm_arguments
 import tuner
 from tuner.runtime import native
 from tuner.runtime.executable import CompiledLaunches
+from tuner.targets.hard_coded import launching
 from tuner.targets.kernel import autotuned, launcher
 
 
@@ -235,3 +236,22 @@ def test_on_a_gpu_an_operation_launches_natively():
     run._steps = [None] * len(run._steps)
     assert_norm(function(*arguments), *arguments)
     tuner.configure()
+
+
+def test_a_hard_coded_launch_is_cached_by_the_buckets_of_its_integers_and_its_grid(driver, monkeypatch):
+    monkeypatch.setattr(launching, "native_module", lambda: driver.module)
+    monkeypatch.setattr(launching, "through_triton", driver.through_triton)
+    monkeypatch.setattr(launching, "stored_changes", lambda target: {"another key": {}})
+    launches, x = launching.ChangedLaunches(scaled), floats(200)
+
+    def paths(*calls):
+        for grid, n, flip in calls:
+            launches.launch(grid, x, floats(n % 50 + 1), n, flip=flip, num_warps=2)
+        return driver.paths()
+
+    assert paths((blocks, 65, False), (blocks, 66, False), ((5, 1), 127, False)) == ["triton", "python", "native"]
+    launches.launch(blocks, x, x, 99, flip=False, num_warps=2)
+    assert driver.seen.pop()[1:4] == (7, 1, 1)
+    assert paths((blocks, 129, False), ((9, 1), 65, False), (blocks, 65, True), (blocks, 80, False)) == ["triton"] * 4
+    assert paths(*[((1,), 2**25 + at, False) for at in (1, 2**20 + 1, 2**29 + 1)]) == ["triton", "python", "native"]
+    launches.forget()

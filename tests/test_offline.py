@@ -19,7 +19,7 @@ from user_kernels import LOCATION, add_one, blocks, doubled, launch, over, scale
 
 import tuner
 from tuner.measure.call_memory import CallMemory
-from tuner.targets.decorated import saved_calls
+from tuner.targets.decorated import saved_values
 from tuner.workloads.reading import read_rows, read_workload
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -159,7 +159,7 @@ def test_a_saved_call_gives_back_its_arguments_aliasing_integers_and_ranges(requ
 
 def test_what_cannot_be_recorded_says_why_once_and_the_rest_is_kept(request, path, run, monkeypatch):
     kernel, others = named(request, kernel=anything, key=["D"]), {"E": 0, "F": 0, "G": 0}
-    monkeypatch.setattr(saved_calls, "MOST_VALUES_BYTES", 100)
+    monkeypatch.setattr(saved_values, "MOST_VALUES_BYTES", 100)
     with pytest.warns(UserWarning, match="not recorded, because of its argument D: a range cannot be saved"):
         kernel[(1,)](vector(), 1, 1, 1, D=range(1), **others)
     with pytest.warns(UserWarning, match="without the values of x, so it can be warmed up but not tuned.*limit"):

@@ -166,7 +166,7 @@ def test_rows_of_flags_in_the_file_stay(path):
     [
         (b"operation,shape\nreduce,4\n", "line 1: expected a workload in JSON Lines"),
         (b"\xff\xfe", "line 1: expected a workload"),
-        (b'\n{"version": 3, "problem": {}}', "line 2: version: .* newer release"),
+        (b'\n{"version": 4, "problem": {}}', "line 2: version: .* newer release"),
     ],
 )
 def test_a_file_that_cannot_take_the_counts_is_refused_and_left_alone(path, content, words):
@@ -194,7 +194,7 @@ def test_counts_that_could_not_be_saved_are_saved_later(path):
 @pytest.mark.parametrize(
     ("line", "old", "new", "words"),
     [
-        (1, '"version":1', '"version":3', "version: .* newer release"),
+        (1, '"version":1', '"version":4', "version: .* newer release"),
         (1, '"version":1,', "", "version:"),
         (1, '"calls":2', '"calls":-2', "calls:"),
         (1, '"calls":2', '"count":2', "count:"),

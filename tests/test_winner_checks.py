@@ -196,7 +196,7 @@ def test_offline_tuning_gives_a_key_a_winner_that_is_right_on_all_its_recorded_c
     monkeypatch.setenv("TUNER_RECORD", str(workload := tmp_path / "calls.jsonl"))
     tuner.configure(on_miss="predict")
     kernel = tuned(scale_groups, name="offline groups")
-    assert [launch(kernel, group=group) for group in (16, 16, 64)] == [8] * 3
+    assert [launch(kernel, group=group) for group in (16, 64, 64)] == [8] * 3
     monkeypatch.delenv("TUNER_RECORD")
     tuner.configure(on_miss="error")
     assert main(["tune", "--workload", str(workload)]) == 0

@@ -64,8 +64,9 @@ def include(name: str) -> None:
     _add(dispatchers(), module, f"--import: {name}", may_be_empty=has_kernels)
     for target in (kernel._target for kernel in kernels()):
         if target.function.__module__ == module.__name__ and target.name.startswith(f"{module.__name__}."):
-            alias = target.renamed(target.name.replace(module.__name__, "__main__", 1))
-            _main_kernels[alias.name] = alias
+            for script in ("__main__", "__mp_main__"):  # the second is its name in a spawned worker
+                alias = target.renamed(target.name.replace(module.__name__, script, 1))
+                _main_kernels[alias.name] = alias
 
 
 def kernels() -> list[base.Decorated[Any]]:

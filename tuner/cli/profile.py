@@ -108,7 +108,9 @@ def _table(summary: Summary) -> Table:
     for heading in ("calls", "GPU time", *("before, us", "after, us", "bits") * is_optimized):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in summary.kernels:
-        notes = (textwrap.wrap(note, _NOTE_COLUMNS, subsequent_indent="  ") for note in verdict(row))
+        notes = (
+            textwrap.wrap(note, _NOTE_COLUMNS, subsequent_indent="  ", break_on_hyphens=False) for note in verdict(row)
+        )
         lines = [_site(row["site"]), *itertools.chain(*notes)]
         text = "\n  ".join([row["name"], *filter(None, lines)])
         table.add_row(text, f"{row['calls']:,}", f"{row['share']:.1%}", *(_gain(row) if is_optimized else ()))

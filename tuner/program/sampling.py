@@ -159,8 +159,8 @@ class KeySampler:
             return step(*arguments)
         except CannotSave as error:
             tally.reason = str(error)
-        except Exception as error:  # the GPU's memory may be full
-            tally.reason = f"it cannot be recorded: {error_summary(error)}"
+        except Exception as error:  # the GPU's memory may be full, and then the earlier samples still hold
+            tally.reason = None if self._has_real_call else f"it cannot be recorded: {error_summary(error)}"
         return None
 
     def _before(self, call: Call, tally: Tally, is_captured: bool) -> tuple[Sample, SeenValues | None] | None:

@@ -60,7 +60,7 @@ def summarise(profile: Profile, outcomes: Outcomes | None) -> Summary:
             f"and all its work on the GPU {gain:.2f}x."
         )
     else:
-        headline.append("Nothing is changed.")
+        headline.append("This run has found nothing to change.")
     return Summary(headline, total, gain, kernels, others)
 
 

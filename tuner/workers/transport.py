@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Collection
 from importlib import import_module
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -129,6 +129,8 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"triton.language:{_DTYPES[id(value)]}",)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
             return import_module, (value.__name__,)  # such as torch.ops, which cloudpickle does not take for a module
+        if type(value).__module__ == "torch" and type(value).__name__ in ("finfo", "iinfo"):  # which have no pickle
+            return SimpleNamespace, (), {name: getattr(value, name) for name in dir(value) if name[0] != "_"}
         if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn

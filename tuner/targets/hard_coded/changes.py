@@ -1,7 +1,6 @@
 """The candidates of a hard-coded launch. Each is a change: the options and constexprs that differ from the author's."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +11,13 @@ Choices = Mapping[str, Sequence[Any]]  # the values of each option or constexpr,
 
 OPTION_VALUES: Choices = {
     "num_warps": (1, 2, 4, 8, 16, 32),
-    "num_stages": (1, 2, 3, 4, 5, 6),
+    "num_stages": (1, 2, 3, 4, 5, 6, 7, 8),
     "maxnreg": (32, 48, 64, 80, 96, 128, 168, 255),
 }
 MOST_VARIED = 64  # combinations of the values that a user gives for one kernel's constexprs
 
 _WARPS_FACTOR = 4  # the most by which the number of warps changes. Far fewer warps take minutes to compile
+_FIRST_STAGES = 6  # the most in the first round. More are tried only beside the fastest
 _REGISTER_STEPS = 2  # limits that are tried below a binary's number of registers
 _THREADS = 1024  # the most in a block
 
@@ -56,8 +56,9 @@ def neighbouring_changes(choices: Choices, change: Change, registers: int | None
     The best number of stages depends on the number of warps, so those two are searched together.
     """
     values = {name: change.get(name, listed[0]) for name, listed in choices.items()}
-    steps = {"num_warps": 1, "num_stages": math.inf if registers is None else 1}
-    near = {name: _near(choices[name], values[name], most) for name, most in steps.items() if name in choices}
+    near = {name: _near(choices[name], values[name]) for name in ("num_warps", "num_stages") if name in choices}
+    if registers is None and "num_stages" in near:
+        near["num_stages"] = [values["num_stages"], *range(1, _FIRST_STAGES + 1)]
     points = [dict(zip(near, point, strict=True)) for point in itertools.product(*near.values())]
     points += [{name: value} for name in choices if name not in OPTION_VALUES for value in choices[name]]
     if registers and "maxnreg" in choices and "maxnreg" not in change:
@@ -67,9 +68,10 @@ def neighbouring_changes(choices: Choices, change: Change, registers: int | None
     yield from sorted((_change(choices, values | point) for point in points), key=len)
 
 
-def _near(listed: Sequence[int], value: int, most_steps: float) -> list[int]:
+def _near(listed: Sequence[int], value: int) -> list[int]:
+    """Return a value, and those next to it in size."""
     ordered = sorted(listed)
-    return [other for at, other in enumerate(ordered) if abs(at - ordered.index(value)) <= most_steps]
+    return ordered[max(ordered.index(value) - 1, 0) : ordered.index(value) + 2]
 
 
 def _change(choices: Choices, values: Mapping[str, Any]) -> Change:
