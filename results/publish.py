@@ -57,6 +57,58 @@ def speedups() -> dict[str, pd.Series]:
     return found | {name: own.speedup_over_peers for name, own in timed().items()}
 
 
+def optimized(part: str, measure: str) -> pd.DataFrame:
+    rows = read("optimize").query("part == @part")
+    return rows[rows.measure.str.startswith(measure)].set_index("case")
+
+
+def step_gains(part: str) -> pd.Series:
+    times = optimized(part, "all kernels")
+    return times.before / times.after
+
+
+def program_headline() -> str:
+    gains, seconds, rates = (
+        step_gains("steps"),
+        optimized("steps", "seconds"),
+        optimized("decoder", "tokens per second"),
+    )
+    served = (rates.after / rates.before)[rates.measure == "tokens per second"]
+    return f"""\
+On an H200, five steps of those projects' published kernels gain {geometric_mean(gains):.2f}x on average \
+({gains.min():.2f}x to {gains.max():.2f}x), for {(seconds.after - seconds.before).item():.0f} s of tuning.
+A decoder that is built from vLLM's kernels serves {served["eager"]:.2f}x as many tokens a second, \
+and {served["graphs"]:.2f}x with CUDA graphs."""
+
+
+def programs() -> str:
+    titles = {"steps": "five steps", "others": "five further ones", "attention": "vLLM's attention, in one program"}
+    rows: list[Sequence[object]] = []
+    for part, title in titles.items():
+        times, gains, seconds = optimized(part, "all kernels"), step_gains(part), optimized(part, "seconds")
+        rows.append((f"**{title}**: {(seconds.after - seconds.before).item():.0f} s beyond the program's", *[""] * 4))
+        for step, row in times.iterrows():
+            difference = f"{optimized(part, 'difference').after[step]:.0e}".replace("0e+00", "0")
+            rows.append((step, f"{row.before:,.1f}", f"{row.after:,.1f}", f"{gains[step]:.2f}x", difference))
+        rows += [("geometric mean", "", "", f"{geometric_mean(gains):.2f}x", "")] * (part != "attention")
+    return table(["step", "before, µs", "after, µs", "gain", "difference"], rows)
+
+
+def decoder() -> str:
+    rates, shares = optimized("decoder", "tokens per second"), optimized("decoder", "share")
+    served, profiled = (rates[(rates.measure == "tokens per second") == wanted] for wanted in (True, False))
+    names = {"eager": "eager", "graphs": "decode in CUDA graphs"}
+    rows = [
+        (names[str(mode)], f"{row.before:,.0f}", f"{row.after:,.0f}", f"{row.after / row.before:.2f}x")
+        for mode, row in served.iterrows()
+    ]
+    return f"""\
+{table(["tokens a second", "before", "after", "gain"], rows)}
+
+With graphs, `tuner profile` slows it by {(profiled.before / profiled.after).item() - 1:.1%}, and each kernel's share \
+is within {100 * (shares.after - shares.before).abs().max():.1f} points of that by torch's profiler."""
+
+
 def headline() -> str:
     configs, seconds, winners = long_list()
     four, host = beside_triton("seconds for 4 configs$").iloc[0], beside_triton("host.*autotune").loc["matmul"]
@@ -346,6 +398,7 @@ def chart() -> str:
 
 
 BLOCKS = (
+    *(program_headline, programs, decoder),
     *(headline, built_in, norms, operations, decorator, timeline, packages, fla, lengths, large, functions, moe),
     *(search, replay, models, commands, scale),
 )

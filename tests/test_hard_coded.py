@@ -300,18 +300,22 @@ def test_all_ranks_run_what_the_first_one_has(machine, launched, tmp_path, monke
             assert launched(200) == {"num_stages": stages}
 
 
-def test_dynamo_compiles_nothing_of_a_launch_that_it_leaves_to_python(machine, launched):
+def test_dynamo_compiles_no_more_of_a_launch_that_it_leaves_to_python_than_without_us(machine, launched):
     machine.optimize(lambda n, warps, stages, registers: 100 - 20 * (stages == 5), request(200))
-    graphs = []
 
     @torch.compiler.disable(recursive=False)
-    def launch(x, y, n, seed):
-        square[(1,)](x, y, n, seed, num_stages=2)
+    def launch(x, y):
+        square[(1,)](x, y, 256, 2**30, num_stages=2)
+        square.run(x, y, 256, 2**30, num_stages=2, grid=(1,), warmup=False)
 
-    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
-    def model(x, y):
-        launch(x, y, 256, 2**30)
-        return y + 1
+    def graphs():
+        torch.compiler.reset()
+        found = []
+        model = torch.compile(lambda x, y: launch(x, y) or y + 1, backend=lambda graph, _: found.append(1) or graph)
+        assert [model(*arguments(0)[:2]).mean() for _ in range(3)] == [17] * 3
+        return len(found)
 
     assert launched(200) == {"num_stages": 5}
-    assert [model(*arguments(0)[:2]).mean() for _ in range(3)] == [17] * 3 and len(graphs) == 1
+    patched = graphs()
+    intercept_launches(None)
+    assert patched <= graphs()

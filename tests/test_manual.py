@@ -15,13 +15,15 @@ from forked_python import forked_python
 from support import ROOT
 
 from tuner import registry
-from tuner.cli.grammar import make_parsers
+from tuner.cli.grammar import PROGRAM_COMMANDS, make_parsers
 from tuner.cli.main import main
 from tuner.cli.spaces import read_space
 from tuner.workloads.reading import read_workload
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))]
-GUIDES = [f"docs/{name}.md" for name in ("autotune", "shapes", "functions", "shipping", "moe", "operations")]
+GUIDES = [
+    f"docs/{name}.md" for name in ("programs", "autotune", "shapes", "functions", "shipping", "moe", "operations")
+]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 
@@ -48,7 +50,7 @@ def run_line(line):
     words = shlex.split(line, comments=True)
     settings = dict(word.split("=", 1) for word in itertools.takewhile(lambda word: "=" in word, words))
     program, *rest = words[len(settings) :]
-    if program == "python" or rest[0] == "run":
+    if program == "python" or rest[0] in PROGRAM_COMMANDS:
         forked_python(*["-m", "tuner"] * (program == "tuner"), *rest, **settings)
     elif program == "tuner":
         if rest[0] == "moe" and not importlib.util.find_spec("vllm"):

@@ -104,7 +104,7 @@ def test_the_whole_loop_on_a_spawned_worker(db, tmp_path, capsys):
     assert gather["same_bits"] and gather["after_us"] < gather["before_us"] / 2 and "warm-up" in gather["reason"]
     assert not negate["change"] and "Triton's choice" in negate["reason"]
     assert "BLOCK=256 for 1 of 2 keys" in done.stdout and "--enforce-eager" in done.stdout
-    assert not list(private.glob("tuner-*")) and "3133" not in "".join(sqlite3.connect(db).iterdump())
+    assert not list(private.glob("tuner-*")) and "31300.0" not in "".join(sqlite3.connect(db).iterdump())
 
     # The autotuned kernel is a hit too. A varied constexpr holds only for the sizes that it was verified on.
     assert blocks(command("run", program, 500, 502, 100, 500, TUNER_ON_MISS="error")) == [256, 16, 16, 256]
