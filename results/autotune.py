@@ -28,6 +28,11 @@ STEPS = {
     "triton_32": ("tuning", lambda _: {"side": "triton", "count": 32}, None),
     "tuner_all": ("tuning", lambda _: {"side": "tuner", "count": 0}, None),
     "best": ("best", lambda known: {"winners": known["tuner_all"]["winners"]}, "tuner_all"),
+    **{
+        f"{side}_rows_{count}": ("large_rows", lambda _, given={"side": side, "count": count}: given, None)
+        for count in (4, 24)
+        for side in ("tuner", "triton")
+    },
     "operation": ("operation", lambda _: {}, None),
 }
 
@@ -46,12 +51,17 @@ def rows(known):
     def spans():
         return zip(*((name, *span) for name, span in known["tuner_4"]["timeline"].items()), strict=True)
 
+    def large(count):
+        return ("200 MB", "131 MB", "164 MB", "180 MB"), seconds(f"tuner_rows_{count}"), seconds(f"triton_rows_{count}")
+
     kernels = "add", "matmul"
     series = {
         "seconds for 4 configs": lambda: (SHAPES, seconds("tuner_4"), seconds("triton_4")),
         "seconds for 4 configs once CUDA runs": lambda: (SHAPES, seconds("tuner_late"), seconds("triton_4")),
         "seconds for 32 configs": lambda: (SHAPES, seconds("tuner_32"), seconds("triton_32")),
         "seconds for all configs (peer: estimated)": lambda: (SHAPES, seconds("tuner_all"), estimates()),
+        "seconds for large tensors, 4 configs": lambda: large(4),
+        "seconds for large tensors, 24 configs": lambda: large(24),
         "configs": lambda: (["all"], *[[known["tuner_all"]["configs"]]] * 2),
         "winner's us (peer: the best of all)": lambda: (SHAPES, known["best"]["winner_us"], known["best"]["best_us"]),
         "seconds for a first hit (peer: one config)": lambda: (SHAPES, seconds("tuner_hit"), seconds("triton_hit")),

@@ -32,7 +32,7 @@ def config_of(values):
     return triton.Config({name: each for name, each in values.items() if name not in options}, **options)
 
 
-def product(where, **values):
+def product(where=None, **values):
     points = (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values()))
     return list(map(config_of, filter(where, points)))
 
@@ -54,6 +54,39 @@ LISTS = {
 def add(x, y, out, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
+
+
+@triton.jit
+def softmax(x, y, rows, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+    start, most, total = tl.program_id(0).to(tl.int64) * COLUMNS, -float("inf"), 0.0
+    for column in range(0, COLUMNS, BLOCK):
+        values = tl.load(x + start + column + tl.arange(0, BLOCK)).to(tl.float32)
+        before, most = most, tl.maximum(most, tl.max(values))
+        total = total * tl.exp(before - most) + tl.sum(tl.exp(values - most))
+    for column in range(0, COLUMNS, BLOCK):
+        at = start + column + tl.arange(0, BLOCK)
+        tl.store(y + at, tl.exp(tl.load(x + at).to(tl.float32) - most) / total)
+
+
+ROW_LISTS = {
+    4: product(BLOCK=[2048, 8192], num_warps=[4, 8]),
+    24: product(BLOCK=[256, 512, 1024, 2048, 4096, 8192], num_warps=[2, 4, 8, 16]),
+}
+ROWS = 12208, 8000, 10000, 11008  # of 8,192 bf16 values: 200, 131, 164 and 180 MB
+
+
+def large_rows(side, count):
+    """The seconds of each key's first call of a softmax over two large tensors. The first includes the import."""
+    start = time.perf_counter()
+    kernel = importlib.import_module(side).autotune(ROW_LISTS[count], key=["rows"])(softmax)
+    imported, seconds, timelines = time.perf_counter() - start, [], []
+    for rows in ROWS:
+        x = torch.randn(rows, 8192, device="cuda", dtype=torch.bfloat16)
+        launch = functools.partial(kernel[(rows,)], x, torch.empty_like(x), rows, 8192)
+        with watched_jobs() if side == "tuner" else contextlib.nullcontext({}) as jobs:
+            seconds.append(timed(launch))
+        timelines.append(jobs)
+    return {"seconds": [imported + seconds[0], *seconds[1:]], "timeline": timelines[0], "last": timelines[-1]}
 
 
 def operands(shape):
@@ -193,5 +226,5 @@ def host():
 
 
 if __name__ == "__main__":
-    step = {each.__name__: each for each in (tuning, operation, best, host)}[sys.argv[1]]
+    step = {each.__name__: each for each in (tuning, large_rows, operation, best, host)}[sys.argv[1]]
     print(json.dumps(step(**json.loads(sys.argv[2])) | {"triton_version": triton.__version__}))

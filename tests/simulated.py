@@ -133,6 +133,8 @@ class _Timer:
     def close(self):
         pass
 
+    preload = close
+
     def abort(self):
         self.is_aborted = True
 

@@ -143,3 +143,22 @@ def test_show_sums_up_a_long_list(run):
 def test_the_report_gives_the_gain_over_the_first_config(run):
     launch(tuned(blocks(32, 128)))
     assert "4.00x as fast as the default" in run("report --json").out
+
+
+@triton.jit
+def take(x, index, y, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + tl.load(index + at, at < 8, 0)), at < 8)
+
+
+def test_a_slice_of_a_small_index_tensor_is_a_hit_also_for_a_winner_that_was_stored_with_its_alignment(db):
+    kernel, x = tuner.autotune(tuner.configs(BLOCK=[8, 16]), [])(take), torch.rand(12, device=LOCATION)
+    index, y = torch.randperm(12, dtype=torch.int32, device=LOCATION), torch.empty(8, device=LOCATION)
+    kernel[(1,)](x, index, y)
+    tuner.configure(on_miss="error")
+    kernel[(1,)](x, index[1:], y)
+    assert torch.equal(y, x[index[1:9]])
+    alter(db, "update problems set problem = replace(problem, 'index int32', 'index int32 unaligned')")
+    tuner.configure()
+    assert kernel.select(x, index[1:], y, grid=(1,)).source == "tuned"
+    assert kernel.select(x, index, y, grid=(1,)).source == "default"

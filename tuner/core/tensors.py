@@ -12,6 +12,7 @@ from tuner.errors import ArgumentError
 
 WIDEST_ACCESS = 16  # bytes; no alignment beyond it changes a kernel
 
+_MOST_INDICES = 2**16
 _SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
@@ -94,3 +95,8 @@ def layout(strides: Sequence[int]) -> str:
     order = sorted(dims, key=lambda dim: -strides[dim])
     text = "" if order == dims else f" order {','.join(map(str, order))}"
     return text + " strided" * (min(filter(None, strides), default=1) > 1)
+
+
+def is_small_index(tensor: torch.Tensor | TensorSpec) -> bool:
+    """Return whether a tensor is likely to hold a batch's lengths or indices, whose alignment costs no time."""
+    return tensor.dtype in (torch.int32, torch.int64) and math.prod(tensor.shape) <= _MOST_INDICES

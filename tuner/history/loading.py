@@ -6,7 +6,7 @@ No other part of the pipeline knows that earlier releases hashed code, named con
 from dataclasses import replace
 from typing import TypeVar
 
-from tuner.compat import release_0_1
+from tuner.compat import release_0_1, release_0_2
 from tuner.compat.strings import CRC_LIST, names_in_list
 from tuner.core.fingerprint import CURRENT
 from tuner.core.problem import Problem
@@ -28,12 +28,14 @@ def load_problem(database: Database, target: Target, problem: Problem, key: Prob
 
 
 def stored_keys(database: Database, target: Target, problem: Problem, key: str) -> list[str]:
-    """Return a problem's `key`, and the one that release 0.1 gave it if the database may have that."""
+    """Return a problem's `key`, and those that earlier releases gave it if the database may have them."""
+    keys = [key]
     if "@" in key and release_0_1.has_code_in_key(problem):
         fingerprints = (winner.fingerprint for _, winner in database.winners_of(target.name))
-        if any(map(_is_of_release_0_1, fingerprints)):
-            return list(dict.fromkeys([key, release_0_1.key(target, problem)]))
-    return [key]
+        keys += [release_0_1.key(target, problem)] if any(map(_is_of_release_0_1, fingerprints)) else []
+    if hasattr(problem, "tensor_kinds"):
+        keys += [release_0_2.key(known, problem.inputs) for known in keys]
+    return list(dict.fromkeys(keys))
 
 
 def translate(stored: StoredProblem, target: Target, call_id: str = "") -> None:

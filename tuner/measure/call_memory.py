@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
@@ -102,6 +102,22 @@ class CallMemory:
                 self.large[name].fill(self.tensors[name].dtype, value)
             else:
                 self.small[name].fill_(value)
+
+    def restorer(self, names: Collection[str]) -> Callable[[], None]:
+        """Return a function that restores the starting values of these tensors alone."""
+        views = self.snapshot.views
+        places = {views[name].region for name in names if name in views and name not in self.large}
+        pairs = [(self._work[self._places[at]], self._original[self._places[at]]) for at in places]
+        pairs += [(tensor, self.start[name]) for name, tensor in self.borrowed.tensors.items() if name in names]
+        regions = {self.large[name] for name in names if name in self.large and self.large[name].is_copied}
+
+        def restore() -> None:
+            for tensor, values in pairs:
+                tensor.copy_(values)
+            for region in regions:
+                region.reset()
+
+        return restore
 
     def changes(self) -> tuple[dict[str, torch.Tensor], bool]:
         """Return a flat mask for each tensor that has changed, and whether the storage outside the tensors has.

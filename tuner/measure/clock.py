@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +13,6 @@ Call = Callable[[], object]
 
 LAUNCH_US = 100.0  # what the host may add to the time of a single launch
 _MOST_COPIES = 64
-_LONGEST_US = 1e15  # stands for an inf or a NaN from a user's clock. It loses to every real time
 
 
 class Clock(Protocol):
@@ -100,28 +99,24 @@ class ColdClock:
         return [statistics.fmean(times[at : at + self._launches]) for at in range(0, len(times), self._launches)]
 
 
-class GivenClock:
-    """Calls a user's `do_bench` once, and cycles through its median and outer quantiles as the samples."""
+class StoredClock:
+    """Cycles through times that were taken before."""
 
-    def __init__(self, call: Call, do_bench: Callable[..., Any]) -> None:
-        result = do_bench(call, quantiles=(0.5, 0.2, 0.8))
-        milliseconds = result if isinstance(result, Iterable) else [result]
-        times = (1000 * float(value) for value in milliseconds)
-        self._times = itertools.cycle(
-            [max(value, 1e-3) if abs(value) < _LONGEST_US else _LONGEST_US for value in times]
-        )
+    def __init__(self, times: Sequence[float]) -> None:
+        self._times = itertools.cycle(times)
 
     def sample(self, count: int) -> list[float]:
         return list(itertools.islice(self._times, count))
 
 
 class WallClock:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, reset: Call = lambda: None) -> None:
+        self._call, self._reset = call, reset
 
     def sample(self, count: int) -> list[float]:
         times = []
         for _ in range(count):
+            self._reset()
             start = time.perf_counter()
             self._call()
             times.append(1e6 * (time.perf_counter() - start))

@@ -17,6 +17,7 @@ _LAST_STEP = 2**-22
 # Up to here a sum of small integers is exact in fp32 whatever its order, and a difference of 1 shows.
 _EXACT_LIMIT = 2**21
 _FLUSHED = 2**-100  # a smaller value may come from intermediates that a GPU flushes to zero
+_LEAST_QUICK_NORM = 1e-10
 
 _WINDOW = 64  # elements of a row, which share one typical size
 _SHORT_ROW = 8
@@ -83,41 +84,49 @@ def mismatch(
     if actual.shape != expected.shape:
         return Difference(f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}")
     row, actual, expected = row_length(actual.shape), actual.reshape(-1), expected.reshape(-1)
-    rounded = expected.to(actual.dtype)
-    differs = (actual != rounded) & ~(actual.isnan() & expected.isnan())
-    if not differs.any():
+    # Most elements agree, so a few passes find those that do not, and all else looks only at those.
+    at = (actual != expected.to(actual.dtype)).nonzero()[:, 0]
+    if len(at) and actual.is_floating_point():
+        at = at[~(actual[at].isnan() & expected[at].isnan())]
+    if not len(at):
         return None
     if not actual.is_floating_point():
-        return Difference(_describe(differs.nonzero(), actual, expected, "differ"))
+        return Difference(_describe(at, actual, expected, "differ"))
 
     limits = torch.finfo(actual.dtype)
     tolerance = limits.eps + ACCUMULATION if tolerance is None else tolerance
-    size = expected.abs().nan_to_num(0, 0)
-    known = size if among is None else torch.where(among.reshape(-1), size, 0)
-    count, least = size.numel() if among is None else among.sum(), max(limits.smallest_normal, _FLUSHED)
-    rms = (known.square().sum() / count).sqrt().clamp(min=least)
-    error = torch.where(differs, actual.double() - expected, 0).abs().nan_to_num(math.inf, math.inf)
-    rms_error = float((error.square().sum() / count).sqrt() / rms)
-    bound = element_factor * tolerance
+    known = expected if among is None else torch.where(among.reshape(-1), expected, 0)
+    count, least = len(known) if among is None else int(among.count_nonzero()), max(limits.smallest_normal, _FLUSHED)
+    root, wanted = math.sqrt(max(count, 1)), expected[at].double()
+    rms = max(norm(known) / root, least)
+    size, error = _sizes(wanted), (actual[at].double() - wanted).abs().nan_to_num(math.inf, math.inf)
+    rms_error, bound = float(torch.linalg.vector_norm(error)) / root / rms, element_factor * tolerance
     needed = max(rms_error, bound / ELEMENT_FACTOR)
-    if len(at := (error > bound * size).nonzero()[:, 0]):
-        windows, off = _Windows(at, row), error[at]
-        scale = rms if whole_numbers else windows.scale(known, rms).clamp(min=least)
-        relative = off / torch.maximum(size[at], scale)
+    if len(over := (error > bound * size).nonzero()[:, 0]):
+        windows, off = _Windows(at[over], row), error[over]
+        scale = torch.full_like(off, rms) if whole_numbers else windows.scale(known, rms).clamp(min=least)
+        relative = off / torch.maximum(size[over], scale)
         needed, far = max(needed, float(relative.max()) / ELEMENT_FACTOR), relative > bound
-        is_small, is_cancelled = off <= bound * rms.maximum(scale * _SCALE_RANGE[1]), size[at] <= off
+        is_small, is_cancelled = off <= bound * (scale * _SCALE_RANGE[1]).clamp(min=rms), size[over] <= off
         if sensitivity and far.any() and (is_small | is_cancelled | ~far).all():
             moves = sensitivity().reshape(-1)
-            admitted = far & (off <= _SENSITIVITY_FACTOR * moves[at].maximum(windows.typical(moves)))
-            far, error[at[admitted & ~is_small]] = far & ~admitted, 0
-            rms_error = float((error.square().sum() / count).sqrt() / rms)
+            admitted = far & (off <= _SENSITIVITY_FACTOR * windows.typical(moves).maximum(moves[at[over]]))
+            far, error[over[admitted & ~is_small]] = far & ~admitted, 0
+            rms_error = float(torch.linalg.vector_norm(error)) / root / rms
         if far.any():
-            return Difference(_describe(at[far], actual, expected, "are outside the error bound"), needed)
+            return Difference(_describe(at[over[far]], actual, expected, "are outside the error bound"), needed)
     if rms_error > tolerance:
         return Difference(f"has a relative RMS error of {rms_error:.2g}, over the bound of {tolerance:.2g}", needed)
-    if exact and (inexact := (error > _LAST_STEP * size) & (rounded == expected) & (size < _EXACT_LIMIT)).any():
-        return Difference(_describe(inexact.nonzero(), actual, expected, "differ on inputs whose result is exact"))
+    if (
+        exact
+        and (inexact := (error > _LAST_STEP * size) & (wanted.to(actual.dtype) == wanted) & (size < _EXACT_LIMIT)).any()
+    ):
+        return Difference(_describe(at[inexact], actual, expected, "differ on inputs whose result is exact"))
     return None
+
+
+def _sizes(values: torch.Tensor) -> torch.Tensor:
+    return values.double().abs().nan_to_num(0, 0)
 
 
 class _Windows:
@@ -129,9 +138,9 @@ class _Windows:
         starts, self._of_element = starts.unique_consecutive(return_inverse=True)
         self._members = starts[:, None] + torch.arange(width, device=at.device)
 
-    def typical(self, sizes: torch.Tensor) -> torch.Tensor:
+    def typical(self, values: torch.Tensor) -> torch.Tensor:
         """Return for each element the upper quartile of the sizes in its window, ignoring zeros and repeated sizes."""
-        ordered = sizes[self._members].sort(1).values
+        ordered = _sizes(values[self._members]).sort(1).values
         alike = ordered[:, 1:] <= _REPEATED * ordered[:, :-1]
         counted = ordered > 0
         counted[:, 1:] &= ~alike
@@ -140,11 +149,11 @@ class _Windows:
         quartile = counted & (rank - 1 == (rank[:, -1:] - 1) * 3 // 4)
         return torch.where(quartile, ordered, 0).sum(1)[self._of_element]
 
-    def scale(self, sizes: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
+    def scale(self, values: torch.Tensor, rms: float) -> torch.Tensor:
         """Return the RMS, clamped near each element's typical size. In a window of zeros it is not clamped."""
-        typical, (low, high) = self.typical(sizes), _SCALE_RANGE
-        has_values = sizes[self._members].any(1)[self._of_element]
-        return torch.where(has_values, rms.clamp(low * typical, high * typical), rms)
+        typical, (low, high) = self.typical(values), _SCALE_RANGE
+        has_values = _sizes(values[self._members]).any(1)[self._of_element]
+        return torch.where(has_values, (low * typical).clamp(min=rms).minimum(high * typical), rms)
 
 
 def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor, how: str) -> str:
@@ -161,6 +170,10 @@ def without_values(text: str) -> str:
 
 def norm(values: torch.Tensor) -> float:
     """Return the Euclidean norm of the finite values."""
+    if values.is_cuda and values.itemsize in (2, 4):  # one pass with no copy, unless the squares leave fp32's range
+        quick = float(torch.linalg.vector_norm(values, dtype=torch.float32))
+        if _LEAST_QUICK_NORM < quick < math.inf:
+            return quick
     return float(torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64))
 
 

@@ -14,7 +14,7 @@ from tuner.measure.guarded import bits, marker
 from tuner.measure.outcomes import Outcome, Roles, Runs, Written, holds, is_constant, markers
 from tuner.measure.rounding import Rounding
 
-_CHUNK = 2**25  # elements compared at a time, which bounds the memory of their float64 forms
+_CHUNK = 2**25  # elements compared at a time, which bounds the memory of those that differ, in float64
 _TF32_EPSILON, _BF16_EPSILON = 2**-10, 2**-7
 # Each atomic add rounds the sum again. These allow for about 64 of them into one 16-bit element.
 _ATOMIC_EPSILONS, _ATOMIC_ELEMENT_FACTOR = 4, 4.0
@@ -106,7 +106,11 @@ class Comparer(Runs):
         for name in (name for name in names if name in outcome.tensors or name in right.tensors):
             actual, expected = self.tensor(outcome, name), self.tensor(right, name)
             shown = f"the sum of {name}" if name in self.roles.summed else name
-            if actual.complete and expected.complete and (missing := int((expected.mask & ~actual.mask).sum())):
+            if (
+                actual.complete
+                and expected.complete
+                and (missing := int((expected.mask > actual.mask).count_nonzero()))
+            ):
                 text = f"has {missing} of {len(actual.mask)} elements left unwritten, which {whose} writes"
                 yield Difference(text).of(shown)
             elif fault := self.difference(name, actual, expected, referenced=referenced):
@@ -169,14 +173,14 @@ class Comparer(Runs):
 
         for start in range(0, len(got), size := _CHUNK // row * row):
             part = slice(start, start + size)
-            a, b = got[part], wanted[part].double()
+            a, b = got[part], wanted[part]
             if of_change:
                 before = self.untouched(name).values[part]
                 if skipped := _skipped_updates(a, wanted[part], before):
                     return skipped
                 a, b = _changes(a, b, before)
-            elif a.itemsize == 1:  # torch has no arithmetic for fp8
-                a = a.float()
+            else:  # torch has no arithmetic for fp8
+                a, b = (values.float() if values.itemsize == 1 else values for values in (a, b))
             shape = (-1, row) if len(a) % row == 0 else (-1,)
             bounds: dict[str, Any] = {"tolerance": tolerance, "element_factor": factor, "among": among[part]}
             if fault := mismatch(a.view(shape), b.view(shape), sensitivity=partial(moves, part), **bounds):
@@ -199,8 +203,9 @@ class Comparer(Runs):
 
 def _changes(got: torch.Tensor, wanted: torch.Tensor, before: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the actual and the expected change of each element. The rounding of the stored value is taken off."""
-    start, error = before.double(), got.double() - wanted
-    limits = torch.finfo(got.dtype)
+    wide = torch.float64 if max(got.itemsize, wanted.itemsize) > 2 else torch.float32
+    start, wanted, limits = before.to(wide), wanted.to(wide), torch.finfo(got.dtype)
+    error = got.to(wide) - wanted
     slack = _UPDATE_EPSILONS * limits.eps * torch.maximum(start.abs(), wanted.abs()).clamp(min=limits.smallest_normal)
     expected = (wanted - start).nan_to_num(0, 0, 0)
     return expected + (error - error.clamp(-slack, slack)).nan_to_num(0, 0, 0), expected
@@ -209,7 +214,7 @@ def _changes(got: torch.Tensor, wanted: torch.Tensor, before: torch.Tensor) -> t
 def _skipped_updates(got: torch.Tensor, wanted: torch.Tensor, before: torch.Tensor) -> Difference | None:
     """Find a large share of elements that stay as they were, even if each should change only in its last place."""
     is_due = bits(wanted.to(got.dtype)) != bits(before)
-    skipped, due = int((is_due & (bits(got) == bits(before))).sum()), int(is_due.sum())
+    skipped, due = int((is_due & (bits(got) == bits(before))).count_nonzero()), int(is_due.count_nonzero())
     if skipped > max(_LEAST_SKIPPED, _MOST_SKIPPED * due) and due > _MOST_SKIPPED * len(got):
         return Difference(f"has {skipped} of {len(got)} elements that are not updated")
     return None

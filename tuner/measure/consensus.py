@@ -59,6 +59,11 @@ class Expected:
             self._names = [name for name in names if name not in consensus.roles.scratch]
         self._voted = consensus.voted, baseline
         self.written = baseline.tensors.keys() | self.outcome.tensors.keys()
+        roles = consensus.roles
+        # The tensors in which a run may read what an earlier one has written.
+        self.carried = {*self.written, *roles.updated, *roles.outputs} - (
+            set() if consensus.needs_clearing else set(roles.outputs) - set(roles.updated)
+        )
 
     def fault(self, plan: Any, outcome: Outcome) -> Difference | None:
         """Return what is wrong with the outcome of a plan, or None."""
@@ -80,7 +85,11 @@ class Expected:
     def is_blank(self) -> bool:
         """Whether the right result is to write nothing but zeros, which any config may do by mistake."""
         tensors = (self.outcome.tensors[name] for name in self._names if name in self.outcome.tensors)
-        return not any(((tensor.values.float() != 0) & tensor.mask).any() for tensor in tensors)
+        return not any((_is_nonzero(tensor.values) & tensor.mask).any() for tensor in tensors)
+
+
+def _is_nonzero(values: torch.Tensor) -> torch.Tensor:
+    return (values.float() if values.itemsize == 1 else values) != 0  # torch has no arithmetic for fp8
 
 
 def find_consensus(comparer: Comparer, sample: Sequence[Any], probed: Sequence[str]) -> Consensus:

@@ -1,6 +1,7 @@
 """Copies of a real call's tensors as the inputs. Each launch starts from the call's values, so it may work in place."""
 
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -9,16 +10,18 @@ import torch
 from tuner.core.case import Checks
 from tuner.core.device import Device
 from tuner.core.snapshot import Snapshot
-from tuner.measure.clock import Call, Clock, ColdClock, GivenClock, WallClock
+from tuner.measure.clock import Call, Clock, ColdClock, StoredClock, WallClock
 from tuner.measure.compare import Difference
 from tuner.measure.comparer import Comparer
 from tuner.measure.consensus import Consensus, Expected, find_consensus
 from tuner.measure.execution import Execution
+from tuner.measure.given_clock import GivenClock
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch, verify
 from tuner.measure.roles import probed_plans
 from tuner.measure.uniform_inputs import add_doubts, add_drawn
 
 _RACE_SECONDS = 0.01
+_OWN_SAMPLES = 5  # for a time that is compared with a user's `do_bench`
 _FLUSHES = 5  # times the size of L2
 _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
 
@@ -39,6 +42,8 @@ class InputCopies(Inputs):
         self._execution, self._checks, self._device = execution(snapshot, checks, device, location), checks, device
         self._expected: list[Expected] = []  # for the call's values, and for drawn ones
         self._drawn_names: Sequence[str] = ()
+        self._right_plans: Sequence[Any] = ()  # those of the sample that have given the right result
+        self._given = checks.do_bench and GivenClock(checks.do_bench, self._own_time, self._benchmarked)
         self.has_large_tensors = bool(self._execution.memory.regions)
         self._execution.changes()  # so that loading torch's kernels is no part of a candidate's timeout
         cache = torch.cuda.get_device_properties(location).L2_cache_size if device.is_gpu else 0
@@ -78,6 +83,8 @@ class InputCopies(Inputs):
             second, self._drawn_names = comparer.with_drawn(drawn.names, drawn.signed), drawn.names
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
         self.sets = len(self._expected)
+        wrong = {*consensus.mismatches, *(drawn.consensus.mismatches if drawn else ())}
+        self._right_plans = [plan for at, plan in enumerate(comparer.sample) if at not in wrong]
 
     # Verifying
 
@@ -122,19 +129,48 @@ class InputCopies(Inputs):
         return [self._execution.bind(plan)]
 
     def time_once(self, call: Call) -> float:
-        if self._checks.do_bench or not self._device.is_gpu:
+        if self._given or not self._device.is_gpu:
             return 0.0
-        return ColdClock(call, self._execution.memory.reset, self._flush, 1).sample(1)[0]
+        return self._own_clock(call, 1).sample(1)[0]
 
-    def clock(self, calls: list[Call], once: float, duration: float) -> Clock:
-        [call], reset = calls, self._execution.memory.reset
+    def clock(self, plan: Any, calls: list[Call], once: float, duration: float) -> Clock:
+        if self._given:
+            return StoredClock(self._given.times(plan, self._right_plans))
+        return self._own_clock(calls[0], 1 + int(duration / 2 / (once + _FLUSH_US)))
 
-        def from_the_start() -> None:
-            reset()
+    def _own_clock(self, call: Call, launches: int) -> Clock:
+        self._execution.memory.reset()
+        restore = self._execution.memory.restorer(self._carried)
+        return ColdClock(call, restore, self._flush, launches) if self._device.is_gpu else WallClock(call, restore)
+
+    def _own_time(self, plan: Any) -> float:
+        [[call]] = self.comparable_calls([plan])
+        return statistics.median(self._own_clock(call, 1).sample(_OWN_SAMPLES if self._device.is_gpu else 1))
+
+    def _benchmarked(self, plan: Any) -> Call:
+        """Return what a user's `do_bench` gets. It times all of that, so only what can change the work is restored.
+
+        That is an integer such as a counter or a lock, or any tensor of a kernel that loops on what it reads.
+        """
+        memory, [[call]] = self._execution.memory, self.comparable_calls([plan])
+        deciding = [
+            name for name in self._carried if self._checks.loops or not memory.tensors[name].is_floating_point()
+        ]
+        restore = memory.restorer(deciding)
+        memory.reset()
+
+        def restore_and_call() -> None:
+            restore()
             call()
 
-        if self._checks.do_bench:
-            return GivenClock(from_the_start, self._checks.do_bench)
-        if not self._device.is_gpu:
-            return WallClock(from_the_start)
-        return ColdClock(call, reset, self._flush, 1 + int(duration / 2 / (once + _FLUSH_US)))
+        return restore_and_call if deciding else call
+
+    @property
+    def _carried(self) -> Collection[str]:
+        """The tensors that a timed run must find as the call had them. With no consensus, that may be any."""
+        tensors = self._execution.memory.tensors
+        return (
+            {name for expected in self._expected for name in expected.carried} & tensors.keys()
+            if self._expected
+            else tensors
+        )

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -136,7 +137,7 @@ class DrawnInputs(Inputs):
     def time_once(self, call: Call) -> float:
         return time_once(call) if self._device.is_gpu else 0.0
 
-    def clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+    def clock(self, plan: Any, calls: list[Call], once: float, duration: float) -> Clock:
         if not self.ceiling:
             return WallClock(calls[0])
         estimate = max(1e6 * self._problem.min_bytes / self.ceiling + 3, once - LAUNCH_US)

@@ -55,7 +55,7 @@ class Inputs(ABC):
         """Return the time of a single launch, or 0 if the clock needs no such estimate."""
 
     @abstractmethod
-    def clock(self, calls: list[Call], once: float, duration: float) -> Clock:
+    def clock(self, plan: Any, calls: list[Call], once: float, duration: float) -> Clock:
         """Return a clock whose samples last about `duration` microseconds, given the time of a single launch."""
 
     def comparable_calls(self, plans: Sequence[Any]) -> list[list[Call]]:

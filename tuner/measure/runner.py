@@ -34,7 +34,7 @@ class TrialRunner:
         """Verify and time a plan. Returns the time, whether it was dropped early as slow, and what its binaries use."""
         verify(self.inputs, plan)
         [calls] = self.inputs.comparable_calls([plan])
-        return *self._time(calls), resources(self._problem, plan, self._device, self._location)
+        return *self._time(plan, calls), resources(self._problem, plan, self._device, self._location)
 
     def look_for_races(self, plan: Any) -> Resources:
         verify(self.inputs, plan, RACE_RUNS)
@@ -47,7 +47,7 @@ class TrialRunner:
         samples = [[inputs.time_once(launches[0]) for _ in range(2)] for launches in calls]
         limit = _VERY_SLOW * min(map(min, samples)) + LAUNCH_US
         close = [at for at, once in enumerate(samples) if min(once) <= limit]
-        clocks = {at: inputs.clock(calls[at], min(samples[at]), _FINAL_SAMPLE_US) for at in close}
+        clocks = {at: inputs.clock(plans[at], calls[at], min(samples[at]), _FINAL_SAMPLE_US) for at in close}
         first = interleave(list(clocks.values()), _FIRST_ROUNDS if self._device.is_gpu else 3)
         for at, times in zip(close, first, strict=True):
             samples[at] = times
@@ -57,11 +57,11 @@ class TrialRunner:
                 samples[at] += times
         return samples
 
-    def _time(self, calls: list[Call]) -> tuple[float, bool]:
+    def _time(self, plan: Any, calls: list[Call]) -> tuple[float, bool]:
         once = self.inputs.time_once(calls[0])
         if once > _VERY_SLOW * self._best_us + LAUNCH_US:
             return once, True
-        clock = self.inputs.clock(calls, once, _SEARCH_SAMPLE_US)
+        clock = self.inputs.clock(plan, calls, once, _SEARCH_SAMPLE_US)
         samples = clock.sample(1)
         if samples[0] > _SLOW * self._best_us:
             return samples[0], True

@@ -43,7 +43,10 @@ class Decision:
 def written_counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
     """Return how many elements of each output a run writes. An output that it accumulates into counts in full."""
     tensors = {name: outcome.tensors[name] for name in outputs}
-    return {name: int(tensor.mask.sum()) if tensor.complete else len(tensor.mask) for name, tensor in tensors.items()}
+    return {
+        name: int(tensor.mask.count_nonzero()) if tensor.complete else len(tensor.mask)
+        for name, tensor in tensors.items()
+    }
 
 
 class Election:

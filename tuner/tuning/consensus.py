@@ -14,6 +14,7 @@ from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
 from tuner.tuning.task import Compiled, Task, ready
+from tuner.tuning.trials import awaited_binaries
 from tuner.workers.worker import Failure
 
 _SAMPLE, LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
@@ -116,6 +117,8 @@ def _working(
     compiling = {
         instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
     }
+    if task.case.checks.verify and any(map(awaited_binaries, compiling.values())):
+        task.timer.preload()
     meanwhile()
     set_up.result()
     for instance, pending in compiling.items():

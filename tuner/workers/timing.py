@@ -118,6 +118,10 @@ class CaseTimer:
             self._jobs.put(None)
         return bool(self._turn and not self._turn.cancel())
 
+    def preload(self) -> Future[None]:
+        """Have the worker load what it will compare results with, for the time in which it has nothing to run."""
+        return self._submit(partial(self._call, _SET_UP_SECONDS, timing_jobs.preload))
+
     def load(self, plan: AnyPlan) -> Future[None]:
         """Load a plan. The first load builds Triton's launcher, which must not count towards a candidate's timeout."""
         return self._on_runner(_SET_UP_SECONDS, TrialRunner.load, plan)

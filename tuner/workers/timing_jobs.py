@@ -14,6 +14,7 @@ from tuner.measure.functions import FunctionInputs, Known
 from tuner.measure.host_lock import host_lock
 from tuner.measure.inputs import Inputs, Mismatch, WrongResult
 from tuner.measure.large import NoMemoryForCopy
+from tuner.measure.preloading import preload_comparisons
 from tuner.measure.runner import TrialRunner
 from tuner.runtime.devices import gpu_id
 from tuner.runtime.ipc import CannotShare
@@ -89,6 +90,10 @@ def set_up(
     if device.is_gpu:
         torch.cuda.synchronize()
     return state.runner.inputs.ceiling
+
+
+def preload(state: TimingState) -> None:
+    preload_comparisons(state.location)
 
 
 def clear(state: TimingState) -> None:

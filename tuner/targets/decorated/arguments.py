@@ -10,7 +10,7 @@ import torch
 import triton
 
 from tuner.core.plan import Buffer
-from tuner.core.tensors import WIDEST_ACCESS, dtype_name, layout
+from tuner.core.tensors import WIDEST_ACCESS, dtype_name, is_small_index, layout
 from tuner.errors import ArgumentError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
 from tuner.runtime.triton_api.kernels import named_arguments, parameters_of
@@ -52,7 +52,7 @@ class Arguments:
                 continue
             wrapper = self.arguments[name] if is_tensor_wrapper(self.arguments.get(name)) else tensor
             dtype = getattr(wrapper, "dtype", tensor.dtype)
-            aligned = " unaligned" * bool(tensor.data_ptr() % WIDEST_ACCESS)
+            aligned = " unaligned" * bool(tensor.data_ptr() % WIDEST_ACCESS and not is_small_index(tensor))
             kinds.append(f"{name} {dtype_name(dtype)}{layout(tensor.stride())}{aligned}")
         return tuple(kinds)
 

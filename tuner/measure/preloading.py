@@ -1,0 +1,26 @@
+"""Loads the GPU code of the torch operators that a comparison uses, while the timing worker waits for compiles.
+
+CUDA loads each on its first use, and together that takes longer than the comparison itself.
+"""
+
+import functools
+
+import torch
+
+from tuner.measure.compare import mismatch
+from tuner.measure.dummy_values import dummy_level
+from tuner.measure.guarded import bits
+from tuner.measure.outcomes import holds, is_constant
+
+
+@functools.cache
+def preload_comparisons(location: torch.device) -> None:
+    values = torch.ones(2, 64, dtype=torch.bfloat16, device=location)
+    other, mask = values.clone(), holds(values, 1)
+    other[0] = 2
+    torch.equal(bits(values), torch.where(mask | ~mask, bits(values), bits(other)))
+    (mask > (mask & mask)).count_nonzero().item()
+    is_constant(values)
+    dummy_level(values)
+    (values.isnan() != 0).any().item()
+    mismatch(other, values, tolerance=1.0, among=mask)
