@@ -80,4 +80,7 @@ def test_only_the_integers_that_decide_the_work_are_restored_inside_the_timed_ca
     x, counter = torch.rand(2**18, device=LOCATION), torch.zeros(1, dtype=torch.int32, device=LOCATION)
     kernel[(1,)](x, counter, torch.empty(8, device=LOCATION))
     fastest = min(times[0] for times in kernel.configs_timings.values())
-    assert 1 < fastest < 1.1 and counter.item() == 1
+    assert counter.item() == 1
+    with CopiedBytes() as alone:  # the interpreter makes copies of its own
+        append[(1,)](x, counter.zero_(), torch.empty(8, device=LOCATION), 8)
+    assert 1 < fastest - alone.count / 1024 < 1.1

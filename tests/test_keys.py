@@ -6,9 +6,10 @@ import math
 import pytest
 import torch
 import triton
-from commanding import Terminal
+import triton.language as tl
+from commanding import Terminal, alter
 from support import DEVICE, output_of, python
-from user_kernels import add_one, blocks, keys, launch, over, scaled, tuned, vector
+from user_kernels import LOCATION, add_one, blocks, keys, launch, over, scaled, tuned, vector
 
 import tuner
 from tuner.workers.worker import Failure
