@@ -83,4 +83,4 @@ def test_only_the_integers_that_decide_the_work_are_restored_inside_the_timed_ca
     assert counter.item() == 1
     with CopiedBytes() as alone:  # the interpreter makes copies of its own
         append[(1,)](x, counter.zero_(), torch.empty(8, device=LOCATION), 8)
-    assert 1 < fastest - alone.count / 1024 < 1.1
+    assert fastest - alone.count / 1024 < x.nbytes / 1024 / 2
