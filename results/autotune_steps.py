@@ -28,7 +28,7 @@ FINALISTS = 8
 
 
 def config_of(values):
-    options = {name: values[name] for name in ("num_warps", "num_stages")}
+    options = {name: values[name] for name in ("num_warps", "num_stages") if name in values}
     return triton.Config({name: each for name, each in values.items() if name not in options}, **options)
 
 
