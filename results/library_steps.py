@@ -1,9 +1,11 @@
 """A program of published hard-coded launches, at real sizes: `python results/library_steps.py GROUP [OUT]`.
 
 With OUT it also times each step by torch's profiler, and saves the times and the results there.
-It needs liger-kernel, and the files of vLLM and SGLang that engine_files.py names.
+It needs liger-kernel, and the files of vLLM and SGLang that engine_files.py names. The two autotuned steps are for
+first_step.py.
 """
 
+import importlib.util
 import sys
 import time
 from functools import partial
@@ -171,6 +173,26 @@ def sglang_prefill():
         return [out]
 
     return step
+
+
+def fla_delta():
+    """A gated delta rule, forward and backward, on 2 sequences of 4,096 tokens with 16 heads."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    q, k, v = ((0.3 * random(2, 4096, 16, HEAD, dtype=torch.float32)).to(BF16) for _ in range(3))
+    gate, beta = torch.nn.functional.logsigmoid(random(2, 4096, 16, dtype=torch.float32)), random(2, 4096, 16).sigmoid()
+    return with_gradients(partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=True), q, k, v, gate, beta)
+
+
+def mamba2():
+    """Mamba-2's scan, forward and backward, on 2 sequences of 4,096 tokens with 64 heads."""
+    # The package's own __init__ imports its CUDA extension.
+    sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    x, dt, a = random(2, 4096, 64, 64), random(2, 4096, 64) - 3, -random(64, dtype=torch.float32).exp()
+    b, c = ((0.3 * random(2, 4096, 1, 128, dtype=torch.float32)).to(BF16) for _ in range(2))
+    return with_gradients(partial(mamba_chunk_scan_combined, chunk_size=256, dt_softplus=True), x, dt, a, b, c)
 
 
 vllm_prefill = partial(vllm_attention, [2048, 1024, 512, 512], [2048, 3000, 512, 4096])

@@ -105,6 +105,12 @@ class Simulator:
     def timer(self, case, device, location):
         return _Timer(self, case, device, location.index or 0)
 
+    def start_timing_worker(self, device, location):
+        pass
+
+    def close(self):
+        pass
+
     def compile(self, problem, plan, device):
         self.binaries.update(map(compiled_form, getattr(plan, "launches", ())))
         return []

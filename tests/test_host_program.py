@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from user_kernels import vector
 
 import tuner
-from tuner.dispatch import policy
+from tuner.dispatch import call
 from tuner.storage.database import Database
 from tuner.workers.executor import local_executor
 
@@ -145,9 +145,7 @@ def test_with_a_home_that_cannot_be_written_winners_stay_in_memory_after_one_war
 @pytest.mark.gpu
 def test_the_gpu_has_finished_the_callers_work_before_the_hosts_lock_is_taken(monkeypatch):
     idle, lock = [], call.host_lock
-    monkeypatch.setattr(
-        call, "host_lock", lambda name: idle.append(torch.cuda.current_stream().query()) or lock(name)
-    )
+    monkeypatch.setattr(call, "host_lock", lambda name: idle.append(torch.cuda.current_stream().query()) or lock(name))
     own, x = AsKernel([64, 128]), vector()
     torch.cuda._sleep(2 * 10**9)  # as a receive from a stage that has yet to tune
     own.run(x)

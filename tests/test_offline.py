@@ -98,7 +98,7 @@ def named(request, configs=None, kernel=add_one, **options):
     return tuned(configs or blocks(32, 64), kernel, name=request.node.name, **options)
 
 
-@pytest.mark.parametrize("policy", ["tune", "reuse", "predict", "default", "error"])
+@pytest.mark.parametrize("policy", ["tune", "reuse", "background", "predict", "default", "error"])
 def test_calls_are_counted_under_every_policy(request, path, simulator, policy):
     simulator.devices, simulator.time, kernel = [DEVICE], lambda *_: 1, named(request)
     tuner.configure(on_miss=policy)

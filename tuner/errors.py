@@ -1,5 +1,8 @@
 """The errors that users see. Each message is one sentence that names the cause."""
 
+from collections.abc import Sequence
+from typing import Any
+
 IN_PROCESS = "it is tuned in this process, where a crash or a hang is not contained"  # the start of a warning
 RECORD_REAL_CALLS = "run it on real inputs with CUDA graphs off (vLLM: --enforce-eager; SGLang: --disable-cuda-graph)"
 
@@ -38,6 +41,14 @@ class TuningError(TunerError, RuntimeError):
 
 class NotReached(TuningError):
     """A run's time budget ran out before it reached a problem."""
+
+
+class Paused(TuningError):
+    """A tuning in the background has stopped for the compiles of these candidates. A later call goes on with it."""
+
+    def __init__(self, names: Sequence[str], binaries: Sequence[Any]) -> None:
+        super().__init__("it waits for compiles")
+        self.names, self.binaries = names, binaries
 
 
 class LeftAlone(TuningError):

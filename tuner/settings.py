@@ -9,7 +9,7 @@ from platformdirs import user_data_path
 
 from tuner.errors import ArgumentError
 
-MISS_POLICIES = ("predict", "tune", "reuse", "default", "error")
+MISS_POLICIES = ("predict", "tune", "reuse", "background", "default", "error")
 
 _overrides: dict[str, str] = {}
 _listeners: list[Callable[[], None]] = []

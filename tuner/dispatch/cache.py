@@ -40,12 +40,14 @@ class LaunchCache(Generic[Value]):
     def choice(self, key: Hashable, location: torch.device, choose: Callable[[], Choice]) -> Choice:
         """Return the cached choice for a key, or call `choose` and cache its result.
 
-        A provisional choice is reused only while a CUDA graph is captured. The next call after that chooses again.
+        A provisional choice is reused only while a CUDA graph is captured, or until its watch is due.
         """
 
         def known() -> Choice | None:
             found = self.choices.get(key)
-            return found if found and (not found.provisional or is_capturing(location)) else None
+            if found and found.provisional and (not found.watch or found.watch.is_due()):
+                return found if is_capturing(location) else None
+            return found
 
         if found := known():
             return found
@@ -55,9 +57,12 @@ class LaunchCache(Generic[Value]):
                 return found
             return remember(self.choices, key, choose(), _MOST_CHOICES)
 
-    def keep(self, key: Hashable | None, launch: Value, choice: Choice | None) -> None:
-        """Cache a launch, unless its choice is provisional or its arguments are unhashable (`key` is None)."""
-        if key is not None and not (choice and choice.provisional):
+    def keep(self, key: Hashable | None, launch: Value, choice: Choice | None, *, is_watched: bool = False) -> None:
+        """Cache a launch, unless its arguments are unhashable (`key` is None).
+
+        That of a provisional choice is cached only if it asks the choice's watch on each call.
+        """
+        if key is not None and not (choice and choice.provisional and not (is_watched and choice.watch)):
             remember(self.launches, key, launch)
 
     def is_first_call(self, key: Hashable) -> bool:

@@ -16,7 +16,7 @@ from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.core.traits import Traits
 from tuner.dispatch.selection import configured_database
-from tuner.errors import IN_PROCESS, CannotOpen, CannotSend, FailedAlike, NotEnoughMemory, TuningError
+from tuner.errors import IN_PROCESS, CannotOpen, CannotSend, FailedAlike, NotEnoughMemory, Paused, TuningError
 from tuner.forks import delaying_forks
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.ipc import stop_copying
@@ -77,14 +77,21 @@ def key_lock(database: Database, key: ProblemKey) -> AbstractContextManager[None
 
 
 @outside_modes()
-def tune_call(call: Call, options: Options, *, recheck: Sequence[str] = (), quiet: bool = True) -> Tuned:
+def tune_call(
+    call: Call,
+    options: Options,
+    *,
+    recheck: Sequence[str] = (),
+    compiled: Sequence[str] | None = None,
+    quiet: bool = True,
+) -> Tuned:
     """Tune now, ignoring the miss policy. A case that does not fit raises `NotEnoughMemory`, and blames no config."""
     with delaying_forks():  # a process that only dispatches never imports these
         from tuner.tuning.run import tune
         from tuner.tuning.task import Request
 
     def tune_on(executor: "Executor", case: Case) -> Tuned | TuningError:
-        request = Request(call.target, case, recheck=recheck)
+        request = Request(call.target, case, recheck=recheck, compiled=compiled)
         return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
 
     call.report(tuned := _run_case(call, tune_on))
@@ -129,7 +136,7 @@ def _run_case(call: Call, work: "Callable[[Executor, Case], Result | TuningError
             if not isinstance(second, TuningError):
                 call.target.warn(f"{IN_PROCESS}, because in a worker every config failed with {outcome.reason}")
                 outcome = second
-    if isinstance(outcome, NotEnoughMemory):
+    if isinstance(outcome, NotEnoughMemory | Paused):
         raise outcome
     if isinstance(outcome, TuningError):
         raise TuningError(f"{call.target.name}: {outcome}")

@@ -1,15 +1,17 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tuner import settings
+from tuner.dispatch.background import may_wait, pending_tuning
 from tuner.dispatch.call import Call, key_lock, tune_call
 from tuner.dispatch.checking import Watch, WinnerChecks
 from tuner.dispatch.ranks import shared_choice
 from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select
-from tuner.errors import CopiesDoNotFit, NotEnoughMemory, NotTunedError, TuningError
+from tuner.errors import CopiesDoNotFit, NotEnoughMemory, NotTunedError, Paused, TuningError
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.errors import UNFIT, error_summary
@@ -21,7 +23,7 @@ class Choice(NamedTuple):
     selection: Selection
     provisional: bool = False  # a later call with this key may be able to tune, or to check the winner
     checks: WinnerChecks | None = None  # for a winner whose key does not say all that it was verified for
-    watch: Watch | None = None  # while the values of later calls matter, since it was verified on dummy ones
+    watch: Watch | None = None  # says which later calls choose again: to look at their values, or to go on tuning
 
 
 @outside_modes()
@@ -36,12 +38,21 @@ def choose(call: Call) -> Choice:
         return Choice(_first_that_loads(call, lookup))
     if lookup.needs_tuning and (is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned()):
         return Choice(_first_that_loads(call, lookup), provisional=True)
+    if lookup.needs_tuning and not database.read_only and may_wait(lookup):
+        pending, is_due = pending_tuning(call, lookup.history.key)
+        if is_due:
+            call.wait_for_inputs()
+            with pending.turn(call):
+                _tune_once(call, lookup, database, pending.resumed)
+            lookup = _lookup(call, database)
+        if not pending.has_ended:
+            return Choice(_first_that_loads(call, lookup), provisional=True, watch=pending)
     # Tuning, and even loading a binary, may wait for the GPU, which may be waiting for another rank.
     # So wait for the GPU before `shared_choice`, where the other ranks start to wait for this one.
-    if lookup.needs_tuning and not database.read_only:
+    elif lookup.needs_tuning and not database.read_only:
         call.wait_for_inputs()
         return Choice(shared_choice(lookup.history, partial(_after_tuning, call, lookup), partial(_loads, call)))
-    if lookup.needs_tuning and not lookup.history.best:
+    elif lookup.needs_tuning and not lookup.history.best:
         call.target.warn(f"misses are predicted and not tuned, since {database.name} is a table")
     selection = _first_that_loads(call, lookup)
     return Choice(shared_choice(lookup.history, lambda: selection, partial(_loads, call)))
@@ -68,7 +79,7 @@ def _loads(call: Call, selection: Selection) -> bool:
     return True
 
 
-def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
+def _tune_once(call: Call, lookup: Lookup, database: Database, compiled: Sequence[str] | None = None) -> bool:
     """Tune under a lock, so that only the first of a host's processes does it while the others wait.
 
     Return False if another process has tuned the problem, or if the case does not fit in memory.
@@ -82,13 +93,13 @@ def _tune_once(call: Call, lookup: Lookup, database: Database) -> bool:
             if best and best.stale == "toolchain":
                 finalists = list(dict.fromkeys(result.name for result in lookup.history.results()))
                 try:
-                    tune_call(call, call.options, recheck=finalists)
+                    tune_call(call, call.options, recheck=finalists, compiled=compiled)
                     return True
-                except CopiesDoNotFit:
+                except (CopiesDoNotFit, Paused):
                     raise
                 except TuningError:
                     pass  # none of them works any more, so the search starts again
-            tune_call(call, call.options)
+            tune_call(call, call.options, compiled=compiled)
             return True
         except NotEnoughMemory as error:
             call.target.warn(f"a miss is predicted and not tuned: {error}", topic="memory")

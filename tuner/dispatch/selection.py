@@ -45,7 +45,7 @@ class Selection:
 
 
 MEASURED = ("tuned", "shipped")  # the sources that count as a hit
-TUNING = ("tune", "reuse")  # the policies that tune
+TUNING = ("tune", "reuse", "background")  # the policies that tune
 
 
 def configured_database() -> Database:

@@ -13,8 +13,7 @@ from tuner.errors import RECORD_REAL_CALLS, LeftAlone, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
-from tuner.tuning.task import Compiled, Task, ready
-from tuner.tuning.trials import awaited_binaries
+from tuner.tuning.task import Compiled, Task, awaited_binaries, ready
 from tuner.workers.worker import Failure
 
 _SAMPLE, LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
@@ -86,8 +85,7 @@ def find_agreement(
 
     `on_failure` gets those that do not compile or run, and `meanwhile` is called while the first ones compile.
     """
-    size = min(max(trials, LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
-    waiting = names if len(names) <= size else [names[0], *shuffled(names[1:])][:GPU_TRIALS]
+    waiting, size = _in_sample_order(names, trials)
     sample: list[Compiled] = []
     found = Sample([], [], None)
     while waiting and len(sample) < _MOST_SAMPLE:
@@ -104,6 +102,18 @@ def find_agreement(
     return found
 
 
+def first_sample(names: Sequence[str], trials: int | None) -> Sequence[str]:
+    """Return the candidates that `find_agreement` begins with."""
+    ordered, size = _in_sample_order(names, trials)
+    return ordered[:size]
+
+
+def _in_sample_order(names: Sequence[str], trials: int | None) -> tuple[Sequence[str], int]:
+    """Return the candidates in the order in which they join a sample, and how many do at a time."""
+    size = min(max(trials, LEAST_SAMPLE), _SAMPLE) if trials else SHORT_LIST if len(names) <= SHORT_LIST else _SAMPLE
+    return names if len(names) <= size else [names[0], *shuffled(names[1:])][:GPU_TRIALS], size
+
+
 def shuffled(names: Iterable[str]) -> list[str]:
     """Shuffle names in the same way for every case, so that the cases' samples share binaries."""
     return sorted(names, key=lambda name: zlib.crc32(name.encode()) * 0x9E3779B1 % 2**32)
@@ -117,6 +127,7 @@ def _working(
     compiling = {
         instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
     }
+    task.pause_for(compiling)
     if task.case.checks.verify and any(map(awaited_binaries, compiling.values())):
         task.timer.preload()
     meanwhile()

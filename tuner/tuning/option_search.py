@@ -10,8 +10,8 @@ from concurrent.futures import wait
 
 from tuner.core.family import Instance
 from tuner.storage.records import Trial
-from tuner.tuning.task import Task
-from tuner.tuning.trials import Trials, awaited_binaries
+from tuner.tuning.task import Task, awaited_binaries
+from tuner.tuning.trials import Trials
 from tuner.workers.pool import Compiling
 
 _ALIKE = 1.015  # times the fastest: of the candidates below this, the one with the fewest changes is searched around

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tuner.core.case import Case
+from tuner.core.family import Instance
 from tuner.history.coverage import Coverage, stored_checks
 from tuner.history.evidence import store_evidence
 from tuner.tuning.check import passed_check
@@ -27,6 +28,7 @@ def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearc
     listed, tried = task.target.listed(task.problem), {trial.instance for trial in task.history.trials}
     added = shuffled(name for name in task.history.added if name not in tried)[: options.trials or SHORT_LIST]
     run_trials(task, [listed[name] for name in added])
+    run_trials(task, _paused_round(task, sample))
     if task.request.recheck or (sample and not sample.instances):
         return sample, None
     return sample, resume_search(task, _search_options(task, options), sample.instances if sample else ())
@@ -62,6 +64,15 @@ def finish(task: Task, sample: Sample | None, new_trials: int) -> Tuned:
         _comparison=winner.comparison if winner else None,
         _passed_over=list(dict.fromkeys(task.passed_over.values())),
     )
+
+
+def _paused_round(task: Task, sample: Sample | None) -> list[Instance]:
+    """Return the candidates that a search in the background has had compiled, and has yet to try."""
+    known = {trial.instance for trial in task.history.trials} | {
+        new.name for new in (sample.instances if sample else ())
+    }
+    names = (name for name in task.request.compiled or () if name not in known and not task.request.recheck)
+    return list(filter(None, map(task.history.usable, names)))
 
 
 def _is_done(task: Task, options: Options) -> bool:

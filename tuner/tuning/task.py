@@ -1,8 +1,8 @@
 """The state of one case while it is tuned, which the consensus, the search and the final share."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,7 +14,7 @@ from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
-from tuner.errors import TuningError
+from tuner.errors import Paused, TuningError
 from tuner.history.barred import Barred, barred_options, withdraw_barred
 from tuner.history.history import History
 from tuner.history.plans import main_launch
@@ -24,6 +24,8 @@ from tuner.storage.database import Database
 from tuner.storage.records import FAULTS, Trial
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
+
+_PAUSE_SECONDS = 0.1  # that a tuning in the background waits for compiles, since they may only read Triton's cache
 
 Place = tuple[Device, torch.device]
 
@@ -38,6 +40,8 @@ class Request:
     recheck: Sequence[str] = ()
     others: Sequence[Case] = ()  # further calls of the key, on which the winner must hold too
     gpu_us: float = 0  # what all calls of the key took in a profiled program
+    # For a tuning in the background, the candidates that are compiled for it. It raises `Paused` for any other.
+    compiled: Sequence[str] | None = None
     exact: bool = False  # only a candidate that gives the very bits of the case's incumbent may replace it
 
 
@@ -134,6 +138,20 @@ class Task:
         except Exception as error:
             return Failure("error", f"its plan raised {error_summary(error)}")
 
+    def pause_for(self, compiling: Mapping[Instance, Compiled | Failure]) -> None:
+        """Raise `Paused` if a tuning in the background would have to wait for these candidates' compiles."""
+        if self.request.compiled is None or not self.timer.isolated:
+            return
+        new = {
+            instance.name: pending
+            for instance, pending in compiling.items()
+            if instance.name not in self.request.compiled
+        }
+        if binaries := [binary for pending in new.values() for binary in awaited_binaries(pending)]:
+            self.set_up().result()
+            if wait(binaries, _PAUSE_SECONDS).not_done:
+                raise Paused(list(new), binaries)
+
     def fingerprint(self, instance: Instance) -> str:
         return str(self.target.fingerprint(self.problem, instance, self.device))
 
@@ -181,6 +199,10 @@ class Task:
 
     def use_graphs(self, plans: Sequence[Any]) -> None:
         self.timer.use_graphs(plans, self.timeout * len(plans)).result()
+
+
+def awaited_binaries(compiled: Compiled | Failure) -> list[Compiling]:
+    return [] if isinstance(compiled, Failure) else [binary for binary in compiled.binaries if not binary.done()]
 
 
 def ready(compiled: Compiled | Failure) -> Compiled:

@@ -9,8 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from tuner.core.family import Instance
 from tuner.runtime.executable import Resources
 from tuner.storage.records import Trial
-from tuner.tuning.task import Compiled, Task, ready
-from tuner.workers.pool import Compiling
+from tuner.tuning.task import Compiled, Task, awaited_binaries, ready
 from tuner.workers.worker import Failure
 
 _TIMING_QUEUE = 2  # enough that the GPU does not wait while a trial is stored
@@ -34,6 +33,7 @@ class Trials:
             return {}
         set_up = task.set_up()
         self._compiling |= {instance: task.compile(instance) for instance in instances}
+        task.pause_for(self._compiling)
         timing: deque[tuple[Instance, Timing]] = deque()
         while self._compiling or timing:
             seconds = deadline - time.monotonic() if task.best_us else math.inf
@@ -70,7 +70,3 @@ class Trials:
 
 def run_trials(task: Task, instances: Sequence[Instance]) -> dict[Instance, Trial]:
     return Trials(task).run(instances)
-
-
-def awaited_binaries(compiled: Compiled | Failure) -> list[Compiling]:
-    return [] if isinstance(compiled, Failure) else [binary for binary in compiled.binaries if not binary.done()]

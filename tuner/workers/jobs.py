@@ -3,6 +3,7 @@
 What a compile makes is left in Triton's cache on disk, where other processes find it.
 """
 
+import os
 import pickle
 import threading
 import traceback
@@ -44,6 +45,11 @@ class WorkerState:
 def compile_in_process(state: WorkerState, sent: Sent) -> TooLarge | None:
     """Compile in a worker process, and stop as soon as the binary is known to need too much shared memory."""
     return compile_if_it_fits(_source(sent))
+
+
+def use_idle_cores(state: WorkerState) -> None:
+    """Let this worker, and the compilers that it starts, give way to the program."""
+    os.nice(19)
 
 
 def compile_in_thread(state: WorkerState, sent: Sent) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tuner import settings
 from tuner.core.case import Case
 from tuner.core.device import Device
 from tuner.core.family import Family, Instance
@@ -23,7 +24,7 @@ from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.shared_memory import TooLarge
 from tuner.storage.records import KILLED
 from tuner.workers.helper import compile_helper, helper
-from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_in_process, compile_in_thread
+from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_in_process, compile_in_thread, use_idle_cores
 from tuner.workers.timing import CaseTimer, TimingWorker
 from tuner.workers.timing_jobs import Needed, TimingState
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
@@ -51,10 +52,17 @@ class WorkerPool:
 
     def timer(self, case: Case, device: Device, location: torch.device) -> CaseTimer:
         """Submit a case to a GPU. It takes its turn with its first job, and its caller must close or abort it."""
+        return CaseTimer(self._timing(device, location), case)
+
+    def start_timing_worker(self, device: Device, location: torch.device) -> None:
+        """Have a GPU's timing worker get ready for a case that comes later. This does not wait."""
+        (timing := self._timing(device, location)).thread.submit(timing.prepare)
+
+    def _timing(self, device: Device, location: torch.device) -> TimingWorker:
         with self._lock:
             if location not in self._timers:
                 self._timers[location] = TimingWorker(device, location, self._timing_worker, self._isolated)
-            return CaseTimer(self._timers[location], case)
+            return self._timers[location]
 
     def compile(self, problem: Problem, plan: Plan | TorchPlan, device: Device) -> list[Compiling]:
         """Start building each binary and launcher that a plan needs, once only, and return their futures."""
@@ -159,6 +167,8 @@ class WorkerPool:
             if worker is None or worker.stopped:
                 worker = Worker(compile_helper()) if self._isolated else InProcessWorker(WorkerState)
                 self._thread_local.worker = self._register_worker(worker)
+                if self._isolated and settings.on_miss("tune") == "background":
+                    worker.call(_COMPILE_SECONDS, use_idle_cores)
             return worker.call(_COMPILE_SECONDS, job, source)
 
         try:

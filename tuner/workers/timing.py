@@ -51,6 +51,11 @@ class TimingWorker:
             self._worker = self._new_worker()
         return self._worker
 
+    def prepare(self) -> None:
+        """Start the worker ahead of a case. A failure shows again when a case needs it."""
+        if self._gpu and (self._worker is None or self._worker.stopped):
+            self.running().call(_SET_UP_SECONDS, timing_jobs.preload)
+
     def _new_worker(self) -> AnyWorker:
         """Start a worker. It is a thread of this process if no other can open the GPU, as in exclusive compute mode."""
         worker = self._start_worker(not self.device.is_gpu, self.isolated)

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton
@@ -89,7 +90,10 @@ def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[
 def preload(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Compile and load what a launch with these arguments runs. Only their tensors' dtypes and addresses are read."""
     if not is_interpreted(kernel):
-        direct_launch(kernel.run(*args, grid=None, warmup=True, **kwargs))
+        compiled = kernel.run(*args, grid=None, warmup=True, **kwargs)
+        if isinstance(compiled.run, partial):  # after a load has failed, Triton's launcher only raises that error
+            compiled.run()
+        direct_launch(compiled)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class DecoratedCall(Call):
         self.device, self.location = target.place()
 
     def load(self, instance: Instance) -> None:
-        self.target.load(self.problem, instance)
+        self.target.load(self.problem, instance, self.arguments)
 
     def can_be_tuned(self) -> bool:
         """Return False if the call is being traced or launches nothing. Raise if the call has a mistake."""

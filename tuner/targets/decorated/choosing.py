@@ -78,6 +78,8 @@ class ConfigChooser:
                 self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
             if choice.selection.source == "tuned":
                 self._timed = call.problem, call.device
+            if choice.watch:  # its tuning goes on in the background, and until then it runs as under `predict`
+                return choice
             with outside_modes():
                 return choice._replace(checks=WinnerChecks.of(call, choice.selection))
 

@@ -127,7 +127,7 @@ class DecoratedTarget(Target):
         return set()
 
     @abstractmethod
-    def load(self, problem: DecoratedProblem, instance: Instance) -> None:
+    def load(self, problem: DecoratedProblem, instance: Instance, arguments: Arguments) -> None:
         """Raise why a config cannot run, as far as that is known without running it."""
 
     @abstractmethod

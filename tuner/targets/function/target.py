@@ -179,7 +179,7 @@ class FunctionTarget(DecoratedTarget):
         keyed = key_values(self.keyed_by, arguments.arguments)
         return set(_texts(list(arguments.given.values()))) - self.code.texts - set(_texts(list(keyed.values())))
 
-    def load(self, problem: DecoratedProblem, instance: Instance) -> None:
+    def load(self, problem: DecoratedProblem, instance: Instance, arguments: Arguments) -> None:
         if reason := self.unfit.get((self.key(problem), instance.name)):
             raise CannotRun(reason)
 

@@ -94,11 +94,11 @@ class TunedFunction(Decorated[Run], TunedMethod):
                 continue
             run = _recording(run, recorder) if recorder else run
             key = key and self._describe(*args, **kwargs)  # the choice may have brought new tiles
-            self._cache.keep(key, (config, self._watched(run, choice.watch, key)), choice)
+            self._cache.keep(key, (config, self._watched(run, choice.watch, key)), choice, is_watched=True)
             return result
 
     def _watched(self, run: Run, watch: Watch | None, key: Hashable) -> Run:
-        """Return a run that treats a call as a miss whenever its values are to be looked at."""
+        """Return a run that treats a call as a miss whenever the watch is due."""
         if watch is None:
             return run
         return lambda *args, **kwargs: self._miss(key, args, kwargs) if watch.is_due() else run(*args, **kwargs)

@@ -122,7 +122,9 @@ class Autotuned(Decorated[Entry], KernelInterface):
         compiled, entry = self._first_launch(choice, register, grid, args, kwargs, values, named)
         entry = _recording(entry, recorder) if recorder else entry
         key = key and self._describe(*args, **kwargs)[0]  # the choice may have brought new tiles
-        self._cache.keep(key, (choice.selection.config, self._watched(entry, choice.watch, key)), choice)
+        self._cache.keep(
+            key, (choice.selection.config, self._watched(entry, choice.watch, key)), choice, is_watched=True
+        )
         return compiled
 
     def _first_launch(
@@ -145,7 +147,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
         return compiled, entry_for(target.jit, compiled, config.all_kwargs(), named, register)
 
     def _watched(self, entry: Entry, watch: Watch | None, key: Hashable) -> Entry:
-        """Return an entry that treats a call as a miss whenever its values are to be looked at."""
+        """Return an entry that treats a call as a miss whenever the watch is due."""
         if watch is None:
             return entry
         return lambda *call: self._miss(key, *call) if watch.is_due() else entry(*call)

@@ -81,10 +81,18 @@ class KernelTarget(DecoratedTarget):
         constants = {name: leaf for name, leaf in leaves(named).items() if leaf is None or _is_constexpr(leaf)}
         return constants | {name: value for name, value in named.items() if name in declared}
 
-    def load(self, problem: DecoratedProblem, instance: Instance) -> None:
-        load(problem, problem.plan(instance.name), *self.place())
+    def load(self, problem: DecoratedProblem, instance: Instance, arguments: Arguments) -> None:
+        """Load a config. A live call's binary goes into the kernel's own cache, where its launch finds it."""
+        plan, is_live = problem.plan(instance.name), not any(tensor.is_meta for tensor in arguments.tensors.values())
+        if is_live and not is_interpreted(self.jit) and nonempty_launches(plan):
+            self._preload(arguments, instance.user_config)
+        else:
+            load(problem, plan, *self.place())
 
     def warm_up(self, arguments: Arguments, case: CallCase, config: triton.Config) -> None:
+        self._preload(arguments, config)
+
+    def _preload(self, arguments: Arguments, config: triton.Config) -> None:
         """Compile and load a config into the kernel's own cache, where a call that is specialised alike finds it."""
         named, positional = arguments.named(config), named_arguments(self.function, arguments.args)
         args = positional_arguments(self.function, [named.pop(name) for name in positional])

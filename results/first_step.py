@@ -1,0 +1,151 @@
+"""Measure the first step of an autotuned library: `python results/first_step.py OUT.csv`.
+
+Each run is a new process. It needs mamba-ssm and fla-core, whose backward pass on Hopper needs Triton 3.7.1 or later.
+Rows that the file holds are kept, unless they are measured again.
+"""
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import library_steps
+import torch
+from triton.runtime.autotuner import Autotuner
+from triton.testing import do_bench
+
+LIBRARIES = "fla_delta", "mamba2"
+MOST_SECONDS = 120  # for all keys to be tuned in the background
+
+
+def seconds_of(step):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def made(library, *, patched):
+    if patched:
+        import tuner
+
+        tuner.patch()
+    torch.manual_seed(0)
+    return getattr(library_steps, library)()
+
+
+def gpu_us(step):
+    return sum(library_steps.gpu_times(step).values())
+
+
+def tuned_keys():
+    from tuner.storage.database import Database
+
+    return len(Database(os.environ["TUNER_DB"]).winners())
+
+
+def stored_over_alone(step):
+    """Return each winner's stored time, over what `do_bench` gives for its plain launch with the same arguments."""
+    from tuner.targets.kernel.autotuned import Autotuned
+
+    launches, launcher, ratios = {}, Autotuned.__getitem__, []
+
+    def launch(kernel, grid, /, *args, **kwargs):
+        launcher(kernel, grid)(*args, **kwargs)
+        launches[kernel] = partial(kernel.fn[grid], *args, **kwargs, **kernel.best_config.all_kwargs())
+
+    with patch.object(Autotuned, "__getitem__", lambda kernel, grid: partial(launch, kernel, grid)):
+        step()
+    for kernel, plain in launches.items():
+        if hasattr(kernel, "configs_timings"):
+            ratios.append(kernel.configs_timings[kernel.best_config][0] / do_bench(plain, return_mode="median"))
+            print(f"{kernel.base_fn.__name__}: {ratios[-1]:.2f}", file=sys.stderr)
+    return ratios
+
+
+def one_config(library, _):
+    """Triton, with the first config of each pruned list and no timing."""
+    pruned = Autotuner.prune_configs
+    Autotuner.prune_configs, Autotuner._bench = lambda *args: pruned(*args)[:1], lambda *_, **__: [0, 0, 0]
+    return {"seconds": seconds_of(made(library, patched=False))}
+
+
+def tune(library, _):
+    found = {"seconds": seconds_of(step := made(library, patched=True)), "keys": tuned_keys(), "GPU us": gpu_us(step)}
+    if library == "fla_delta":  # it passes its own `do_bench`
+        ratios = stored_over_alone(step)
+        found |= {"least stored over alone": min(ratios), "most stored over alone": max(ratios)}
+    return found
+
+
+def background(library, keys):
+    """The steps follow each other with no pause, until there are as many winners as under `tune`."""
+    step, started, later = made(library, patched=True), time.monotonic(), []
+    first = seconds_of(step)
+    while tuned_keys() < keys and time.monotonic() < started + MOST_SECONDS:
+        later += [seconds_of(step) for _ in range(20)]
+    found = {"seconds": first, "seconds until all are tuned": time.monotonic() - started, "keys": tuned_keys()}
+    print("longest steps:", *(f"{each:.2f}" for each in sorted(later)[-16:]), file=sys.stderr)
+    return found | {"longest later step": max(later), "GPU us": gpu_us(step)}
+
+
+def first_step(library, _, *, patched):
+    return {"seconds": seconds_of(made(library, patched=patched))}
+
+
+# Each run's function, and the run whose compile cache and database it has.
+RUNS = {
+    "one_config": (one_config, "one_config"),
+    "tune": (tune, "tune"),
+    "background": (background, "background"),
+    "second_process": (partial(first_step, patched=True), "tune"),
+    "triton_with_our_binaries": (partial(first_step, patched=False), "tune"),
+    "triton_second_process": (partial(first_step, patched=False), "tune"),
+}
+
+
+def read(path):
+    rows = list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []
+    return {tuple(row[:3]): row[3] for row in rows}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--folder", help="one in which the caches and databases are left")
+    arguments = parser.parse_args()
+    with nullcontext(arguments.folder) if arguments.folder else tempfile.TemporaryDirectory() as folder:
+        for library, run in itertools.product(arguments.libraries, arguments.only):
+            if run.startswith("triton") and library != "fla_delta":  # only fla has Triton keep its results
+                continue
+            place, keys = f"{folder}/{library}-{RUNS[run][1]}", read(arguments.out).get((library, "tune", "keys"), "0")
+            settings = {"TRITON_CACHE_DIR": place, "TUNER_DB": f"{place}.db"}
+            settings["TUNER_ON_MISS"] = "background" if run == "background" else "tune"
+            command = [sys.executable, __file__, "--run", run, library, keys]
+            done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True)
+            print(library, run, done.stdout, end="")
+            if not done.returncode:
+                found = json.loads(done.stdout.splitlines()[-1])
+                rows = read(arguments.out) | {(library, run, name): f"{value:.4g}" for name, value in found.items()}
+                with arguments.out.open("w", newline="") as file:
+                    table = [("library", "run", "measure", "value"), *((*key, value) for key, value in rows.items())]
+                    csv.writer(file, lineterminator="\n").writerows(table)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--run"]:
+        print(json.dumps(RUNS[sys.argv[2]][0](sys.argv[3], int(sys.argv[4]))))
+    else:
+        main()
