@@ -1,6 +1,7 @@
 """The error bound on outputs of mixed scale: it finds a planted fault, and admits every order of a sum."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from user_kernels import LOCATION, over, trials, tuned
 
 import tuner
+from tuner.measure import compare
 from tuner.measure.compare import ACCUMULATION, largest_moves, mismatch, perturb
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -71,6 +73,22 @@ def test_a_reordered_sum_passes_and_one_planted_fault_does_not(data):
         case "scaled row":
             actual[row] = sums.output(actual * data.draw(st.sampled_from([0.5, 1.25, -1])))[row]
     assert "outside the error bound" in str(sums.verify(actual))
+
+
+@settings(max_examples=100)
+@given(st.data(), st.sampled_from([0, 0.003, 0.03, 0.3]))
+def test_a_look_at_a_sample_first_changes_no_verdict(data, noise):
+    sums = MixedSums(data)
+    actual = sums.in_another_order() * (1 + noise * sums.uniform(sums.rows, sums.columns)).to(sums.dtype)
+    with patch.multiple(compare, SAMPLED_FROM=1, _MANY=1):
+        sampled = sums.verify(actual)
+    assert bool(sampled) == bool(whole := sums.verify(actual))
+    assert not whole or sampled.suggests_tolerance == whole.suggests_tolerance
+
+
+def test_a_large_result_that_is_plainly_another_is_refused_on_a_sample():
+    actual, expected = torch.randn(2, compare.SAMPLED_FROM)
+    assert "many elements that are far outside" in str(mismatch(actual, expected, sensitivity=pytest.fail))
 
 
 def test_a_row_that_has_cancelled_passes_though_its_terms_dwarf_the_other_rows():

@@ -261,7 +261,7 @@ def test_a_warm_up_meets_a_miss_as_a_call_would():
 def test_the_workers_leave_a_warm_ups_binaries_in_tritons_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     each = problem(NORM, shape="8x16")
-    warmup.compile_all([(NORM, each, NORM.default(each, H100))], H100, LOCATION)
+    warmup.compile_all([(NORM, each, NORM.default(each, H100))], H100)
     assert [each.name for each in tmp_path.glob("*/*.cubin")] == ["sum_tiles.cubin"]
 
 

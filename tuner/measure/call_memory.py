@@ -10,9 +10,9 @@ import torch
 
 from tuner.core.case import Checks
 from tuner.core.device import Device
-from tuner.core.snapshot import ALIGNMENT, Snapshot
+from tuner.core.snapshot import ALIGNMENT, Region, Snapshot
 from tuner.core.tensors import TensorSpec
-from tuner.measure.guarded import GUARD_BYTES, bits, checksum, guard_bytes
+from tuner.measure.guarded import GUARD, GUARD_BYTES, bits, checksum, guard_bytes
 from tuner.measure.inputs import Mismatch, WrongResult
 from tuner.measure.large import COMPARED_SHARE, LargeRegion
 from tuner.measure.regions import build_region, fill_region, tensor_in
@@ -47,6 +47,14 @@ class CallMemory:
             )
             for name, view in views
         } | self.borrowed.tensors
+        filled = {
+            view.region
+            for name, view in views
+            if view.region is not None
+            and name in self.small
+            and _fills(self.small[name], snapshot.regions[view.region])
+        }
+        self._with_gaps = [at for at in self._places if at is not None and at not in filled]
 
     def aliases(self, names: Collection[str]) -> set[str]:
         """Return the tensors that overlap any of these."""
@@ -124,21 +132,31 @@ class CallMemory:
 
         A page of a large tensor that the sample leaves alone counts as outside. A changed guard raises `Mismatch`.
         """
-        elsewhere = [(region.changed_pages() & ~region.expected).any() for region in self.copied]
-        differences = self._work ^ self._original
-        parts = self._small(differences, as_bits=True)
-        masks = {name: part != 0 for name, part in parts.items()}
-        masks |= {name: bits(self.read(name)) != bits(self.start[name]).view(-1) for name in self.start.keys() - parts}
-        flags = [mask.any() for mask in masks.values()]
-        flags.append(torch.cat([differences[guard] for guard in self._guards]).any().bool())
-        for part in parts.values():
-            part.zero_()
-        flags.append(torch.stack([differences.view(torch.int64).any(), *elsewhere]).any())
-        *changed, writes_guards, writes_outside = torch.stack(flags).tolist()
+        elsewhere = [region.changed_pages() & ~region.expected for region in self.copied]
+        elsewhere += map(self._changed_gaps, self._with_gaps)
+        masks = {
+            name: bits(self.small[name] if name in self.small else self.read(name).view_as(start)) != bits(start)
+            for name, start in self.start.items()
+        }
+        guards = torch.cat([self._work[guard] for guard in self._guards])
+        writes_guards, *flags = torch.stack(
+            [part.any() for part in (guards != GUARD, *masks.values(), *elsewhere)]
+        ).tolist()
+        changed, writes_outside = flags[: len(masks)], any(flags[len(masks) :])
         if writes_guards:
             raise Mismatch("it writes outside the storage of its tensors")
         flat = {name: mask.reshape(-1) for (name, mask), flag in zip(masks.items(), changed, strict=True) if flag}
         return flat, writes_outside
+
+    def _changed_gaps(self, region: int) -> torch.Tensor:
+        """Return a mask of the changed bytes of a small region that belong to none of its tensors."""
+        place = self._places[region]
+        aligned = slice(place.start - (lead := place.start % ALIGNMENT), place.stop)
+        differences = (self._work[aligned] != self._original[aligned])[lead:]
+        for view in self.snapshot.views.values():
+            if view.region == region:
+                tensor_in(differences.view(torch.uint8), view, stored=True, as_bits=True).zero_()
+        return differences
 
     def read(self, name: str) -> torch.Tensor:
         """Return a flat copy of the compared part of a tensor, as it is now."""
@@ -160,13 +178,10 @@ class CallMemory:
             if not (is_intact and all(map(LargeRegion.is_intact, self.regions.values()))):
                 raise WrongResult("it writes far outside its tensors")
 
-    def _small(self, memory: torch.Tensor, *, as_bits: bool = False) -> dict[str, torch.Tensor]:
+    def _small(self, memory: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return the small tensors as they lie in `memory`, with each broadcast dim counted once."""
         views = ((name, view) for name, view in self.snapshot.views.items() if name not in self.large)
-        return {
-            name: tensor_in(memory[self._places[view.region]], view, stored=True, as_bits=as_bits)
-            for name, view in views
-        }
+        return {name: tensor_in(memory[self._places[view.region]], view, stored=True) for name, view in views}
 
     # The large tensors
 
@@ -185,3 +200,9 @@ class CallMemory:
         """Make the next reset restore every page of the large copies."""
         for region in self.copied:
             region.forget_writes()
+
+
+def _fills(tensor: torch.Tensor, region: Region) -> bool:
+    """Return whether each byte of a region belongs to an element of this tensor."""
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.nbytes == region.size and tensor.permute(by_stride).is_contiguous()

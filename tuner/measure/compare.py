@@ -19,6 +19,7 @@ _EXACT_LIMIT = 2**21
 _FLUSHED = 2**-100  # a smaller value may come from intermediates that a GPU flushes to zero
 _LEAST_QUICK_NORM = 1e-10
 
+SAMPLED_FROM, _SAMPLE, _MANY = 2**18, 2**13, 8  # elements
 _WINDOW = 64  # elements of a row, which share one typical size
 _SHORT_ROW = 8
 _REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
@@ -40,8 +41,12 @@ class Difference:
     def of(self, name: str) -> Self:
         return replace(self, text=f"{name} {self.text}")
 
+    @property
+    def suggests_tolerance(self) -> bool:
+        return 0 < self.tolerance <= _MOST_SUGGESTED
+
     def __str__(self) -> str:
-        if not 0 < self.tolerance <= _MOST_SUGGESTED:
+        if not self.suggests_tolerance:
             return self.text
         return f"{self.text}; tolerance={_MARGIN * self.tolerance:.2g} would admit it"
 
@@ -84,23 +89,26 @@ def mismatch(
     if actual.shape != expected.shape:
         return Difference(f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}")
     row, actual, expected = row_length(actual.shape), actual.reshape(-1), expected.reshape(-1)
-    # Most elements agree, so a few passes find those that do not, and all else looks only at those.
-    at = (actual != expected.to(actual.dtype)).nonzero()[:, 0]
-    if len(at) and actual.is_floating_point():
-        at = at[~(actual[at].isnan() & expected[at].isnan())]
-    if not len(at):
+    if not (differs := actual != expected.to(actual.dtype)).any():
         return None
     if not actual.is_floating_point():
-        return Difference(_describe(at, actual, expected, "differ"))
+        return Difference(_describe(differs.nonzero()[:, 0], actual, expected, "differ"))
 
     limits = torch.finfo(actual.dtype)
     tolerance = limits.eps + ACCUMULATION if tolerance is None else tolerance
-    known = expected if among is None else torch.where(among.reshape(-1), expected, 0)
-    count, least = len(known) if among is None else int(among.count_nonzero()), max(limits.smallest_normal, _FLUSHED)
-    root, wanted = math.sqrt(max(count, 1)), expected[at].double()
-    rms = max(norm(known) / root, least)
+    count = len(expected) if among is None else true_count(among)
+    known = expected if among is None or count == len(expected) else torch.where(among.reshape(-1), expected, 0)
+    root, least = math.sqrt(max(count, 1)), max(limits.smallest_normal, _FLUSHED)
+    rms, bound = max(norm(known) / root, least), element_factor * tolerance
+    if len(actual) >= SAMPLED_FROM and len(plain := _plain_errors(actual, expected, known, rms, bound)) >= _MANY:
+        return Difference(f"has many elements that are far outside the error bound{_example(plain, actual, expected)}")
+    # Most elements agree, so all else looks only at those that do not.
+    at = differs.nonzero()[:, 0]
+    if not len(at := at[~(actual[at].isnan() & expected[at].isnan())]):
+        return None
+    wanted = expected[at].double()
     size, error = _sizes(wanted), (actual[at].double() - wanted).abs().nan_to_num(math.inf, math.inf)
-    rms_error, bound = float(torch.linalg.vector_norm(error)) / root / rms, element_factor * tolerance
+    rms_error = float(torch.linalg.vector_norm(error)) / root / rms
     needed = max(rms_error, bound / ELEMENT_FACTOR)
     if len(over := (error > bound * size).nonzero()[:, 0]):
         windows, off = _Windows(at[over], row), error[over]
@@ -123,6 +131,25 @@ def mismatch(
     ):
         return Difference(_describe(at[inexact], actual, expected, "differ on inputs whose result is exact"))
     return None
+
+
+def _plain_errors(
+    actual: torch.Tensor, expected: torch.Tensor, known: torch.Tensor, rms: float, bound: float
+) -> torch.Tensor:
+    """Return the positions, among a sample, of errors that no window's scale and no cancelled sum could admit.
+
+    That tells a result which is plainly another one at a small part of the cost of comparing it all.
+    """
+    at = torch.arange(0, len(actual), len(actual) // _SAMPLE | 1, device=actual.device)
+    around = (at[:, None] + torch.arange(-_WINDOW, _WINDOW, device=at.device)).clamp(0, len(actual) - 1)
+    size, error = _sizes(expected[at]), (actual[at].double() - expected[at].double()).abs()
+    most = _sizes(known[around]).amax(1).maximum(size).clamp(min=rms)
+    return at[(error > max(_SCALE_RANGE[1] * bound, ELEMENT_FACTOR * _MOST_SUGGESTED) * most) & (size > error)]
+
+
+def true_count(mask: torch.Tensor) -> int:
+    """Count a mask's elements. torch first widens it to 64 bits, so the usual two answers are tried before that."""
+    return mask.numel() if mask.all() else int(mask.count_nonzero()) if mask.any() else 0
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:
@@ -158,9 +185,12 @@ class _Windows:
 
 def _describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor, how: str) -> str:
     """Say how many elements are wrong, and show the first. `wrong` has their flat positions."""
+    return f"has {len(wrong)} of {len(actual)} elements that {how}{_example(wrong, actual, expected)}"
+
+
+def _example(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> str:
     first = int(wrong[0])
-    got, wanted = actual[first].item(), expected[first].item()
-    return f"has {len(wrong)} of {len(actual)} elements that {how}: [{first}] is {got:.7g}, expected {wanted:.7g}"
+    return f": [{first}] is {actual[first].item():.7g}, expected {expected[first].item():.7g}"
 
 
 def without_values(text: str) -> str:

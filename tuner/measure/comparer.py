@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from tuner.forks import cached_property
-from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length
+from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length, true_count
 from tuner.measure.execution import Execution, Form
 from tuner.measure.guarded import bits, marker
 from tuner.measure.outcomes import Outcome, Roles, Runs, Written, holds, is_constant, markers
@@ -76,6 +76,8 @@ class Comparer(Runs):
 
     def overwritten(self, name: str, plain: Written, marked: Written) -> Written:
         """Return what a plain run and one over markers wrote. It is complete unless it depends on the markers."""
+        if torch.equal(bits(plain.values), bits(marked.values)):
+            return Written(plain.values, torch.ones_like(plain.mask), complete=True)
         mark = marker(marked.values)
         mask = plain.mask | ~holds(marked.values, mark) | holds(plain.values, mark)
         merged = torch.where(mask, bits(marked.values), bits(plain.values)).view(plain.values.dtype)
@@ -106,12 +108,8 @@ class Comparer(Runs):
         for name in (name for name in names if name in outcome.tensors or name in right.tensors):
             actual, expected = self.tensor(outcome, name), self.tensor(right, name)
             shown = f"the sum of {name}" if name in self.roles.summed else name
-            if (
-                actual.complete
-                and expected.complete
-                and (missing := int((expected.mask > actual.mask).count_nonzero()))
-            ):
-                text = f"has {missing} of {len(actual.mask)} elements left unwritten, which {whose} writes"
+            if actual.complete and expected.complete and (missing := expected.mask > actual.mask).any():
+                text = f"has {true_count(missing)} of {len(actual.mask)} elements left unwritten, which {whose} writes"
                 yield Difference(text).of(shown)
             elif fault := self.difference(name, actual, expected, referenced=referenced):
                 yield fault.of(shown)
@@ -186,6 +184,8 @@ class Comparer(Runs):
             if fault := mismatch(a.view(shape), b.view(shape), sensitivity=partial(moves, part), **bounds):
                 text = "is updated by a change that " * of_change + fault.text
                 found.append(replace(fault, text=text + f" (counting from element {start})" * bool(start)))
+                if not fault.suggests_tolerance:
+                    break
         return largest(found)
 
     def _integer_difference(
@@ -214,7 +214,7 @@ def _changes(got: torch.Tensor, wanted: torch.Tensor, before: torch.Tensor) -> t
 def _skipped_updates(got: torch.Tensor, wanted: torch.Tensor, before: torch.Tensor) -> Difference | None:
     """Find a large share of elements that stay as they were, even if each should change only in its last place."""
     is_due = bits(wanted.to(got.dtype)) != bits(before)
-    skipped, due = int((is_due & (bits(got) == bits(before))).count_nonzero()), int(is_due.count_nonzero())
+    skipped, due = true_count(is_due & (bits(got) == bits(before))), true_count(is_due)
     if skipped > max(_LEAST_SKIPPED, _MOST_SKIPPED * due) and due > _MOST_SKIPPED * len(got):
         return Difference(f"has {skipped} of {len(got)} elements that are not updated")
     return None

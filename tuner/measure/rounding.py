@@ -29,7 +29,7 @@ class Rounding:
         """Return how far each element moves. With `of_change`, it is the element's change in place that moves."""
         if (key := (name, len(like), of_change)) not in self._moves:
             found = list(islice(self._repeatable_moves(name, len(like), tolerance, of_change), _CONFIGS))
-            self._moves[key] = torch.stack(found).median(0).values if found else like.new_zeros(len(like)).float()
+            self._moves[key] = _median(found) if found else like.new_zeros(len(like)).float()
         return self._moves[key]
 
     def is_rounded_from_float(self, name: str, like: torch.Tensor) -> torch.Tensor:
@@ -78,3 +78,9 @@ class Rounding:
 
 def _keep(tensors: Any) -> None:
     """Leave the inputs as they are."""
+
+
+def _median(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the lower median of up to three tensors. torch's own gives each element a thread block."""
+    low, high = tensors[0].minimum(tensors[:2][-1]), tensors[0].maximum(tensors[:2][-1])
+    return low.maximum(high.minimum(tensors[2])) if len(tensors) == 3 else low

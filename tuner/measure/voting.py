@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tuner.measure.compare import true_count
 from tuner.measure.comparer import Comparer
 from tuner.measure.guarded import bits
 from tuner.measure.intermediates import is_scratch, stops_short, summed_dim
@@ -43,10 +44,7 @@ class Decision:
 def written_counts(outcome: Outcome, outputs: Collection[str]) -> dict[str, int]:
     """Return how many elements of each output a run writes. An output that it accumulates into counts in full."""
     tensors = {name: outcome.tensors[name] for name in outputs}
-    return {
-        name: int(tensor.mask.count_nonzero()) if tensor.complete else len(tensor.mask)
-        for name, tensor in tensors.items()
-    }
+    return {name: true_count(tensor.mask) if tensor.complete else len(tensor.mask) for name, tensor in tensors.items()}
 
 
 class Election:
@@ -69,12 +67,12 @@ class Election:
         outputs = [name for name in comparer.roles.outputs if name not in ignored]
 
         def number(name: str, tensor: Written) -> int:
-            known = results.setdefault(name, [comparer.untouched(name)])
-            for at, other in enumerate(known):
+            known = results.setdefault(name, [])
+            for at, other in enumerate(known, 1):
                 if comparer.agree(name, tensor, other):
                     return at
             known.append(tensor)
-            return len(known) - 1
+            return len(known)
 
         for plan in self._sample:
             outcome = comparer.outcome(plan)
@@ -88,6 +86,13 @@ class Election:
                 reads_stale=outcome.reads_stale,
             )
             self._votes.append(vote)
+        for name, known in results.items():
+            if any(name not in vote.results for vote in self._votes):  # a change within rounding counts as none
+                same = {
+                    at for at, tensor in enumerate(known, 1) if comparer.agree(name, tensor, comparer.untouched(name))
+                }
+                for vote in self._votes:
+                    vote.results[name] *= vote.results[name] not in same
         self._names = sorted(results)
         self._disputed = [
             name
