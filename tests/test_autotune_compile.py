@@ -12,7 +12,6 @@ from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, t
 
 import tuner
 from tuner.core.device import INTERPRETER
-from tuner.targets import patching
 from tuner.targets.kernel.target import KernelTarget
 
 
@@ -112,9 +111,6 @@ def test_inductor_runs_the_stored_or_predicted_config_and_benchmarks_nothing(db,
 @pytest.mark.gpu
 def test_descriptors_and_triton_ops_are_traced(monkeypatch):
     monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
-    for name in ("wrap_triton", "capture_triton"):
-        monkeypatch.setattr(torch.library, name, torch.library.wrap_triton, raising=False)
-    patching._replace_wrap_triton(torch)
     kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
 
     @torch.library.triton_op("tuner_tests::reveal", mutates_args=())

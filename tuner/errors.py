@@ -15,6 +15,10 @@ class ArgumentError(TunerError, ValueError):
     """An argument, flag, setting or input file is wrong, or a rule refused a forced instance."""
 
 
+class ConflictError(ArgumentError, TypeError):
+    """A call gives a value that its configs give too. Triton raises either of the two built-in errors for that."""
+
+
 class NotEnoughMemory(ArgumentError):
     """A problem's tensors, with the copies that tuning needs, do not fit the device."""
 
@@ -29,6 +33,10 @@ class ProgramFailed(TunerError):
 
 class DatabaseError(TunerError):
     """The database is damaged, foreign, from a newer release, or cannot be reached or written."""
+
+
+class CannotWrite(DatabaseError):
+    """The database is read-only, or its disk is full."""
 
 
 class NotTunedError(TunerError, LookupError):

@@ -34,6 +34,7 @@ class Checks:
     reset_to_zero: Sequence[str] = ()
     restored: Sequence[str] = ()  # the tensors that `restore_value` names
     do_bench: Callable[..., Any] | None = None
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the device types and dtypes of a function's call
 
     def tolerance_for(self, problem: Problem) -> float | None:
         return self.tolerance(problem) if callable(self.tolerance) else self.tolerance

@@ -28,8 +28,8 @@ class LaunchCache(Generic[Value]):
     `launches` is keyed by all that a launch is specialised on, and `choices` by the key that winners are stored under.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, on_forget: Callable[[], None] = lambda: None) -> None:
+        self.name, self._on_forget = name, on_forget
         self.launches: dict[Hashable, Value] = {}
         self.choices: dict[Hashable, Choice] = {}
         self._called: dict[Hashable, object] = {}
@@ -70,10 +70,15 @@ class LaunchCache(Generic[Value]):
         first_marker = self._called.setdefault(key, marker := object())
         return first_marker is marker
 
+    def forget_call(self, key: Hashable) -> None:
+        """Let a key's next call count as its first."""
+        self._called.pop(key, None)
+
     def forget(self) -> None:
         with self._lock:
             self.launches.clear()
             self.choices.clear()
+            self._on_forget()
 
 
 def remember(entries: dict[Any, Value], key: Hashable, value: Value, most: int = MOST_LAUNCHES) -> Value:

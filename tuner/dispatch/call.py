@@ -1,5 +1,6 @@
 """A live call as the miss policy sees it, and its tuning: in the workers, or in this process if it cannot be sent."""
 
+import functools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -94,7 +95,9 @@ def tune_call(
         request = Request(call.target, case, recheck=recheck, compiled=compiled)
         return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
 
-    call.report(tuned := _run_case(call, tune_on))
+    # One who asks for a tuning into a named database must hear that it cannot be stored. The miss policy goes on.
+    run, database = functools.partial(_run_case, call, tune_on), configured_database()
+    call.report(tuned := database.or_in_memory(run) if database.is_default else run())
     return tuned
 
 

@@ -6,6 +6,7 @@ fails it, such calls are tuned as a variant of their key, and so get a winner of
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -122,7 +123,7 @@ class WinnerChecks:
             if len(self._coverage.checks) > known or self.is_replaced:  # another process or thread may have done it
                 return False
             try:
-                return self._check(call, traits, variant_call)
+                return self._database.or_in_memory(partial(self._check, call, traits, variant_call))
             except NotEnoughMemory as error:
                 call.target.warn(f"a winner runs on a call that it could not be checked on: {error}", topic="memory")
                 self._may_check = False

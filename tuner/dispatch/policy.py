@@ -1,7 +1,7 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +24,16 @@ class Choice(NamedTuple):
     provisional: bool = False  # a later call with this key may be able to tune, or to check the winner
     checks: WinnerChecks | None = None  # for a winner whose key does not say all that it was verified for
     watch: Watch | None = None  # says which later calls choose again: to look at their values, or to go on tuning
+    is_overruled: Callable[[], bool] | None = None  # says when the program has changed the key's entry in `.cache`
+    seconds: float | None = None  # of the tuning that this call has waited for
+
+    @property
+    def is_due(self) -> Callable[[], bool] | None:
+        """What a cached launch must ask on each call, if anything. On True the call chooses again."""
+        watch, is_overruled = self.watch, self.is_overruled
+        if watch and is_overruled:
+            return lambda: is_overruled() or watch.is_due()
+        return watch.is_due if watch else is_overruled
 
 
 @outside_modes()
@@ -43,7 +53,7 @@ def choose(call: Call) -> Choice:
         if is_due:
             call.wait_for_inputs()
             with pending.turn(call):
-                _tune_once(call, lookup, database, pending.resumed)
+                database.or_in_memory(partial(_tune_once, call, lookup, database, pending.resumed))
             lookup = _lookup(call, database)
         if not pending.has_ended:
             return Choice(_first_that_loads(call, lookup), provisional=True, watch=pending)
@@ -64,7 +74,7 @@ def _lookup(call: Call, database: Database) -> Lookup:
 
 def _after_tuning(call: Call, lookup: Lookup) -> Selection:
     database = lookup.history.database
-    tuned_now = _tune_once(call, lookup, database)
+    tuned_now = database.or_in_memory(partial(_tune_once, call, lookup, database))
     lookup = _lookup(call, database)
     if tuned_now and (selection := next(lookup.measured(), None)):  # a worker has just run it
         return selection

@@ -21,15 +21,18 @@ from tuner.storage.table_entry import entry_text, parse_entry
 
 _HEARTBEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 60.0  # then the first rank is taken for dead
+# The same for one that has not been heard since this process started. A job's store outlives a restart by `torchrun`.
+_RESTART_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 
+_started = time.time()
 _turns: Counter[str] = Counter()  # how often each key was chosen for, which repeats after `configure` or `tune`
 
 
 def shared_choice(history: History, choose: Callable[[], Selection], can_run: Callable[[Selection], bool]) -> Selection:
     """Return the choice of the first rank that met this key.
 
-    A rank chooses for itself if the store cannot be reached, or if the answer does not come or cannot run here.
+    A rank chooses for itself if the store cannot be reached, or if the answer is a failure or cannot run here.
     """
     if (store := job_store()) is None:
         return choose()
@@ -38,8 +41,8 @@ def shared_choice(history: History, choose: Callable[[], Selection], can_run: Ca
     _turns[name] += 1
     name = f"instance-tuner/{name}/{_turns[name]}"
     try:
-        is_first = store.add(f"{name}/ranks", 1) == 1
-        answer = None if is_first else _wait(store, name)
+        while not (is_first := store.add(f"{name}/ranks", 1) == 1) and (answer := _wait(store, name)) is None:
+            name += "/again"  # another rank takes the place of the dead one
     except RuntimeError:
         return choose()
     if is_first:
@@ -53,8 +56,9 @@ def _choose_and_publish(store: Any, name: str, history: History, choose: Callabl
 
     def heartbeat() -> None:
         with suppress(RuntimeError):
-            while not done.wait(_HEARTBEAT_SECONDS):
-                store.add(f"{name}/heartbeats", 1)
+            while not done.is_set():
+                store.set(f"{name}/heartbeat", repr(time.time()))
+                done.wait(_HEARTBEAT_SECONDS)
 
     threading.Thread(target=heartbeat, name="tuner-heartbeat", daemon=True).start()
     try:
@@ -73,11 +77,11 @@ def _wait(store: Any, name: str) -> bytes | None:
 
     A blocking wait would keep the process's other threads from the store.
     """
-    heartbeats, last_heartbeat = 0, time.monotonic()
+    heartbeat, sent, heard = f"{name}/heartbeat", 0.0, time.monotonic()
     while not store.check([name]):
-        if heartbeats != (heartbeats := store.add(f"{name}/heartbeats", 0)):
-            last_heartbeat = time.monotonic()
-        if time.monotonic() > last_heartbeat + _SILENCE_SECONDS:
+        if store.check([heartbeat]) and sent != (sent := float(store.get(heartbeat))):
+            heard = time.monotonic()
+        if time.monotonic() > heard + (_RESTART_SECONDS if sent < _started else _SILENCE_SECONDS):
             return None
         time.sleep(_POLL_SECONDS)
     return store.get(name)

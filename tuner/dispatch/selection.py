@@ -24,7 +24,7 @@ from tuner.storage.table_entry import title
 from tuner.text import one_line
 
 _opened = functools.lru_cache(maxsize=8)(Database)
-_default_opened = functools.cache(functools.partial(Database, or_memory=True))
+_default_opened = functools.cache(functools.partial(Database, is_default=True))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,7 +33,8 @@ class Comparer(Runs):
         tensors = self.memory.tensors.values()
         epsilons = [torch.finfo(tensor.dtype).eps for tensor in tensors if tensor.is_floating_point()]
         self._operands = min(max([_TF32_EPSILON, *epsilons]), _BF16_EPSILON) if self.checks.multiplies else 0
-        change = max(self._tolerance or ACCUMULATION, self._operands)
+        self._autocast = max((torch.finfo(dtype).eps for _, dtype in self.checks.autocast), default=0)
+        change = max(self._tolerance or ACCUMULATION, self._operands, self._autocast)
         self._rounding = Rounding(Runs(execution, self.roles), sample, change)
 
     def with_roles(self, roles: Roles) -> Self:
@@ -144,7 +145,7 @@ class Comparer(Runs):
         """Return the tolerance and the factor for one element. Two configs both round, so their bound is doubled."""
         if self._tolerance is not None:
             return self._tolerance, ELEMENT_FACTOR
-        epsilon = torch.finfo(dtype).eps
+        epsilon = max(torch.finfo(dtype).eps, self._autocast)
         rounding = epsilon if referenced else 2 * max(epsilon, self._operands)
         if "atomic_add" in self.checks.atomics and dtype.itemsize == 2:
             return ACCUMULATION + max(rounding, _ATOMIC_EPSILONS * epsilon), _ATOMIC_ELEMENT_FACTOR

@@ -20,7 +20,7 @@ from tuner.measure.watching import ReadBack
 from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.executable import bind_launch
 from tuner.runtime.stores import tensor_accesses, written_tensors
-from tuner.runtime.torch_api import seed_generators
+from tuner.runtime.torch_api import seed_generators, under_autocast
 from tuner.runtime.triton_api.interpreter import watching_accesses
 
 SEED = 0  # of the global random generators, in each run whose result is compared
@@ -147,7 +147,7 @@ class Execution:
         memory.reset(fills)
         memory.forget_writes()
         seed_generators(self._location, SEED)
-        with self._read_only():
+        with self._read_only(), under_autocast(self.checks.autocast):
             given = self.checks.reference(with_tensors(self._snapshot.arguments, memory.tensors))
         results, returned = self._split_reference(given)
         for name, result in results.items():

@@ -20,7 +20,7 @@ from tuner.measure.watching import ProgramWrites, ReadBack
 from tuner.runtime.arguments import leaves, map_leaves, with_tensors
 from tuner.runtime.launches import call_by_name, watched_launch
 from tuner.runtime.stores import writes_through_addresses, written_tensors
-from tuner.runtime.torch_api import DispatchMode
+from tuner.runtime.torch_api import DispatchMode, under_autocast
 from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.launching import watching_launches
 from tuner.runtime.triton_api.shared_memory import TooLarge
@@ -104,6 +104,8 @@ class FunctionExecution(Execution):
                 stack.enter_context(self._watching_program(config))
             if is_inspected:
                 stack.enter_context(FilledAllocations())
+            if self.checks.autocast:
+                stack.enter_context(under_autocast(self.checks.autocast))
             if not self._device.is_gpu:
                 stack.enter_context(watching_launches(lambda *_: None))  # which also corrects the interpreter
             copied = map_leaves(named, _copy_if_on_host) if self._has_host_tensors else named

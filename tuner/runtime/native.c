@@ -258,7 +258,11 @@ static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_
 }
 
 // A new reference, or NULL with no error, also for a key that has no hash.
-static PyObject *looked_up(PyObject *dict, PyObject *key) { return Py_XNewRef(PyDict_GetItem(dict, key)); }
+static PyObject *looked_up(PyObject *dict, PyObject *key) {
+  PyObject *found = PyDict_GetItemWithError(dict, key);
+  if (!found) PyErr_Clear();
+  return Py_XNewRef(found);
+}
 
 static PyObject *results_of(PyObject *heuristics, PyObject *named) {
   PyObject *results = PyTuple_New(PyTuple_GET_SIZE(heuristics));

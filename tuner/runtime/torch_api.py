@@ -1,9 +1,10 @@
 """torch's private interfaces: for kinds of tensors, for working outside the caller's modes, and for a job's store."""
 
+import functools
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,10 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from tuner.startup.sitecustomize import after_import
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+Autocast = tuple[tuple[str, torch.dtype], ...]
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -21,6 +25,7 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_on_current_device: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 _inherited: list[Any] = []  # process groups of a parent, whose connections a child must not use
 
@@ -86,10 +91,36 @@ def is_eager() -> bool:
     )
 
 
+def autocast_state() -> Autocast:
+    """Return the device types for which this thread has autocast on, with their dtypes."""
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+
+
+@contextmanager
+def under_autocast(state: Autocast) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype in state:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        yield
+
+
 def constant_in_graphs(function: Function) -> Function:
     """Mark a function as `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@functools.cache
+def accept_in_wrap_triton(kind: type, wrapped: Callable[[Any], Any]) -> None:
+    """Have `torch.library.wrap_triton` return `wrapped(kernel)` for kernels of a class, however it was imported."""
+
+    def new(wrapper: type, kernel: Any = None, *_: Any, **__: Any) -> Any:
+        return wrapped(kernel) if issubclass(type(kernel), kind) else object.__new__(wrapper)
+
+    def change(module: Any) -> None:
+        module.TraceableTritonKernelWrapper.__new__ = staticmethod(new)
+
+    after_import("torch._higher_order_ops.triton_kernel_wrap", change)
 
 
 def before_profiling(action: Callable[[], None]) -> None:

@@ -4,7 +4,6 @@ import os
 import re
 import sqlite3
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.util import find_spec
@@ -16,7 +15,7 @@ from sqlalchemy.exc import ArgumentError as UnreadableURL
 
 from tuner.errors import DatabaseError
 from tuner.files import open_private
-from tuner.forks import delaying_forks
+from tuner.forks import ProcessLock, delaying_forks
 from tuner.storage.connection import BUSY_SECONDS, Connector, new_engine
 from tuner.storage.exchange import merge
 from tuner.storage.schema import VERSION, metadata, schema_version
@@ -132,49 +131,39 @@ class _SqliteFile(Connector):
                 os.close(open_private(self._path, os.O_CREAT))
         super().make_writable()
 
+    def copy_file(self, copy: sqlite3.Connection) -> bool:
+        if self._exists():
+            with delaying_forks(), self._errors(), closing(self._open()) as file:
+                file.backup(copy)
+        return True
 
-class FileOrMemory(_SqliteFile):
-    """A SQLite file that is replaced by an in-memory copy, for this process, if it cannot be written."""
+
+class DefaultFile(_SqliteFile):
+    """The SQLite file in the user's data folder. One that cannot be reached counts as empty."""
 
     def __init__(self, file: str) -> None:
         super().__init__(Path("/", file), {})  # with no home directory, `file` still starts with a "~"
-        self._in_memory, self._lock = False, threading.RLock()
 
     def _exists(self) -> bool:
-        return self._in_memory or os.path.exists(self._path)
+        return os.path.exists(self._path)
+
+
+class InMemory(Connector):
+    """Takes the place of a database that cannot be written. `is_whole` says whether it starts as a copy of that."""
+
+    def __init__(self, original: Connector) -> None:
+        memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self.name, self.loads, self.is_whole = original.name, original.loads + 1, original.copy_file(memory)
+        self._engine = new_engine("sqlite://", creator=lambda: memory, poolclass=StaticPool)
+        self._lock = ProcessLock()
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         with self._lock, self._engine.connect() as connection:
             yield connection
 
-    def make_writable(self) -> None:
-        try:
-            super().make_writable()
-        except DatabaseError:
-            if self._in_memory or (self._exists() and _is_writable(self._path) and _is_writable(self._path.parent)):
-                raise
-            self._move_to_memory()
-            super().make_writable()
-
-    def _move_to_memory(self) -> None:
-        with delaying_forks(), self._errors(), self._lock:
-            if self._in_memory:
-                return
-            memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-            if self._exists():
-                with closing(self._open()) as file:
-                    file.backup(memory)
-            self._engine, self._in_memory = (
-                new_engine("sqlite://", creator=lambda: memory, poolclass=StaticPool),
-                True,
-            )
-        text = f"{self.name} cannot be written, so new winners are kept in memory until this process ends; set TUNER_DB"
-        warnings.warn(f"{text} to a file that can", stacklevel=1)
-
-
-def _is_writable(path: Path) -> bool:
-    return os.access(path, os.W_OK, effective_ids=True)
+    def _begin(self, connection: Connection, *, write: bool) -> None:
+        connection.exec_driver_sql("BEGIN")
 
 
 class _Server(Connector):

@@ -11,13 +11,15 @@ from typing import Any, cast
 from sqlalchemy import URL, Connection, Engine, Executable, Row, create_engine, func, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
-from tuner.errors import DatabaseError
+from tuner.errors import CannotWrite, DatabaseError
 from tuner.forks import delaying_forks
 from tuner.storage.migration import migrate, table_names
 from tuner.storage.schema import VERSION, metadata, schema_version
 
 BUSY_SECONDS = 120
 
+_SQLITE_REFUSALS = ("SQLITE_READONLY", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+_POSTGRES_REFUSALS = ("25006", "42501", "53100")  # a read-only transaction, no privilege, a full disk
 _VERSION = select(schema_version.c.version)
 
 
@@ -50,6 +52,10 @@ class Connector(ABC):
 
     def _exists(self) -> bool:
         return True
+
+    def copy_file(self, copy: sqlite3.Connection) -> bool:
+        """Copy the whole database if it is a SQLite file, and return whether it is."""
+        return False
 
     def load(self, operation: str | None = None, problem: str | None = None) -> None:  # noqa: B027
         """Load what the next query needs: all entries, those of an operation, or those of one of its problems."""
@@ -139,8 +145,14 @@ class Connector(ABC):
             cause = getattr(error, "orig", None) or error
             damaged = _sqlite_error(error).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
             verdict = "is damaged or is not a database" if damaged else "cannot be used"
-            raise DatabaseError(f"database {self.name} {verdict}: {' '.join(str(cause).split())}") from None
+            kind = CannotWrite if _refuses_writes(cause) else DatabaseError
+            raise kind(f"database {self.name} {verdict}: {' '.join(str(cause).split())}") from None
 
 
 def _sqlite_error(error: Exception) -> str:
     return getattr(getattr(error, "orig", None) or error, "sqlite_errorname", "")
+
+
+def _refuses_writes(cause: Exception) -> bool:
+    is_of_file = isinstance(cause, OSError) or _sqlite_error(cause).startswith(_SQLITE_REFUSALS)
+    return is_of_file or getattr(cause, "sqlstate", None) in _POSTGRES_REFUSALS

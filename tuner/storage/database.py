@@ -2,14 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
 
+from tuner.errors import CannotWrite
+from tuner.forks import ProcessLock
 from tuner.storage import exchange
-from tuner.storage.backends import FileOrMemory, connector_for
+from tuner.storage.backends import DefaultFile, InMemory, connector_for
+from tuner.storage.connection import Connector
 from tuner.storage.evidence import EvidenceStore
 from tuner.storage.overview import Overview
 from tuner.storage.reading import in_parts, read_problems, still_counts, tables_of
@@ -41,6 +45,8 @@ from tuner.storage.schema import (
 from tuner.storage.table_entry import TableEntry
 from tuner.text import one_line
 
+Result = TypeVar("Result")
+
 # A miss has a few milliseconds in all, so its queries are built once.
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
 _IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
@@ -51,12 +57,31 @@ _REVISIONS = select(*(select(func.max(column)).scalar_subquery() for column in (
 class Database:
     """The stored trials and winners. `source` is a SQLite file, a URL, or an exported table, which is `read_only`."""
 
-    def __init__(self, source: str, *, or_memory: bool = False) -> None:
-        """Open a database. With `or_memory`, a copy in memory replaces a file that cannot be written."""
-        self._connector = FileOrMemory(source) if or_memory else connector_for(source)
-        self.name, self.read_only = self._connector.name, self._connector.read_only
-        self.evidence = EvidenceStore(self._connector)
-        self.overview = Overview(self._connector)
+    def __init__(self, source: str, *, is_default: bool = False) -> None:
+        """Open a database. `is_default` says that the user has named none."""
+        self.is_default, self._moving = is_default, ProcessLock()
+        self._use(DefaultFile(source) if is_default else connector_for(source))
+
+    def _use(self, connector: Connector) -> None:
+        self._connector, self.name, self.read_only = connector, connector.name, connector.read_only
+        self.evidence, self.overview = EvidenceStore(connector), Overview(connector)
+
+    def or_in_memory(self, work: Callable[[], Result]) -> Result:
+        """Do work that stores something. If that cannot be written, do it again with a copy in memory, which stays."""
+        try:
+            return work()
+        except CannotWrite as error:
+            cause = str(error).rpartition("cannot be used: ")[2]
+        with self._moving:
+            if not isinstance(self._connector, InMemory):
+                (memory := InMemory(self._connector)).make_writable()
+                if not memory.is_whole:
+                    with memory.writing() as connection:
+                        exchange.merge(connection, self.entries())
+                self._use(memory)
+                kept = "so new winners are kept in memory until this process ends"
+                warnings.warn(f"{self.name} cannot be written, {kept}: {cause}", stacklevel=1)
+        return work()
 
     # Reading
 

@@ -25,7 +25,6 @@ def patch() -> None:
     """
     after_import("triton", _replace_autotune)
     after_import("triton", _apply_stored_options)
-    after_import("torch", _replace_wrap_triton)
 
 
 def _apply_stored_options(triton: Any) -> None:
@@ -93,13 +92,3 @@ def _take_over_subclasses(base: Any) -> None:
     base.__init__, base.run, base._bench = map(
         functools.update_wrapper, (patched_init, patched_run, patched_bench), (triton_init, triton_run, triton_bench)
     )
-
-
-def _replace_wrap_triton(torch: Any) -> None:
-    """Make `torch.library.wrap_triton` accept tuned kernels. torch's own accepts only Triton's classes."""
-    torch_wrap_triton = torch.library.wrap_triton
-
-    def wrap_triton(kernel: Any, /) -> Any:
-        return kernel._wrapped(torch_wrap_triton) if hasattr(kernel, "_wrapped") else torch_wrap_triton(kernel)
-
-    torch.library.wrap_triton = torch.library.capture_triton = wrap_triton

@@ -3,6 +3,7 @@
 It does nothing until a tuning needs it. Where a fork is not safe, a tuning starts a new Python instead.
 """
 
+import ctypes
 import gc
 import importlib
 import os
@@ -15,15 +16,20 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
 from tuner import settings
 from tuner.workers.helper import TIMING_JOBS, Helper, has_helper, may_have_gpu, use_helper
+from tuner.workers.processes import Process
 
 _UNUSED_SECONDS = 600  # an unused helper then exits, since the caller's writes gradually duplicate their shared pages
 _MOST_KIB = 2 * 2**20  # of the caller's memory, all of which the copy would keep alive
+_MOST_ALLOCATED, _MOST_OBJECTS = 256 * 2**20, 3_000_000  # torch and Triton take less than half of each
+_SYSTEM = ("/usr/lib/", "/usr/lib64/", "/usr/share/", "/etc/")  # where locales and the like are mapped from
 _KEPT = ("tuner", "torch", "triton", "numpy")
 
 _has_tried = False
@@ -52,16 +58,40 @@ def fork_helper() -> None:
         return
     caller_end, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with helper_end, suppress(OSError):
-        caller = os.getpid()
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            pid = os.fork()
-        if not pid:
-            _wait_and_serve(helper_end.fileno(), caller, interpret)
+        helper = Process(_fork_detached(partial(_wait_and_serve, helper_end.fileno(), os.getpid(), interpret)))
         # BLAS ends its threads for a fork. Any other, such as CUDA's or OpenMP's, leaves the copy unusable.
         if len(os.listdir("/proc/self/task")) == 1:
-            return use_helper(_CopiedHelper(_Child(pid), caller_end), interpret)
-        Helper(_Child(pid), caller_end).close()
+            return use_helper(_CopiedHelper(helper, caller_end), interpret)
+        Helper(helper, caller_end).close()
     caller_end.close()
+
+
+def _fork_detached(run: Callable[[], NoReturn]) -> int:
+    """Run a function in a copy of this process that is not its child, and return the copy's process id."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as answer:
+        with open(writer, "wb", buffering=0) as pid, _silenced():
+            if not (child := os.fork()):
+                try:
+                    pid.write(b"%d" % (os.fork() or run()))
+                finally:
+                    os._exit(0)
+        with suppress(ChildProcessError):  # the program ignores SIGCHLD
+            os.waitpid(child, 0)
+        if not (text := answer.read1()):
+            raise OSError("the second fork has failed")
+    return int(text)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Hide what libraries say of a fork, as tokenizers does in the child. The program has asked for none."""
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nothing, warnings.catch_warnings(action="ignore"):
+        os.dup2(nothing.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _is_plain(torch: Any) -> bool:
@@ -70,6 +100,7 @@ def _is_plain(torch: Any) -> bool:
         threading.current_thread() is threading.main_thread()
         and threading.active_count() == 1
         and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _MOST_KIB
+        and not _holds_data()
         and not torch.cuda.is_initialized()
         and torch.get_default_dtype() is torch.float32
         and torch.is_grad_enabled()
@@ -79,32 +110,28 @@ def _is_plain(torch: Any) -> bool:
     )
 
 
-class _Child:
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._code: int | None = None
+class _Allocated(ctypes.Structure):
+    """What glibc's `mallinfo` returns."""
 
-    def poll(self, options: int = os.WNOHANG) -> int | None:
-        if self._code is None:
-            try:
-                pid, status = os.waitpid(self.pid, options)
-                self._code = os.waitstatus_to_exitcode(status) if pid else None
-            except ChildProcessError:  # the program has collected it
-                self._code = 0
-        return self._code
+    _fields_ = tuple((name, ctypes.c_uint) for name in ["a", "b", "c", "d", "mapped", "e", "f", "in_heap", "g", "h"])
 
-    def wait(self) -> int:
-        return self.poll(0) or 0
 
-    def kill(self) -> None:
-        if self.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
+def _holds_data() -> bool:
+    """Return whether the program has loaded data or mapped a file. A copy would keep both, and a lock on the file."""
+    (mallinfo := ctypes.CDLL(None).mallinfo).restype = _Allocated
+    allocated = mallinfo()
+    if allocated.mapped + allocated.in_heap > _MOST_ALLOCATED or sys.getallocatedblocks() > _MOST_OBJECTS:
+        return True
+    with open("/proc/self/maps", errors="replace") as maps:
+        mappings = [(fields[5], fields[1]) for line in maps if len(fields := line.split(maxsplit=5)) > 5]
+    code = {file for file, access in mappings if "x" in access or ".so" in os.path.basename(file)}
+    return any(file.startswith("/") and not file.startswith(_SYSTEM) and file not in code for file, _ in mappings)
 
 
 class _CopiedHelper(Helper):
     is_copy = True
 
-    def __init__(self, process: _Child, connection: socket.socket) -> None:
+    def __init__(self, process: Process, connection: socket.socket) -> None:
         super().__init__(process, connection)
         self._usable_until: float | None = time.monotonic() + _UNUSED_SECONDS - 10  # None once it has been started
 
@@ -119,8 +146,9 @@ class _CopiedHelper(Helper):
 def _wait_and_serve(descriptor: int, caller: int, interpret: bool) -> NoReturn:
     try:
         _detach(descriptor)
+        watched = Process(caller)
         for _ in range(_UNUSED_SECONDS):
-            if os.getppid() != caller:
+            if not watched.is_alive():
                 break
             poller = select.poll()
             poller.register(descriptor, select.POLLIN)

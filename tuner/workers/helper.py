@@ -14,13 +14,15 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from tuner.errors import TuningError
 from tuner.forks import ProcessLock
 from tuner.startup.sitecustomize import VARIABLE
+from tuner.workers.processes import Process
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from tuner.workers.server import serve; serve(*sys.argv[1:4])"
+_DETACH = '"$@" >/dev/null & echo $!'  # the shell ends at once, and leaves the helper to the system
 
 TIMING_JOBS, _COMPILE_JOBS = "tuner.workers.timing_jobs", "tuner.workers.jobs"
 
@@ -34,16 +36,6 @@ def may_have_gpu() -> bool:
     return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")
 
 
-class Process(Protocol):
-    pid: int
-
-    def poll(self) -> int | None: ...
-
-    def wait(self) -> int: ...
-
-    def kill(self) -> None: ...
-
-
 class Helper:
     """The caller's end of a helper process. Threads may share it."""
 
@@ -55,7 +47,7 @@ class Helper:
 
     def start(self) -> bool:
         """Have the helper import what it lacks, without waiting. Return False if it can no longer serve."""
-        return self._process.poll() is None
+        return self._process.is_alive()
 
     def retire(self) -> None:
         """Stop using this helper for new workers."""
@@ -77,7 +69,7 @@ class Helper:
             socket.send_fds(self._socket, [json.dumps(message).encode()], descriptors)
             if reply := self._socket.recv(64):
                 return int(reply)
-        raise TuningError(f"the helper process that starts workers ended with exit code {self._process.wait()}")
+        raise TuningError("the helper process that starts workers has ended")
 
     def close(self) -> None:
         with suppress(OSError):
@@ -127,15 +119,16 @@ def use_helper(given: Helper, interpret: bool) -> None:
 def _new_python(interpret: bool, jobs: str) -> Helper:
     caller_end, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with helper_end:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(helper_end.fileno()), str(os.getpid()), jobs, *import_path()],
+        command = [sys.executable, "-c", _START, str(helper_end.fileno()), str(os.getpid()), jobs, *import_path()]
+        shell = subprocess.run(
+            ["/bin/sh", "-c", _DETACH, "sh", *command],
             env={**os.environ, "TRITON_INTERPRET": str(int(interpret)), "TUNER_ON_MISS": "predict", VARIABLE: ""},
             pass_fds=[helper_end.fileno()],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the caller
         )
-    return Helper(process, caller_end)
+    return Helper(Process(int(shell.stdout)), caller_end)
 
 
 @atexit.register

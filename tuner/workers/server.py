@@ -21,19 +21,21 @@ from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.interception import intercept_launches
 from tuner.startup.sitecustomize import VARIABLE
 from tuner.workers.jobs import UNSENT
+from tuner.workers.processes import Process
 
 _PR_SET_PDEATHSIG = 1
 
 
 def serve(descriptor: str | int, caller: str | int, jobs: str) -> NoReturn:
     """Fork and kill workers on request, until the caller is gone. `jobs` is the module that they will need."""
+    watched = Process(int(caller))
     import_module(jobs)
     gc.freeze()  # or a worker's first collection would visit all that was imported, and so copy its pages
     control = socket.socket(fileno=int(descriptor))
     workers: set[int] = set()
     # A child that the caller forked can hold the socket open, so watch the caller itself as well.
     with suppress(OSError):
-        while os.getppid() == int(caller):
+        while watched.is_alive():
             if not select.select([control], [], [], 0.2)[0]:
                 continue
             message, descriptors, _, _ = socket.recv_fds(control, 64, 2)

@@ -9,6 +9,7 @@ import pickle
 import pkgutil
 import re
 import sys
+import threading
 from collections.abc import Callable, Collection
 from importlib import import_module
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -22,6 +23,8 @@ from tuner.core.code import Read, device_code
 from tuner.runtime.triton_api.kernels import decorator_of
 
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
+_CACHED: Any = type(functools.cache(len))
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _PLAIN = (bool, int, float, str, type(None))
 
 # A module or a class, the attributes that lead from it to a value, and that value's pickle. A module that the worker
@@ -131,6 +134,12 @@ class _Pickler(cloudpickle.Pickler):
             return import_module, (value.__name__,)  # such as torch.ops, which cloudpickle does not take for a module
         if type(value).__module__ == "torch" and type(value).__name__ in ("finfo", "iinfo"):  # which have no pickle
             return SimpleNamespace, (), {name: getattr(value, name) for name in dir(value) if name[0] != "_"}
+        if isinstance(value, _CACHED) and not _is_named(value, value):  # its own pickle is only its name
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
         if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn
@@ -146,9 +155,18 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _importable(kernel: Any) -> bool:
-    module = sys.modules.get(kernel.fn.__module__)
-    named = kernel.fn.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
-    return named and getattr(module, kernel.fn.__qualname__, None) is kernel
+    return _is_named(kernel, kernel.fn)
+
+
+def _is_named(value: Any, function: Any) -> bool:
+    """Return whether an import of a function's module gives `value` under the function's name."""
+    module = sys.modules.get(function.__module__)
+    named = function.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
+    return named and getattr(module, function.__qualname__, None) is value
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _calls_itself(function: FunctionType) -> bool:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from triton import knobs
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.autotuner import autotune as triton_autotune
 
@@ -41,6 +42,20 @@ def triton_cache_key(autotuner: Autotuner, args: Sequence[Any], kwargs: Mapping[
     named = dict(zip(names, args, strict=False)) | {name: value for name, value in kwargs.items() if name in names}
     dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
     return *(named[name] for name in autotuner.keys if name in named), *dtypes
+
+
+def autotuning_listener() -> Callable[..., None] | None:
+    """Return the function that a tool wants called after each tuning. Triton 3.6 has no such setting."""
+    return getattr(knobs.autotuning, "listener", None)
+
+
+def change_setting(autotuner: Autotuner, name: str, value: Any) -> None:
+    """Assign an attribute, so that the functions here take it for an argument of the decorator."""
+    setattr(autotuner, name, value)
+    if name == "do_bench":
+        autotuner._do_bench = value
+    if name in ("pre_hook", "post_hook"):
+        setattr(autotuner, f"user_defined_{name}", True)
 
 
 def has_own_benchmark(autotuner: Autotuner) -> bool:

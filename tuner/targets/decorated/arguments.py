@@ -11,8 +11,9 @@ import triton
 
 from tuner.core.plan import Buffer
 from tuner.core.tensors import WIDEST_ACCESS, dtype_name, is_small_index, layout
-from tuner.errors import ArgumentError
+from tuner.errors import ConflictError
 from tuner.runtime.arguments import is_tensor_wrapper, leaves, map_leaves
+from tuner.runtime.torch_api import Autocast
 from tuner.runtime.triton_api.kernels import named_arguments, parameters_of
 
 Heuristics = Sequence[tuple[str, Callable[[dict[str, Any]], Any]]]
@@ -23,10 +24,12 @@ _DIRECT = re.compile(r"\w+(\[\d+\])*")
 class Arguments:
     """The arguments of one call. While the call is traced, `grid` is None and the tensors are on the meta device."""
 
+    autocast: Autocast = ()  # it changes what a function does, and nothing of a kernel
+
     def __init__(
         self, function: Any, heuristics: Heuristics, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._function, self._heuristics, self.grid, self.args, self.kwargs = function, heuristics, grid, args, kwargs
+        self.function, self._heuristics, self.grid, self.args, self.kwargs = function, heuristics, grid, args, kwargs
         self._parameters = parameters_of(function)
         self.given = named_arguments(function, args) | dict(kwargs)
         self.arguments = self.bound(self.given)
@@ -77,7 +80,7 @@ class Arguments:
         named = self.named(config)
         arguments = self.bound(named)
         if missing := [name for name in self._parameters if name not in arguments]:
-            raise TypeError(f"{self._function.__name__}() needs a value for {', '.join(missing)}")
+            raise TypeError(f"{self.function.__name__}() needs a value for {', '.join(missing)}")
         grid = self.grid(arguments) if callable(self.grid) else self.grid or (1,)
         changed = {
             name: value
@@ -88,7 +91,7 @@ class Arguments:
 
     def refuse_conflicts(self, configs: Sequence[triton.Config]) -> None:
         if conflicts := {name for config in configs for name in self.values(config)} & self.given.keys():
-            raise ArgumentError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
+            raise ConflictError(f"{', '.join(sorted(conflicts))}: given by the call, and by the configs too")
 
     def _after_hook(self, hook: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments after a hook has run on meta tensors.

@@ -1,11 +1,10 @@
 """The base class of the tuned kernels and functions that users hold."""
 
 import functools
-import itertools
 import pkgutil
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import triton
@@ -15,14 +14,16 @@ from tuner.core.traits import tiles_of
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection
+from tuner.runtime.triton_api.autotuner import without_calls
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.call import SavedCall
-from tuner.targets.decorated.choosing import ConfigChooser
+from tuner.targets.decorated.choosing import ConfigChooser, fixed_selection
 from tuner.targets.decorated.kinds import TileClasses
 from tuner.targets.decorated.problem import CallCase
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.target import DecoratedTarget
 from tuner.targets.decorated.tracing import TracedConfigs
+from tuner.targets.decorated.triton_cache import TritonCache
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
@@ -30,7 +31,6 @@ Entry = TypeVar("Entry")
 
 # The decorated kernels and functions of this process, in order.
 all_decorated: "weakref.WeakValueDictionary[int, Decorated[Any]]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 class Decorated(Generic[Entry]):
@@ -40,24 +40,34 @@ class Decorated(Generic[Entry]):
 
     def __init__(self, target: DecoratedTarget, options: Options) -> None:
         autotuner = target.autotuner
-        self.fn, self.base_fn, self.arg_names, self.keys = (
-            autotuner.fn,
-            autotuner.base_fn,
-            autotuner.arg_names,
-            autotuner.keys,
-        )
+        self.fn, self.base_fn, self.arg_names = autotuner.fn, autotuner.base_fn, autotuner.arg_names
         self._target, self._chooser = target, ConfigChooser(target, options)
         self._traced = TracedConfigs(self._chooser, self)
-        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name)
+        self._triton_cache = TritonCache(autotuner)
+        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name, self._triton_cache.forget)
         self._launches, self._classes = self._cache.launches, TileClasses()
         self._variants: dict[Hashable, set[Hashable]] = {}  # the keys of the choices for each key's variants
-        all_decorated[next(_numbers)] = self
+        all_decorated[id(self)] = self
 
     @property
-    def cache(self) -> dict[Hashable, triton.Config]:
-        return {
-            key: choice.selection.config for key, choice in list(self._cache.choices.items()) if not choice.provisional
-        }
+    def cache(self) -> Any:
+        """The config of each of Triton's keys. One that the program puts here runs as it is."""
+        self._share_cache()
+        return self._target.autotuner.cache
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        self._share_cache()
+        self._target.autotuner.cache = cache
+
+    def _share_cache(self) -> None:
+        if not self._triton_cache.is_shared:
+            self._triton_cache.is_shared = True
+            self._launches.clear()
+
+    @property
+    def keys(self) -> Sequence[str]:
+        return self._target.autotuner.keys
 
     @property
     def configs(self) -> list[triton.Config]:
@@ -87,7 +97,11 @@ class Decorated(Generic[Entry]):
                 found = getattr(found, part, None)
             if found is self:
                 return pkgutil.resolve_name, (name,)
-        return object.__new__, (type(self),), (type(target), target.autotuner, target.settings, self._chooser.options)
+        return (
+            object.__new__,
+            (type(self),),
+            (type(target), without_calls(target.autotuner), target.settings, self._chooser.options),
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         kind, autotuner, settings, options = state
@@ -96,7 +110,7 @@ class Decorated(Generic[Entry]):
     def _select(self, arguments: Arguments) -> Selection:
         self._launches.clear()  # any number of launches may have this key
         self._forget_choice(arguments)
-        return self._chooser.select(arguments)
+        return self._given(self._target.triton_cache_key(arguments)) or self._chooser.select(arguments)
 
     def _forget_choice(self, arguments: Arguments) -> None:
         key = self._key(arguments)
@@ -121,11 +135,25 @@ class Decorated(Generic[Entry]):
         """Choose the config for a call that is about to run, and on a key's first call reset tensors as Triton does."""
         target = self._target
         target.warn_of_unknown_names()
-        choice = self._verified_choice(arguments)
-        self.best_config = config = choice.selection.config
-        if len(self.configs) > 1 and self._cache.is_first_call(target.triton_cache_key(arguments)):
-            target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
-        return choice
+        if self._triton_cache.was_removed(key := target.triton_cache_key(arguments)):
+            self._forget_choice(arguments)
+            self._cache.forget_call(key)
+        choice = Choice(given) if (given := self._given(key)) else self._verified_choice(arguments)
+        arguments.refuse_conflicts([config := choice.selection.config])
+        self.best_config = config
+        if len(self.configs) > 1 and not given:
+            if self._cache.is_first_call(key):
+                target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
+            if not choice.provisional and self._triton_cache.put(key, config) and choice.selection.source != "default":
+                self._announce(key, choice)
+        return choice._replace(is_overruled=self._triton_cache.change_of(key))
+
+    def _given(self, key: Hashable) -> Selection | None:
+        config = self._triton_cache.given(key) if len(self.configs) > 1 else None
+        return config and fixed_selection(config, "the program has put it into .cache")
+
+    def _announce(self, key: Hashable, choice: Choice) -> None:
+        """Tell those who watch Triton's autotuner of a key's first choice."""
 
     def _verified_choice(self, arguments: Arguments) -> Choice:
         """Return the choice for a call's key, or for the variant of it that the call belongs to, after any check."""

@@ -33,6 +33,7 @@ _EXPECTED = ("resources", "compile_error")  # in a long list of configs, some ar
 class DecoratedCall(Call):
     target: DecoratedTarget
     problem: DecoratedProblem
+    seconds: float | None = None  # of its tuning, once it has had one
 
     def __init__(
         self, target: DecoratedTarget, arguments: Arguments, problem: DecoratedProblem, options: Options
@@ -75,7 +76,7 @@ class DecoratedCall(Call):
 
     def report(self, tuned: Tuned) -> None:
         """Warn of what went wrong in a tuning. Like Triton's, it is otherwise silent."""
-        target, label = self.target, self.problem.label
+        target, label, self.seconds = self.target, self.problem.label, tuned.seconds
         if refused := [trial for trial in tuned._recorded if trial.reason and trial.status not in _EXPECTED]:
             lines = [f"\n  {trial.instance} ({trial.status}): {trial.reason}" for trial in refused[:_SHOWN]]
             more = f"\n  and {len(refused) - _SHOWN} more" * (len(refused) > _SHOWN)

@@ -81,7 +81,7 @@ class ConfigChooser:
             if choice.watch:  # its tuning goes on in the background, and until then it runs as under `predict`
                 return choice
             with outside_modes():
-                return choice._replace(checks=WinnerChecks.of(call, choice.selection))
+                return choice._replace(checks=WinnerChecks.of(call, choice.selection), seconds=call.seconds)
 
     @outside_modes()
     def review(self, choice: Choice, traits: Traits, arguments: Arguments, variant: str) -> Choice | None:
@@ -148,7 +148,12 @@ class ConfigChooser:
             reason = "it is the only config"
         else:
             return None
-        values = configs[0].all_kwargs()
-        name = listed_name(LISTED, values)
-        instance = ListedInstance(family=LISTED, config=values, _name=name, _values=values, _triton_config=configs[0])
-        return Selection(instance=instance, source="default", stale=False, reason=reason)
+        return fixed_selection(configs[0], reason)
+
+
+def fixed_selection(config: triton.Config, reason: str) -> Selection:
+    """Select a config that is not for the tuner to choose."""
+    values = config.all_kwargs()
+    name = listed_name(LISTED, values)
+    instance = ListedInstance(family=LISTED, config=values, _name=name, _values=values, _triton_config=config)
+    return Selection(instance=instance, source="default", stale=False, reason=reason)

@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_KINDS = ("values", "dtypes", "lengths", "layouts")  # of what a row says about the arguments of its call
+_OTHER = "@"  # stands for a value that no row has
 
 
 def config(name: str, /, **key: Any) -> dict[str, Any]:
@@ -21,66 +23,138 @@ def config(name: str, /, **key: Any) -> dict[str, Any]:
 
     To choose by dtype, pass a tensor or a dtype under its argument's name.
     """
-    return {parameter: _with_tuples(value) for parameter, value in _nearest(name, key)[0][3].items()}
+    fields, defaults = _fields(name)
+    return dict(_ranked(name, _facts(fields, {**dict(defaults), **key}), False)[0])
 
 
 def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> Callable[..., list[Any]]:
     """Return an `early_config_prune` that leaves only the winner. Give `key` if tuning used a key function.
 
-    It leaves all configs on a GPU model that has no winner, and if no winner is among them.
+    It leaves all configs unless a winner among them is of this GPU model, these dtypes and these constexprs.
     """
-    _rows(name)
+    fields, defaults = _fields(name)
 
     def early_config_prune(configs: list[Any], named_args: Mapping[str, Any], **kwargs: Any) -> list[Any]:
-        arguments, gpu = {**named_args, **kwargs}, _gpu()
-        for device, _, _, winner in _nearest(name, arguments | key(arguments) if key else arguments):
-            for candidate in configs if gpu in (None, device) else ():
-                if _is_config(candidate, winner):
+        arguments = {**dict(defaults), **named_args, **kwargs}
+        for winner in _ranked(name, _facts(fields, {**arguments, **key(arguments)} if key else arguments), True):
+            for candidate in configs:
+                if _is_config(candidate, dict(winner)):
                     return [candidate]
         return configs
 
     return early_config_prune
 
 
+def _constant(function: Any) -> Any:
+    """Have `torch.compile` call a function of constants while it traces, and not look inside."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 @functools.cache
-def _rows(name: str) -> list[Any]:
-    """Return one row for each of a kernel's winners: its GPU model, key, tensor dtypes and config."""
+def _rows(name: str) -> list[dict[str, Any]]:
+    """Return one row for each of a kernel's winners."""
     if name not in _WINNERS:
         raise KeyError(f"no kernel {name!r} was exported, only {', '.join(_WINNERS)}")
-    return list(map(json.loads, _WINNERS[name]))
+    return [
+        json.loads(text, object_hook=lambda part: {key: _with_tuples(item) for key, item in part.items()})
+        for text in _WINNERS[name]
+    ]
 
 
-def _nearest(name: str, given: Mapping[str, Any]) -> list[Any]:
-    gpu = _gpu()
-
-    def distance(row: list[Any]) -> tuple[bool, int, float]:
-        device, key, dtypes, _ = row
-        gaps = [_gap(given[name], value) for name, value in key.items() if name in given]
-        named = ((given[name], dtype) for name, dtype in dtypes.items() if name in given)
-        gaps += [
-            _gap(getattr(value, "dtype", value), dtype)
-            for value, dtype in named
-            if not isinstance(value, (tuple, list))
-        ]
-        return gpu not in (None, device), gaps.count(math.inf), sum(gap for gap in gaps if gap < math.inf)
-
-    return sorted(_rows(name), key=distance)
+@_constant
+def _fields(name: str) -> tuple[Any, Any]:
+    """Return each kind and name of argument that the rows have, with its stored values, and the kernel's defaults."""
+    found: dict[tuple[str, str], dict[Any, None]] = {}
+    for row in _rows(name):
+        for kind in _KINDS:
+            for argument, value in row[kind].items():
+                values = value if kind == "lengths" and isinstance(value, tuple) else [value]
+                found.setdefault((kind, argument), {}).update(dict.fromkeys(values))
+    fields = ((*field, tuple(sorted(values) if field[0] == "lengths" else values)) for field, values in found.items())
+    return tuple(fields), tuple({item: None for row in _rows(name) for item in row["defaults"].items()})
 
 
-def _gap(value: Any, stored: Any) -> float:
+def _facts(fields: Any, given: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Describe a call by stored values. That takes only comparisons, so `torch.compile` keeps lengths dynamic."""
+    facts = []
+    for kind, name, stored in fields:
+        if name in given:
+            value = given[name]
+            if kind == "lengths":
+                fact = _nearest_lengths(getattr(value, "shape", value), stored)
+            elif kind == "layouts":
+                fact = _layout(value.stride()) if hasattr(value, "stride") else ""
+            else:
+                fact = _equal(getattr(value, "dtype" if kind == "dtypes" else "shape", value), stored)
+            facts.append((kind, name, fact))
+    return tuple(facts)
+
+
+def _equal(value: Any, stored: Any) -> Any:
+    for other in stored:
+        if _is_value(value, other):
+            return other
+    return _OTHER
+
+
+def _nearest_lengths(value: Any, stored: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple([_nearest_lengths(item, stored) for item in value])
+    if not isinstance(value, int):
+        return _OTHER
+    for at in range(len(stored) - 1):
+        if value <= (math.isqrt(stored[at] * stored[at + 1]) if stored[at] > 0 else stored[at]):
+            return stored[at]
+    return stored[-1]
+
+
+def _layout(strides: Any) -> str:
+    """Describe the order of a tensor's dims in memory, and whether the innermost has gaps."""
+    dims = [dim for dim in range(len(strides)) if strides[dim] != 0]
+    order: list[int] = []
+    for dim in dims:
+        order.insert(len([other for other in order if strides[other] >= strides[dim]]), dim)
+    words = ["order", ",".join([str(dim) for dim in order])] if order != dims else []
+    return " ".join([*words, "strided"] if order and strides[order[-1]] > 1 else words)
+
+
+@_constant
+def _ranked(name: str, facts: Any, only_alike: bool) -> tuple[Any, ...]:
+    """Return the winners, as pairs of parameter and value, with that of the nearest call first."""
+    known, gpu = {(kind, argument): fact for kind, argument, fact in facts}, _gpu()
+
+    def distance(row: dict[str, Any]) -> tuple[bool, int, int, float, bool]:
+        gaps = {
+            kind: [
+                _gap(known.get((kind, argument)), value, kind == "lengths")
+                for argument, value in row[kind].items()
+                # A value of the key that a call leaves out, with no known default, may be any.
+                if (kind, argument) in known or (only_alike and kind in ("values", "lengths"))
+            ]
+            for kind in _KINDS
+        }
+        others = sum(gaps[kind].count(math.inf) for kind in _KINDS[:3])
+        length = sum(gap for gap in gaps["lengths"] if gap < math.inf)
+        return gpu not in (None, row["gpu"]), others, gaps["layouts"].count(math.inf), length, row["unaligned"]
+
+    rows = [row for row in sorted(_rows(name), key=distance) if not (only_alike and any(distance(row)[:2]))]
+    return tuple(dict.fromkeys(tuple(row["config"].items()) for row in rows))
+
+
+def _gap(value: Any, stored: Any, is_length: bool) -> float:
     """Return the log distance between two lengths or shapes. For other values, return 0 if equal and else infinity."""
-    value = getattr(value, "shape", value)
-    if isinstance(stored, list) and isinstance(value, (tuple, list)) and len(value) == len(stored):
-        return sum(map(_gap, value, stored))
-    if type(value) is int and type(stored) is int and value > 0 and stored > 0:
+    if is_length and isinstance(stored, tuple) and isinstance(value, tuple) and len(value) == len(stored):
+        return sum(_gap(*pair, True) for pair in zip(value, stored, strict=True))
+    if is_length and type(value) is int and type(stored) is int and value > 0 and stored > 0:
         return abs(math.log(value / stored))
-    return 0.0 if _is_value(value, stored) else math.inf
+    return 0.0 if value == stored else math.inf
 
 
 def _is_config(candidate: Any, winner: Mapping[str, Any]) -> bool:
     values = {"num_ctas": 1, **candidate.all_kwargs(), "pre_hook": candidate.pre_hook}
     stored = {"num_ctas": 1, **winner}
-    return all(_is_value(values.get(name), stored.get(name)) for name in {*values, *stored})
+    return all(_is_value(values.get(name), stored.get(name)) for name in {**values, **stored})
 
 
 def _with_tuples(value: Any) -> Any:
@@ -92,8 +166,12 @@ def _is_value(value: Any, stored: Any) -> bool:
     if type(value).__name__ == "constexpr":
         value = value.value
     if not isinstance(stored, str):
-        return bool(value == _with_tuples(stored))
-    text = getattr(value, "__name__", None) or str(value)
+        return bool(value == stored)
+    return _is_text(getattr(value, "__name__", None) or str(value), stored)
+
+
+@_constant
+def _is_text(text: str, stored: str) -> bool:
     if described := re.fullmatch(r"(.*)@[0-9a-f]{8}", stored):
         return text == stored or described[1] in (text, "_".join(re.findall(r"[A-Za-z0-9.-]+", text))[:40])
     return stored in (text, _DTYPES.get(text.removeprefix("torch."), text.removeprefix("torch.")))

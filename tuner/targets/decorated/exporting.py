@@ -57,7 +57,8 @@ def export_module(database: Database, path: Path, inspector: Inspector) -> tuple
     configs = database.overview.configs()
     for key, winner in sorted(chosen, key=lambda pair: (pair[0].operation, pair[0].problem, pair[0].device)):
         try:
-            rows[key.operation].append(f"        {json.dumps(_row(key, configs[key.operation, winner.instance]))!r},\n")
+            row = _row(key, configs[key.operation, winner.instance], database.saved_call(key, winner.call_id))
+            rows[key.operation].append(f"        {json.dumps(row)!r},\n")
         except (ValueError, TypeError, AttributeError):
             raise DatabaseError(f"{title(key)} has a damaged key") from None
     text = "".join(f"    {name!a}: [\n{''.join(lines)}    ],\n" for name, lines in rows.items())
@@ -69,14 +70,24 @@ def _whole_key(key: ProblemKey) -> tuple[str, ...]:
     return key.operation, key.device, re.sub(rf',"{VARIANT}":"\w+"', "", key.problem)
 
 
-def _row(key: ProblemKey, config: Values) -> list[Any]:
-    fields = json.loads(key.problem)
+def _row(key: ProblemKey, config: Values, saved_call: str | None) -> dict[str, Any]:
+    """Describe a winner for the module. A call that gets it has equal `values` and `dtypes`, and any `lengths`."""
+    fields, call = json.loads(key.problem), json.loads(saved_call or "{}")
     fields.pop(VARIANT, None)
-    dtypes = dict(kind.split(" ")[:2] for kind in fields.pop("tensors"))
-    values = {
-        name.removeprefix(PREFIX): stored_lengths(value) or _WORDS.get(value, value)
-        if isinstance(value, str)
-        else value
-        for name, value in fields.items()
+    kinds = [kind.split(" ") for kind in fields.pop("tensors")]
+    keyed, constants = {name.removeprefix(PREFIX): value for name, value in fields.items()}, call.get("constants", {})
+    lengths = {name: _value(value) for name, value in keyed.items() if stored_lengths(value) and name not in constants}
+    return {
+        "gpu": key.device,
+        "values": {name: _value(value) for name, value in (constants | keyed).items() if name not in lengths},
+        "lengths": lengths,
+        "dtypes": {name: dtype for name, dtype, *_ in kinds},
+        "layouts": {name: " ".join(words).removesuffix("unaligned").strip() for name, _, *words in kinds},
+        "unaligned": any(words[-1] == "unaligned" for words in kinds),
+        "defaults": {name: _value(value) for name, value in call.get("defaults", {}).items()},
+        "config": config,
     }
-    return [key.device, values, dtypes, config]
+
+
+def _value(stored: Any) -> Any:
+    return stored_lengths(stored) or _WORDS.get(stored, stored) if isinstance(stored, str) else stored

@@ -23,6 +23,7 @@ from tuner.measure.copies import InputCopies
 from tuner.measure.large import COMPARED_SHARE
 from tuner.measure.snapshot import large_bytes, large_regions
 from tuner.runtime.arguments import leaves
+from tuner.runtime.torch_api import Autocast
 from tuner.targets.decorated.saved_values import with_signs_only
 from tuner.text import without_quoted
 
@@ -43,6 +44,7 @@ class DecoratedProblem(Problem):
     plan: Callable[[str], Plan]  # takes a candidate's name
     traits: Callable[[Instance], Traits]
     title: str
+    autocast: Autocast = ()
     variant: str = ""  # names some of the key's calls, if the key's own winner has failed on them
 
     def __getstate__(self) -> dict[str, Any]:

@@ -21,11 +21,12 @@ from tuner.core.tensors import WIDEST_ACCESS, TensorSpec, dtype_name, dtype_name
 from tuner.errors import ArgumentError
 from tuner.measure.snapshot import CallTensors
 from tuner.runtime.triton_api.errors import error_summary
-from tuner.runtime.triton_api.kernels import positional_arguments
+from tuner.runtime.triton_api.kernels import constant_names, defaults_of, positional_arguments
 from tuner.targets.decorated.argument_json import CannotSave, decode, encode, imported
 from tuner.targets.decorated.arguments import Arguments
 
 _MOST_DIMS = 64
+_NUMBERS = (int, float, bool, type(None))
 
 Plain = Callable[[Any], Any]  # gives what stands for a config's value in stored data
 
@@ -39,6 +40,7 @@ def saved_call(
 
     `named` collects the classes and functions among the arguments.
     """
+    configs = {id(config): config for config in configs}.values()
     layout, given = CallTensors(arguments.tensors, {}).layout, {}
     for name, value in arguments.portable(arguments.given).items():
         try:
@@ -58,10 +60,23 @@ def saved_call(
     return {
         "args": [given[name] for name in given if name not in arguments.kwargs],
         "kwargs": {name: given[name] for name in arguments.kwargs},
-        "grid": grid_table(arguments, {id(config): config for config in configs}.values(), plain),
+        "grid": grid_table(arguments, configs, plain),
         "tensors": tensors,
         "regions": [[region.size, region.misalignment] for region in layout.regions],
+    } | _context(arguments, configs, plain)
+
+
+def _context(arguments: Arguments, configs: Iterable[triton.Config], plain: Plain) -> dict[str, Any]:
+    """Return a call's autocast, and the constexprs and defaults that an exported module cannot look up."""
+    declared, configured = constant_names(arguments.function), {name for config in configs for name in config.kwargs}
+    defaults = defaults_of(arguments.function).items()
+    parts = {
+        "constants": {name: value for name, value in arguments.arguments.items() if name in declared},
+        "defaults": {name: value for name, value in defaults if name in declared or type(value) in _NUMBERS},
     }
+    found = {part: {name: plain(own[name]) for name in own if name not in configured} for part, own in parts.items()}
+    found["autocast"] = {kind: dtype_name(dtype) for kind, dtype in arguments.autocast}
+    return {part: own for part, own in found.items() if own}
 
 
 # Grids
@@ -146,6 +161,7 @@ def restored_call(
         arguments = make_arguments(
             SavedGrid(table, plain) if isinstance(table, dict) else checked_grid(table), args, kwargs
         )
+        arguments.autocast = tuple(_autocast(*pair) for pair in fields.get("autocast", {}).items())
     except Exception as error:
         raise ArgumentError(f"call: it is not a saved call of a kernel ({error_summary(error)[:200]})") from None
     if arguments.tensors.keys() != views.keys():
@@ -198,3 +214,9 @@ def _on_meta(spec: TensorSpec, strides: tuple[int, ...]) -> torch.Tensor:
     """Build a meta tensor with the saved alignment. A meta tensor's address is its offset."""
     offset = spec.alignment % WIDEST_ACCESS // spec.dtype.itemsize
     return torch.empty(0, dtype=spec.dtype, device="meta").as_strided(spec.shape, strides, offset)
+
+
+def _autocast(kind: str, name: str) -> tuple[str, torch.dtype]:
+    if kind not in ("cpu", "cuda") or not (dtype := dtype_named(name)) or not dtype.is_floating_point:
+        raise ValueError(f"expected cpu or cuda and a floating dtype for autocast, got {kind!r:.20} and {name!r:.20}")
+    return kind, dtype

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 import triton
+import triton.language as tl
 
 from tuner.core.case import Checks
 from tuner.core.code import Code, code_digest, digest
@@ -27,7 +28,14 @@ from tuner.errors import ArgumentError
 from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
 from tuner.runtime.torch_api import outside_modes
-from tuner.runtime.triton_api.autotuner import Autotuner, benchmark_options, given_benchmark, pruned_configs, user_hooks
+from tuner.runtime.triton_api.autotuner import (
+    Autotuner,
+    benchmark_options,
+    given_benchmark,
+    pruned_configs,
+    triton_cache_key,
+    user_hooks,
+)
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.kernels import constant_names, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments, Heuristics
@@ -38,6 +46,8 @@ from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.saved_calls import has_grid, restored_call
 from tuner.targets.decorated.saved_values import check_values
 from tuner.text import one_line
+
+_KEPT_IN_KEY = (int, float, str, type(None), torch.dtype, tl.dtype, tl.constexpr)
 
 
 class DecoratedTarget(Target):
@@ -182,8 +192,15 @@ class DecoratedTarget(Target):
 
     def triton_cache_key(self, arguments: Arguments) -> Hashable:
         """Return Triton's cache key for this call. Unlike the tuner's key, it ignores layout and alignment."""
-        dtypes = (str(value.dtype) for value in arguments.arguments.values() if hasattr(value, "dtype"))
-        return *self.key_values(arguments).values(), *dtypes
+        key = triton_cache_key(self.autotuner, arguments.args, arguments.kwargs)
+        buckets = self.key_values(arguments).values() if callable(self.keyed_by) else ()
+        return *buckets, *map(self._in_triton_key, key)
+
+    def _in_triton_key(self, value: Any) -> Hashable:
+        """Replace what Triton would keep alive, or could not hash."""
+        if isinstance(value, torch.Tensor):
+            return tuple(value.shape)
+        return value if isinstance(value, _KEPT_IN_KEY) else self.plain(value)
 
     @outside_modes()
     def reset(self, named: dict[str, Any]) -> None:
@@ -252,6 +269,7 @@ class DecoratedTarget(Target):
             candidates=candidates,
             plan=plan,
             traits=lambda instance: self.call_traits(arguments, instance.user_config),
+            autocast=arguments.autocast,
             variant=variant,
         )
 
@@ -266,6 +284,7 @@ class DecoratedTarget(Target):
         given = {name: value for name, value in named.items() if name not in values}
         constants = {name: self.plain(value) for name, value in self.constants(given).items()}
         variables = leaves({name: value for name, value in given.items() if name not in constants})
+        constants |= {f"autocast {kind}": str(dtype) for kind, dtype in arguments.autocast}
         return Traits.of(constants, variables, tiles_of(config.kwargs.values()))
 
     @cached_property
@@ -274,7 +293,8 @@ class DecoratedTarget(Target):
         return HostState(self.code, [checks.reference, checks.pre_hook, checks.post_hook, checks.do_bench, *hooks])
 
     def case(self, problem: DecoratedProblem, snapshot: Snapshot, **fields: Any) -> CallCase:
-        return self._case(problem=problem, checks=self.checks, snapshot=snapshot, reads=self.host_state.reads, **fields)
+        checks = replace(self.checks, autocast=problem.autocast)
+        return self._case(problem=problem, checks=checks, snapshot=snapshot, reads=self.host_state.reads, **fields)
 
     # From a saved call to a case
 

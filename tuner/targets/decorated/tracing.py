@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.compiler import is_dynamo_compiling
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner import settings
@@ -17,7 +18,7 @@ from tuner.dispatch.selection import configured_database
 from tuner.errors import ArgumentError
 from tuner.history.loading import stored_keys, translated
 from tuner.runtime.arguments import map_leaves
-from tuner.runtime.torch_api import constant_in_graphs, outside_modes
+from tuner.runtime.torch_api import constant_in_graphs, is_eager, outside_modes
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.choosing import ConfigChooser
 from tuner.targets.decorated.keys import PREFIX, key_values, stored_lengths
@@ -45,6 +46,9 @@ class TracedConfigs:
             return None
         if settings.record():
             target.warn("its calls under torch.compile are not recorded, so record a run without it")
+        # torch has rules of its own for a keyword that a config gives too, and applies them to the chosen config.
+        configured = set().union(*map(target.arguments(None, (), {}).values, configs))
+        kwargs = {name: value for name, value in kwargs.items() if name not in configured}
         traced = target.arguments(None, args, kwargs)
         with outside_modes():
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
@@ -61,20 +65,21 @@ class TracedConfigs:
 
 
 class Traceable:
-    """The kernel inside a `torch.library.triton_op`, which is traced by running it."""
+    """A kernel after `torch.library.wrap_triton`, as in a `triton_op`, which is traced by running it."""
 
-    def __init__(self, configs: TracedConfigs, wrap_triton: Callable[[Any], Any]) -> None:
-        self._configs, self._wrap_triton = configs, wrap_triton
+    def __init__(self, configs: TracedConfigs, kernel: Any) -> None:
+        self._configs, self._kernel = configs, kernel
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            if (name := self._configs.attribute_for(args, kwargs)) is None:
-                raise ArgumentError(
-                    f"wrap_triton: no graph can hold {self._configs.target.name}, for its configs' hooks"
-                )
-            return self._wrap_triton(getattr(self._configs, name))[grid](*args, **kwargs)
+        return self._kernel[grid] if is_dynamo_compiling() or is_eager() else functools.partial(self._traced, grid)
 
-        return launch
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self._kernel.run(*args, grid=grid, warmup=True, **kwargs) if warmup else self[grid](*args, **kwargs)
+
+    def _traced(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (name := self._configs.attribute_for(args, kwargs)) is None:
+            raise ArgumentError(f"wrap_triton: no graph can hold {self._configs.target.name}, for its configs' hooks")
+        return torch.library.wrap_triton(getattr(self._configs, name))[grid](*args, **kwargs)
 
 
 def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +166,8 @@ def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, confi
     if prune := target.autotuner.early_config_prune:
         positional = dict(zip(target.autotuner.arg_names, traced.args, strict=False))
         prune(target.autotuner.configs, positional, **traced.kwargs)
+    if torch.compiler.is_exporting():  # an exported graph is never traced again, so a guard would only refuse lengths
+        return
     problem, device = target.problem(example, target.candidates([config])), target.place()[0]
     database = configured_database()
     keys = list(map(json.loads, stored_keys(database, target, problem, target.key(problem))))

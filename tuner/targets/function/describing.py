@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tuner.runtime.torch_api import current_device, module_parameters
+from tuner.runtime.torch_api import autocast_state, current_device, is_any_autocast_enabled, module_parameters
 from tuner.runtime.triton_api.kernels import parameters_of
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exact, generated_describer, is_flag
@@ -26,7 +26,7 @@ def describer(function: Any, key: Key, configured: Collection[str], classes: Til
     `configured` parameters the call gives.
     """
     parameters, keys = parameters_of(function), () if callable(key) else key
-    header, parts, named, defaults = [], [], [], {}
+    header, parts, named, defaults = [], ["_t_device()", "_t_any_autocast() and _t_autocast()"], [], {}
     for name, parameter in parameters.items():
         defaults[name] = UNSET if parameter.default is parameter.empty or name in configured else parameter.default
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -58,10 +58,12 @@ def describer(function: Any, key: Key, configured: Collection[str], classes: Til
         "exact": _exact,
         "other": partial(_other, classes),
         "classes": classes,
+        "any_autocast": is_any_autocast_enabled,
+        "autocast": autocast_state,
         "defaults": defaults,
         "device": current_device if torch.cuda.is_available() else int,
     }
-    source = f"def describe({', '.join(header)}): return (_t_device(), {', '.join(parts)})"
+    source = f"def describe({', '.join(header)}): return ({', '.join(parts)})"
     return generated_describer(source, function.__name__, key, helpers)
 
 

@@ -21,7 +21,7 @@ from tuner.measure.regions import build_tensors
 from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.launches import OPTIONS, call_by_name
-from tuner.runtime.torch_api import keeping_global_state, outside_modes
+from tuner.runtime.torch_api import autocast_state, keeping_global_state, outside_modes, under_autocast
 from tuner.runtime.triton_api.errors import CannotRun
 from tuner.runtime.triton_api.kernels import interpreting, parameters_of, takes_any_keyword
 from tuner.targets.decorated.arguments import Arguments
@@ -51,8 +51,12 @@ def config_values(function: Any, config: triton.Config) -> dict[str, Any]:
 
 
 class FunctionArguments(Arguments):
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        self.autocast = autocast_state()
+
     def values(self, config: triton.Config) -> dict[str, Any]:
-        return config_values(self._function, config)
+        return config_values(self.function, config)
 
     def _is_copied(self, leaf: Any) -> bool:
         """Return whether a leaf is a tensor to copy. With a GPU in use, a CPU tensor is sent as a plain value."""
@@ -188,7 +192,7 @@ class FunctionTarget(DecoratedTarget):
         if case.skip_reason:
             return self.warn(f"a recorded call is not warmed up: {case.skip_reason}", "not warmed up")
         location = self.place()[1]
-        with outside_modes(), keeping_global_state(location):
+        with outside_modes(), keeping_global_state(location), under_autocast(arguments.autocast):
             named = with_tensors(case.snapshot.arguments, build_tensors(case.snapshot, location)) | arguments.values(
                 config
             )

@@ -7,7 +7,6 @@ from typing import Any
 import triton
 from torch.compiler import is_dynamo_compiling
 
-from tuner.dispatch.checking import Watch
 from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.arguments import TunedMethod
@@ -94,14 +93,14 @@ class TunedFunction(Decorated[Run], TunedMethod):
                 continue
             run = _recording(run, recorder) if recorder else run
             key = key and self._describe(*args, **kwargs)  # the choice may have brought new tiles
-            self._cache.keep(key, (config, self._watched(run, choice.watch, key)), choice, is_watched=True)
+            self._cache.keep(key, (config, self._watched(run, choice.is_due, key)), choice, is_watched=True)
             return result
 
-    def _watched(self, run: Run, watch: Watch | None, key: Hashable) -> Run:
-        """Return a run that treats a call as a miss whenever the watch is due."""
-        if watch is None:
+    def _watched(self, run: Run, is_due: Callable[[], bool] | None, key: Hashable) -> Run:
+        """Return a run that treats a call as a miss whenever `is_due` says so."""
+        if is_due is None:
             return run
-        return lambda *args, **kwargs: self._miss(key, args, kwargs) if watch.is_due() else run(*args, **kwargs)
+        return lambda *args, **kwargs: self._miss(key, args, kwargs) if is_due() else run(*args, **kwargs)
 
     def _run_of(self, config: triton.Config) -> Run:
         run = functools.partial(self.fn, **(values := config_values(self.fn, config)))

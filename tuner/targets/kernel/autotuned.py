@@ -1,16 +1,18 @@
 """The object that `tuner.autotune` returns for a kernel."""
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 
-from tuner.dispatch.checking import Watch
 from tuner.dispatch.policy import Choice
 from tuner.dispatch.selection import Selection
 from tuner.forks import cached_property
 from tuner.runtime.native import native_module
+from tuner.runtime.torch_api import accept_in_wrap_triton
+from tuner.runtime.triton_api.autotuner import Autotuner, autotuning_listener, change_setting, pruned_configs
 from tuner.runtime.triton_api.kernels import KernelInterface, is_interpreted
 from tuner.runtime.triton_api.launching import through_triton
 from tuner.targets.decorated.base import Decorated
@@ -19,17 +21,50 @@ from tuner.targets.decorated.tracing import Traceable, traced_launch
 from tuner.targets.kernel.launcher import Describer, Entry, Register, describer, entry_for, hooked_entry
 from tuner.targets.kernel.native_hits import NativeHits
 from tuner.targets.kernel.target import KernelTarget
+from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
 
 
-class Autotuned(Decorated[Entry], KernelInterface):
-    """A tuned kernel, launched as `kernel[grid](...)`.
+class _Setting:
+    """An attribute of Triton's `Autotuner`, which libraries read and sometimes assign."""
 
-    It does not subclass `Autotuner`, or `torch.compile` would take the configs out of it and let Inductor choose.
-    """
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, kernel: "Autotuned | None", owner: type | None = None) -> Any:
+        return self if kernel is None else getattr(kernel._target.autotuner, self._name)
+
+    def __set__(self, kernel: "Autotuned", value: Any) -> None:
+        kernel._change_setting(self._name, value)
+
+
+class Autotuned(Decorated[Entry], KernelInterface):
+    """A tuned kernel, launched as `kernel[grid](...)`."""
+
+    keys, early_config_prune, perf_model, configs_top_k, cache_results = (_Setting() for _ in range(5))
+    pre_hook, post_hook, user_defined_pre_hook, user_defined_post_hook = (_Setting() for _ in range(4))
+    reset_to_zero, restore_value, do_bench, num_warmups, num_reps, use_cuda_graph = (_Setting() for _ in range(6))
+    nargs: Any = None
 
     _target: KernelTarget
     _native_launch: Callable[..., Any] | None = None  # set once a call has been repeated on a GPU
+
+    def __init__(self, target: KernelTarget, options: Options) -> None:
+        super().__init__(target, options)
+        accept_in_wrap_triton(Autotuned, Autotuned._wrapped)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries find tuned kernels with `isinstance`, so to them this is an `Autotuner`.
+
+        Dynamo would take the configs out of one and let Inductor choose among them, so it is told the real class.
+        """
+        is_dynamo = str(sys._getframe(1).f_globals.get("__name__")).startswith("torch._dynamo.")
+        return type(self) if is_dynamo else Autotuner
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Any]:
+        """Return the configs that pruning leaves of a call, whose positional arguments are in `nargs`."""
+        return pruned_configs(self._target.autotuner, kwargs.get("grid"), list((self.nargs or {}).values()), kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
@@ -57,31 +92,36 @@ class Autotuned(Decorated[Entry], KernelInterface):
         raise TypeError(f"{self.base_fn.__name__} is a kernel, so launch it with a grid: kernel[grid](...)")
 
     @cached_property
-    def __wrapped__(self) -> Callable[[], Any]:
-        """A function through which `torch.library.triton_op` finds the kernel, to put its source in its cache key."""
-        kernel = self._target.jit
-
-        def source_of_kernel() -> Any:
-            return kernel
-
-        return source_of_kernel
-
-    @cached_property
     def _describe(self) -> Describer:
         return describer(self._target.jit, self._target.keyed_by, self._classes)
 
-    def _wrapped(self, torch_wrap_triton: Callable[[Any], Any]) -> Any:
-        """Return the result of `torch.library.wrap_triton` for this kernel, under `patch()`.
+    def _wrapped(self) -> Any:
+        """Return the result of `torch.library.wrap_triton` for this kernel."""
+        return self if is_interpreted(self._target.jit) else Traceable(self._traced, self)
 
-        torch's `wrap_triton` returns its argument while nothing is traced, and this then returns the kernel itself.
-        """
-        if (
-            is_dynamo_compiling()
-            or is_interpreted(self._target.jit)
-            or torch_wrap_triton(self._target.jit) is self._target.jit
-        ):
-            return self
-        return Traceable(self._traced, torch_wrap_triton)
+    def _announce(self, key: Hashable, choice: Choice) -> None:
+        if choice.seconds is not None:
+            self.bench_time = choice.seconds
+        if listener := autotuning_listener():
+            listener(
+                fn=self._target.jit,
+                key=key,
+                best_config=choice.selection.config,
+                configs_timings=self._chooser.timings() or {},
+                duration=choice.seconds,
+                cache_hit=choice.seconds is None,
+            )
+
+    def _change_setting(self, name: str, value: Any) -> None:
+        """Change one of the arguments that the decorator was given, and forget all that has followed from them."""
+        target, is_shared = self._target, self._triton_cache.is_shared
+        self._cache.forget()
+        change_setting(target.autotuner, name, value)
+        for derived in ("_describe", "_native_hits", "_native_launch"):
+            self.__dict__.pop(derived, None)
+        settings = target.settings | ({"key": value} if name == "keys" else {})
+        self.__setstate__((KernelTarget, target.autotuner, settings, self._chooser.options))
+        self._triton_cache.is_shared = is_shared
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key, values, named = self._describe(*args, **kwargs)
@@ -98,7 +138,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
         if self._native_hits is None:
             return False
         self._native_launch = self._native_hits.launch
-        return self._native_hits.register(choice.selection.config, choice.watch, self._target.heuristics, *call)
+        return self._native_hits.register(choice.selection.config, choice.is_due, self._target.heuristics, *call)
 
     @cached_property
     def _native_hits(self) -> NativeHits | None:
@@ -123,7 +163,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
         entry = _recording(entry, recorder) if recorder else entry
         key = key and self._describe(*args, **kwargs)[0]  # the choice may have brought new tiles
         self._cache.keep(
-            key, (choice.selection.config, self._watched(entry, choice.watch, key)), choice, is_watched=True
+            key, (choice.selection.config, self._watched(entry, choice.is_due, key)), choice, is_watched=True
         )
         return compiled
 
@@ -146,11 +186,11 @@ class Autotuned(Decorated[Entry], KernelInterface):
         compiled = through_triton(target.jit, grid, args, dict(kwargs, **config.all_kwargs()))
         return compiled, entry_for(target.jit, compiled, config.all_kwargs(), named, register)
 
-    def _watched(self, entry: Entry, watch: Watch | None, key: Hashable) -> Entry:
-        """Return an entry that treats a call as a miss whenever the watch is due."""
-        if watch is None:
+    def _watched(self, entry: Entry, is_due: Callable[[], bool] | None, key: Hashable) -> Entry:
+        """Return an entry that treats a call as a miss whenever `is_due` says so."""
+        if is_due is None:
             return entry
-        return lambda *call: self._miss(key, *call) if watch.is_due() else entry(*call)
+        return lambda *call: self._miss(key, *call) if is_due() else entry(*call)
 
     def _reroute(
         self, usual: Choice, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]

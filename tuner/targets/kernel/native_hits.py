@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import triton
 
 from tuner.dispatch.cache import remember
-from tuner.dispatch.checking import Watch
 from tuner.runtime.native import Given, native_launch
 from tuner.runtime.triton_api.kernels import constant_names, defaults_of, parameters_of
 from tuner.runtime.triton_api.launching import launch_watchers
@@ -78,7 +77,7 @@ class NativeHits:
     def register(
         self,
         config: triton.Config,
-        watch: Watch | None,
+        is_due: Callable[[], bool] | None,
         heuristics: Sequence[tuple[str, Callable[..., Any]]],
         compiled: Any,
         added: Mapping[str, Any],
@@ -104,7 +103,7 @@ class NativeHits:
             if key := self._module.launch_key(table, grid, *args, **kwargs):
                 entry = table.launches.get(key)
                 if entry is None or entry.config is not config or entry.is_watched():
-                    entry = _Entry(config, self._is_watched(watch), known, tuple(heuristics), {})
+                    entry = _Entry(config, self._is_watched(is_due), known, tuple(heuristics), {})
                 if results in entry.by_results:  # already registered, so native.c declined for another reason
                     return False
                 remember(entry.by_results, results, _Launch(launch, compiled, dict(supplied)))
@@ -112,7 +111,7 @@ class NativeHits:
                 return True
         return False
 
-    def _is_watched(self, watch: Watch | None) -> Callable[[], Any]:
+    def _is_watched(self, is_due: Callable[[], bool] | None) -> Callable[[], Any]:
         """Return a check that is true for a call that must take the Python path."""
         by_triton = launch_watchers(self._jit)
-        return (lambda: watch.is_due() or by_triton()) if watch else by_triton
+        return (lambda: is_due() or by_triton()) if is_due else by_triton

@@ -4,13 +4,14 @@ Only `Autotuner.run` is replaced, so whatever a subclass does around it still ha
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tuner.dispatch.policy import Choice
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
-from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark, triton_cache_key
+from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark
 from tuner.targets.kernel.autotuned import Autotuned
 from tuner.targets.kernel.target import KernelTarget
 from tuner.tuning.options import Options
@@ -18,13 +19,23 @@ from tuner.tuning.options import Options
 _lock = ProcessLock()
 
 
+class _Kernel(Autotuned):
+    """Leaves on the library's autotuner what Triton does after a tuning."""
+
+    def _announce(self, key: Hashable, choice: Choice) -> None:
+        super()._announce(key, choice)
+        for name in ("configs_timings", "bench_time"):
+            with suppress(AttributeError):
+                setattr(self._target.autotuner, name, getattr(self, name))
+
+
 class _Adopted:
     def __init__(self, autotuner: Autotuner) -> None:
         if has_own_benchmark(autotuner):
             raise ArgumentError(f"{type(autotuner).__name__} times its configs in a way of its own")
-        self.kernel = Autotuned(KernelTarget(autotuner, key=autotuner.keys), Options())
+        self.kernel = _Kernel(KernelTarget(autotuner, key=autotuner.keys), Options())
         self.configs = autotuner.configs
-        self.cached: dict[Any, Any] = {}  # the entries that `run` has put into the autotuner's cache
+        self.kernel.cache = autotuner.cache  # which tells the kernel that others change it
 
 
 def adopt(autotuner: Autotuner) -> _Adopted | None:
@@ -46,22 +57,14 @@ def warn_not_patched(autotuner: Autotuner, cause: str) -> None:
 
 
 def run(autotuner: Autotuner, triton_run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Launch through the tuner, in place of `Autotuner.run`.
-
-    A config that the subclass itself has put into the cache is left to `triton_run`, which then times nothing.
-    """
+    """Launch through the tuner, in place of `Autotuner.run`."""
     adopted = getattr(autotuner, "_tuner_adopted", None) or adopt(autotuner)
     if adopted is None:
         return triton_run(autotuner, *args, **kwargs)
-    key, kernel = triton_cache_key(autotuner, args, kwargs), adopted.kernel
-    if (known := autotuner.cache.get(key)) is not None and known is not adopted.cached.get(key):
-        return triton_run(autotuner, *args, **kwargs)
+    kernel = adopted.kernel
     if autotuner.configs is not adopted.configs:
         kernel.configs = adopted.configs = autotuner.configs
     compiled = kernel.run(*args, **kwargs)
     if not kwargs.get("warmup"):
-        autotuner.cache[key] = adopted.cached[key] = autotuner.best_config = kernel.best_config
-        if known is None:
-            with suppress(AttributeError):
-                autotuner.configs_timings = kernel.configs_timings
+        autotuner.best_config = kernel.best_config
     return compiled
