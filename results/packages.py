@@ -1,7 +1,7 @@
-"""Run kernels of published packages under `tuner.patch()` and without it: `python results/packages.py OUT.csv`.
+"""Run published kernels under `tuner run` and without it: `python results/packages.py OUT.csv [PACKAGE...]`.
 
-It needs liger-kernel, fla-core and mamba-ssm. Only the Triton kernels of mamba-ssm run, so its CUDA extension need
-not be built.
+It needs liger-kernel, fla-core, mamba-ssm and flag-gems. Only the Triton kernels of mamba-ssm run, so its CUDA
+extension need not be built. The rows of packages that are not named are kept.
 """
 
 import csv
@@ -14,14 +14,11 @@ import tempfile
 import time
 import traceback
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-
-import tuner
-from tuner.storage.database import Database
+from gems_operators import CASES as GEMS_CASES
 
 
 def random(*shape, dtype=torch.bfloat16, scale=1.0):
@@ -99,57 +96,71 @@ PACKAGES = {
     "liger-kernel": [liger_dyt, liger_mlp],
     "fla-core": [fla_softmax, fla_hgrn, fla_chunk_states, fla_simple_gla],
     "mamba-ssm": [mamba_scan],
+    "flag-gems": GEMS_CASES,
 }
+CASES_OF_A_PROCESS = 4
+SIDES = "ours", "triton"
 
 
-def run(package, folder, patched):
-    if patched:
-        tuner.patch()
-    for case in PACKAGES[package]:
+def cases_of(package, first):
+    return PACKAGES[package][int(first) :][:CASES_OF_A_PROCESS]
+
+
+def run(package, first, folder, side):
+    for case in cases_of(package, first):
         torch.manual_seed(0)
-        tuner.configure(db=f"{folder}/{case.__name__}.db")
+        if side == "ours":
+            importlib.import_module("tuner").configure(db=f"{folder}/{case.__name__}.db")
         start = time.perf_counter()
         try:
             with warnings.catch_warnings(record=True) as said:
-                torch.save([each.detach().cpu() for each in case()], f"{folder}/{case.__name__}-{patched}.pt")
+                torch.save([each.detach().cpu() for each in case()], f"{folder}/{case.__name__}-{side}.pt")
         except Exception:
             traceback.print_exc()
-        print(f"{case.__name__}, patched {patched}: {time.perf_counter() - start:.1f} s")
+        print(f"{case.__name__}, {side}: {time.perf_counter() - start:.1f} s")
         for each in said:
             print(f"  {str(each.message)[:700]}")
 
 
-def compare(package, folder):
-    for patched in ("1", ""):
-        subprocess.run([sys.executable, __file__, package, folder, patched], check=False)
-    for name in (case.__name__ for case in PACKAGES[package]):
-        files = [f"{folder}/{name}-{patched}.pt" for patched in (True, False)]
-        if not all(map(os.path.exists, files)):
-            yield package, version(package), name, "failed", "", "", ""
-            continue
-        pairs = zip(*map(torch.load, files), strict=True)
-        error = max(float((own.double() - other).norm() / other.double().norm()) for own, other in pairs)
-        database = Database(f"{folder}/{name}.db")
-        for key, _ in reversed(database.winners()):
-            trials = database.find(key)[0].trials
-            kernel, tried = re.sub(r".*\.", "", key.operation), sum(each.stage == "search" for each in trials)
-            yield (
-                package,
-                version(package),
-                name,
-                kernel,
-                tried,
-                sum(each.status == "wrong" for each in trials),
-                f"{error:.1e}",
-            )
+def start(package, first, folder, side):
+    """FlagGems gets an empty folder, since it keeps the results of its own tuner there."""
+    command = [sys.executable, *["-m", "tuner", "run"] * (side == "ours"), __file__, "--run", package, str(first)]
+    return subprocess.Popen(
+        [*command, folder, side], env=os.environ | {"FLAGGEMS_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    )
 
 
-if __name__ == "__main__" and len(sys.argv) == 4:
-    run(*sys.argv[1:3], bool(sys.argv[3]))
-elif __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor() as threads:
-        tables = list(threads.map(lambda package: list(compare(package, temporary)), PACKAGES))
+def rows_of(package, name, folder):
+    """One row for each key that we tuned, or a single one with no kernel."""
+    from tuner.storage.database import Database
+
+    files = [f"{folder}/{name}-{side}.pt" for side in SIDES]
+    if not all(map(os.path.exists, files)):
+        return [(package, version(package), name, "failed", "", "", "")]
+    pairs = zip(*map(torch.load, files), strict=True)
+    error = max(float((own.double() - other).norm() / other.double().norm()) for own, other in pairs)
+    database, tuned = Database(f"{folder}/{name}.db"), []
+    for key, _ in reversed(database.winners()):
+        trials = database.find(key)[0].trials
+        counts = sum(each.stage == "search" for each in trials), sum(each.status == "wrong" for each in trials)
+        tuned.append((re.sub(r".*\.", "", key.operation), *counts))
+    return [(package, version(package), name, *each, f"{error:.1e}") for each in tuned or [("", 0, 0)]]
+
+
+def main(out, *packages):
+    path, packages = Path(out), packages or PACKAGES
+    rows = list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []
+    rows = [row for row in rows if row[0] not in packages]
+    with tempfile.TemporaryDirectory() as folder:
+        parts = [(name, first) for name in packages for first in range(0, len(PACKAGES[name]), CASES_OF_A_PROCESS)]
+        for process in [start(*part, folder, side) for part in parts for side in SIDES]:
+            process.wait()
+        rows += [row for name in packages for case in PACKAGES[name] for row in rows_of(name, case.__name__, folder)]
     heading = "package", "version", "case", "kernel", "configs_tried", "refused", "largest_relative_rms_difference"
-    with Path(sys.argv[1]).open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([heading, *(row for table in tables for row in table)])
-    print(Path(sys.argv[1]).read_text())
+    with path.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([heading, *rows])
+    print(path.read_text())
+
+
+if __name__ == "__main__":
+    run(*sys.argv[2:]) if sys.argv[1] == "--run" else main(*sys.argv[1:])

@@ -1,16 +1,21 @@
 """Under torch.compile a graph holds one config: the stored one, or a predicted one."""
 
+from importlib.util import module_from_spec, spec_from_file_location
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 from support import LOCATION, ON_GPU
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.library import wrap_triton
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 from user_kernels import DOUBLED, RIGHT, blocks, launch, listed, over, trials, tuned, vector
 
 import tuner
+from tuner.cli.main import main
 from tuner.core.device import INTERPRETER
 from tuner.targets.kernel.target import KernelTarget
 
@@ -54,17 +59,11 @@ def wrapped(kernel):
     return function
 
 
-def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_winner(db, monkeypatch):
-    if not ON_GPU:  # nothing is launched here, and the workers can interpret
-        monkeypatch.setattr(KernelTarget, "place", lambda self: (INTERPRETER, LOCATION))
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
-    kernel, graphs = tuned(blocks(16, 32, 64), reveal, **nearest_block()), []
-    for n in (30, 60):
-        kernel.tune(vector(n), vector(n), n, grid=over(n))
+def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_winner(db, two_winners):
+    kernel, graphs = two_winners, []
 
     def backend(graph, inputs):
-        [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]
-        [config] = kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
+        [config] = configs_in(graph)
         graphs.append(config)
         assert kernel.best_config.kwargs.items() < config.kwargs.items()
         return lambda *inputs: [config.kwargs["BLOCK"]]
@@ -153,11 +152,91 @@ def test_a_tensor_in_the_key_is_traced_again_for_a_shape_with_another_winner(mon
 @pytest.mark.parametrize("below", [reveal, reveal.fn], ids=["heuristics", "jit"])
 def test_triton_op_finds_the_kernel_for_its_cache_key(below):
     from torch._library.triton import get_inner_triton_kernels
-    from torch.library import wrap_triton
 
     kernel = tuned(blocks(16, 32), below)
 
     def operation(x):
         wrap_triton(kernel)[(1,)](x, x, 1)
 
-    assert get_inner_triton_kernels(operation) == [reveal.fn]
+    assert [found.fn for found in get_inner_triton_kernels(operation)] == [below]
+
+
+@pytest.fixture
+def two_winners(monkeypatch):
+    """A kernel that Dynamo can trace, whose winner is 32 for a length of 30 and 64 for one of 60."""
+    if not ON_GPU:
+        monkeypatch.setattr(KernelTarget, "place", lambda self: (INTERPRETER, LOCATION))
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
+    for n in (30, 60):
+        kernel.tune(vector(n), vector(n), n, grid=over(n))
+    return kernel
+
+
+def configs_in(graph):
+    [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]
+    return kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
+
+
+def traced_configs(function, *calls, **options):
+    """The configs of each graph that Dynamo makes for these arguments. Nothing is launched."""
+    found = []
+    compiled = torch.compile(
+        function,
+        backend=lambda graph, _: found.append(configs_in(graph)) or (lambda *_: [0]),
+        fullgraph=True,
+        **options,
+    )
+    for call in calls:
+        compiled(call)
+    return found
+
+
+def test_wrap_triton_gives_every_tracer_the_winner_alone_however_it_was_imported(two_winners):
+    early = wrap_triton(two_winners)
+    for function in (lambda x: wrapped(wrap_triton(two_winners))(x), wrapped(early)):
+        for [config] in (
+            *traced_configs(function, vector(60)),
+            configs_in(make_fx(function, None, "fake")(vector(60))),
+        ):
+            assert config.kwargs["BLOCK"] == 64
+
+
+def test_wrap_triton_tunes_an_eager_call():
+    launch(wrap_triton(kernel := tuned(blocks(32, 64))))
+    assert kernel.select(vector(), vector(), 100, grid=over(100)).source == "tuned"
+
+
+def test_in_a_graph_a_calls_num_warps_replaces_the_configs_as_for_tritons_autotuner(two_winners):
+    def function(x):
+        two_winners[(1,)](x, y := torch.empty_like(x), 60, num_warps=2)
+        return y
+
+    [[config]] = traced_configs(function, vector(60))
+    assert (config.kwargs["BLOCK"], config.num_warps) == (64, 2)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_exported_graph_takes_any_length_and_has_the_winner_of_its_example(two_winners, strict):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return wrapped(wrap_triton(two_winners))(x)
+
+    length = torch.export.Dim("n", min=2, max=4096)
+    program = torch.export.export(Model(), (vector(30),), dynamic_shapes=({0: length},), strict=strict)
+    assert [config.kwargs["BLOCK"] for config in configs_in(program.graph_module)] == [32]
+
+
+def test_an_exported_module_is_traced_for_tritons_own_decorator_with_a_dynamic_length(two_winners, tmp_path):
+    assert main(["export", str(tmp_path / "winners.py")]) == 0
+    spec = spec_from_file_location("winners", tmp_path / "winners.py")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    pruning = {"early_config_prune": module.prune(two_winners._target.name)}
+    stock = triton.autotune(blocks(16, 32, 64), ["n"], pruning)(JITFunction(_reveal))
+
+    def function(x):
+        stock[(1,)](x, y := torch.empty_like(x), x.shape[0], EVEN=True)
+        return y
+
+    graphs = traced_configs(function, *map(vector, (29, 30, 35, 55, 900)), dynamic=True)
+    assert [[config.kwargs["BLOCK"] for config in configs] for configs in graphs] == [[32], [64]]

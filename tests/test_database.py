@@ -20,11 +20,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
+from both_targets import AsKernel, block_of
 from commanding import Terminal
 from made_up import grid, store
 from sqlalchemy import Double, Float, MetaData, NullPool, create_engine, event, make_url
-from support import ROOT, output_of, python
+from support import DEVICE, ROOT, output_of, python
 
+import tuner
 from tuner import DatabaseError
 from tuner.storage.backends import with_driver
 from tuner.storage.database import Database
@@ -492,6 +494,16 @@ def test_another_programs_table_further_on_the_search_path_is_left_alone(server)
     assert Database(both).winners() == []
     filled(both)
     assert Database(ours).find(KEY)[0].trials == [TRIAL]
+
+
+def test_a_read_only_server_keeps_serving_its_winners_beside_new_ones_in_memory(server, simulator):
+    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1 / block_of(plan)
+    tuner.configure(db=(url := server()))
+    AsKernel([64, 128]).call()
+    tuner.configure(db=url.replace("serializable", "serializable+-cdefault_transaction_read_only%3Don"))
+    with pytest.warns(UserWarning, match="kept in memory.*read-only"):
+        AsKernel([64, 128]).call(50)
+    assert [AsKernel([64, 128]).select(n) for n in (100, 50)] == [(128, "tuned", False)] * 2
 
 
 def test_optuna_studies_go_to_postgresql_through_the_driver_of_our_extra(server, db, capsys):

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from support import H100, LOCATION, in_compiling_worker
+from torch.library import wrap_triton
 from triton.runtime.jit import JITFunction
 from user_kernels import REFUSES, RIGHT, add_one, blocks, launch, listed, over, scaled, total, tuned, vector
 
@@ -17,6 +18,7 @@ from tuner.runtime.triton_api.binary import Binary
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 HAS_STAR_ARGS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)
+HAS_LISTENER = hasattr(triton.knobs.autotuning, "listener")
 SCENARIOS = []
 
 
@@ -113,6 +115,107 @@ def pruning_decides_among_the_configs(autotune):
 def a_conflict_and_a_direct_call_are_errors(autotune):
     kernel = autotune(blocks(32, 64), ["n"])(add_one)
     return issubclass(outcome(lambda: kernel[(1,)](vector(), vector(), 3, BLOCK=8)), ValueError), outcome(kernel)
+
+
+@scenario()
+def a_configs_keyword_is_an_error_after_the_tuning_too(autotune):
+    kernel, seen = autotune(blocks(32, 64), ["n"])(add_one), []
+    for _ in range(3):
+        launch(kernel)
+    for args, kwargs in (((), {"BLOCK": 8}), ((), {"num_warps": 8}), ((8,), {})):
+        error = outcome(functools.partial(kernel[over(100)], vector(), vector(), 100, *args, **kwargs))
+        seen.append(issubclass(error, TypeError))
+    return seen
+
+
+def ran(kernel, *lengths):
+    """The block that runs for each of these lengths, on its third call."""
+    seen = []
+    for n in lengths:
+        for _ in range(3):
+            launch(kernel, vector(n))
+        seen.append(kernel.best_config.kwargs["BLOCK"])
+    return seen
+
+
+def only(*sizes):
+    return {"early_config_prune": lambda configs, *_, **__: [each for each in configs if each.kwargs["BLOCK"] in sizes]}
+
+
+@scenario()
+def a_library_finds_the_autotuner_and_reads_its_settings(autotune):
+    kernel = triton.heuristics({})(autotune(blocks(32, 64), ["n"], only(64), restore_value=["y"])(add_one)).fn
+    kernel.nargs = {}
+    found = isinstance(kernel, triton.runtime.Autotuner), isinstance(kernel, triton.runtime.Heuristics)
+    pruned = [config.kwargs for config in kernel.prune_configs({})]
+    return found, pruned, kernel.keys, kernel.restore_value, kernel.reset_to_zero, kernel.perf_model, kernel.do_bench
+
+
+@scenario()
+def a_library_changes_the_pruning_and_the_key(autotune):
+    kernel = autotune(blocks(32, 64, 128), ["n"], only(32))(add_one)
+    seen = ran(kernel, 100)
+    kernel.early_config_prune, kernel.keys = only(64)["early_config_prune"], []
+    return seen + ran(kernel, 100, 50), list(kernel.cache)[-1]
+
+
+@scenario()
+def a_library_fills_clears_and_replaces_the_cache(autotune):
+    kernel, [given] = autotune(blocks(32, 64), ["n"], only(32))(add_one), blocks(128)
+    seen, cache = ran(kernel, 100), kernel.cache
+    [key] = cache
+    for change in (cache.copy, lambda: cache.update({key: given}), cache.clear):
+        change()
+        seen += ran(kernel, 100)
+    kernel.cache = other = {(50, *key[1:]): given}
+    seen += ran(kernel, 100, 50)
+    other[key] = given
+    return key, seen + ran(kernel, 100), sorted(other)
+
+
+@scenario()
+def a_cleared_cache_has_reset_to_zero_clear_again(autotune):
+    kernel, out, seen = autotune(blocks(32, 64), ["n"], reset_to_zero=["out"])(total), filled(7.0), []
+    for clears in (False, False, True, False):
+        if clears:
+            kernel.cache.clear()
+        kernel[over(100)](vector(), out, 100)
+        seen.append(out.item())
+    return seen
+
+
+@scenario()
+def a_cache_that_answers_every_key_with_its_first_config_stops_further_tunings(autotune):
+    class FirstForAll(dict):
+        def __contains__(self, key):
+            return bool(self)
+
+        def __missing__(self, key):
+            return next(iter(self.values()))
+
+    kernel = autotune(blocks(32, 64), ["n"])(add_one)
+    kernel.cache = FirstForAll()
+    return len(set(ran(kernel, 100, 51, 52))), len(kernel.cache)
+
+
+@scenario(pytest.mark.gpu, pytest.mark.skipif(not HAS_LISTENER, reason="this Triton has no listener"))
+def a_listener_hears_of_each_key_once(autotune):
+    def listener(fn, key, best_config, configs_timings, duration, cache_hit):
+        heard.append((fn, key, len(configs_timings), best_config in configs_timings, cache_hit == (duration is None)))
+
+    heard = []
+    with triton.knobs.autotuning.scope():
+        triton.knobs.autotuning.listener = listener
+        ran(autotune(blocks(32, 64), ["n"])(add_one), 100, 50)
+    return heard
+
+
+@scenario(pytest.mark.gpu)
+def wrap_triton_outside_a_graph_is_a_plain_launch(autotune):
+    kernel = autotune(blocks(32, 64), ["n"])(add_one)
+    launch(wrap_triton(kernel))
+    wrap_triton(kernel).run(vector(), y := vector(), 100, grid=over(100))
+    return len(kernel.cache), y.tolist()
 
 
 @scenario()
@@ -217,6 +320,19 @@ def test_reset_to_zero_clears_once_where_nothing_is_tuned(policy):
         kernel[over(100)](vector(), out, 100)
         kernel.tune(vector(), out, 100, grid=over(100))
         assert out.item() == expected
+
+
+def test_a_listener_hears_whether_the_winner_was_stored(monkeypatch):
+    heard = []
+    monkeypatch.setattr(triton.knobs.autotuning, "listener", lambda **event: heard.append(event), raising=False)
+    kernels = [tuned(blocks(32, 64)) for _ in range(2)]
+    for kernel in kernels:
+        ran(kernel, 100)
+    assert [(event["cache_hit"], event["duration"]) for event in heard] == [
+        (False, kernels[0].bench_time),
+        (True, None),
+    ]
+    assert heard[1]["fn"] is add_one and heard[1]["configs_timings"] == kernels[1].configs_timings
 
 
 def _signature(state, launch, specs):

@@ -1,5 +1,6 @@
 """Tuning leaves the program around it alone: its modes, random numbers, children, GPUs and home."""
 
+import fcntl
 import os
 import sqlite3
 import threading
@@ -15,6 +16,8 @@ from user_kernels import vector
 
 import tuner
 from tuner.dispatch import call
+from tuner.measure import host_lock
+from tuner.storage import backends
 from tuner.storage.database import Database
 from tuner.workers.executor import local_executor
 
@@ -122,6 +125,9 @@ def test_a_fork_waits_for_another_threads_transaction(db):
     assert os.waitpid(child, 0)[1] == 0
 
 
+FILLING = "update trials set reason = hex(zeroblob(1e6)); end"  # it makes a trial need more pages
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.delenv("TUNER_DB")
@@ -139,7 +145,44 @@ def test_with_a_home_that_cannot_be_written_winners_stay_in_memory_after_one_war
     assert target([64, 128]).select() == (128, "tuned", False) and simulator.runs == 2
     tuner.configure(db=home / "named.db", on_miss="tune")
     with pytest.raises(tuner.DatabaseError, match=r"named.db"):
-        target([64, 128]).call()
+        target([64, 128]).tune()
+
+
+@pytest.mark.parametrize("cause", ["readonly", "full"])
+def test_a_miss_goes_on_in_memory_when_a_named_database_cannot_be_written(target, simulator, db, monkeypatch, cause):
+    def time(problem, plan, device):
+        pragmas[:] = [{"readonly": "query_only = 1", "full": "max_page_count = 1"}[cause]] * is_refusing
+        return 1 / block_of(plan)
+
+    def connect(file):
+        connection = open_file(file)
+        if pragmas:
+            connection.execute(f"pragma {pragmas[0]}")
+        if pragmas and cause == "full":
+            connection.execute("create temp trigger filling after insert on trials begin " + FILLING)
+        return connection
+
+    pragmas, is_refusing, open_file = [], False, backends._SqliteFile._open
+    monkeypatch.setattr(backends._SqliteFile, "_open", connect)
+    simulator.devices, simulator.time = [DEVICE], time
+    target([64, 128]).call()
+    is_refusing = True  # from the middle of the next tuning
+    with pytest.warns(UserWarning, match=f"cannot be written, so new winners are kept in memory.*{cause}"):
+        target([64, 128]).call(50)
+    assert [target([64, 128]).select(n) for n in (100, 50)] == [(128, "tuned", False)] * 2
+    assert len(Database(str(db)).winners()) == 1
+
+
+def test_the_hosts_lock_moves_to_tmpdir_if_the_usual_folder_refuses_it(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for name in ("_SHARED_FOLDER", "_MEMORY_FOLDER"):
+        monkeypatch.setattr(host_lock, name, str(tmp_path / "file"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with host_lock.host_lock("a"), open(tmp_path / "instance-tuner-a.lock") as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    monkeypatch.delenv("TMPDIR")
+    with host_lock.host_lock("b"):
+        assert len(list(tmp_path.glob("*.lock"))) == 1
 
 
 @pytest.mark.gpu

@@ -1,15 +1,22 @@
 """Kernels in other people's packages: their own tables, their subclasses of Triton's autotuner, and their ranks."""
 
 import json
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 from commanding import Terminal
 from forked_python import forked_python
 from support import DEVICE
 from user_kernels import blocks, keys, launch, over, tuned, vector
 
 import tuner
+from tuner.dispatch import ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -118,3 +125,47 @@ def test_ranks_with_no_database_in_common_tune_each_key_once_and_agree(tmp_path)
         (first, tunings), (second, more) = threads.map(rank, range(2))
     assert first == second and tunings + more == 3
     assert keys(tmp_path / "0.db") == ["n=100 fp32", "n=200 fp32"] == keys(tmp_path / "1.db")[:2]
+
+
+def test_after_a_restart_one_rank_soon_takes_the_place_of_the_dead_first_one(simulator, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def killed(store, name, *_):
+        store.set(f"{name}/heartbeat", repr(time.time()))
+        raise Killed
+
+    def restarted(clock):
+        monkeypatch.setattr(ranks, "_turns", Counter())
+        monkeypatch.setattr(ranks, "_started", time.time())
+        tuner.configure(db=f"{simulator.database.name}.{simulator.runs}")
+        simulator.devices, simulator.time = (
+            [DEVICE],
+            lambda problem, plan, device: clock(plan.launches[0].args["BLOCK"]),
+        )
+        launch(kernel := tuned(blocks(32, 64)))
+        return kernel.best_config.kwargs["BLOCK"]
+
+    monkeypatch.setattr(ranks, "job_store", lambda store=torch.distributed.HashStore(): store)  # noqa: B008
+    monkeypatch.setattr(ranks, "_RESTART_SECONDS", 0.1)
+    with patch.object(ranks, "_choose_and_publish", killed), pytest.raises(Killed):
+        restarted(float)
+    started = time.monotonic()
+    assert restarted(lambda block: 1 / block) == restarted(float) == 64
+    assert simulator.runs == 1 and time.monotonic() - started < ranks._SILENCE_SECONDS
+
+
+@triton.jit
+def signal(flags, BLOCK: tl.constexpr):
+    tl.atomic_max(flags, 1, scope="sys")
+
+
+def test_in_a_job_a_kernel_that_talks_to_other_ranks_is_tuned_by_triton_on_every_rank(db, monkeypatch):
+    monkeypatch.setattr("tuner.targets.kernel.autotuned.job_store", torch.distributed.HashStore)
+    times, flags = iter([2, 1]), vector(1, torch.int32)
+    kernel = tuned(blocks(32, 64), signal, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)
+    with pytest.warns(UserWarning, match="signal is left to Triton's autotuner: it talks to other ranks"):
+        kernel[(1,)](flags)
+    for _ in range(3):
+        kernel[(1,)](flags)
+    assert kernel.best_config.kwargs == {"BLOCK": 64} and not db.exists()

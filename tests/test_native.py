@@ -104,6 +104,26 @@ def test_the_driver_gets_each_calls_own_values(driver):
     assert driver.seen[-1][1:4] == (5, 1, 1) and driver.seen[-1][12:15] == (35, -0.5, False)
 
 
+def test_a_changed_cache_takes_a_call_off_the_native_path(driver):
+    tuner.configure(on_miss="default")
+    kernel, x = tuner.autotune(tuner.configs(BLOCK=[32, 64]), [])(scaled), floats(200)
+    cache = kernel.cache
+    for _ in range(2):
+        for _ in range(3):
+            kernel[(1,)](x, x, 34)
+        assert driver.paths() == ["triton", "python", "native"] and [kernel.best_config] == [*cache.values()]
+        cache.update(dict.fromkeys(cache, kernel.configs[1]))
+    assert kernel.best_config is kernel.configs[1]
+
+
+def test_a_key_with_no_hash_is_launched_in_python_with_no_ignored_exception(driver, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", driver.seen.append)
+    kernel, x = tuned(), floats(200)
+    for even in (False, False, False, []):
+        kernel[(1,)](x, x, 34, EVEN=even)
+    assert driver.paths() == ["triton", "python", "native", "triton"]
+
+
 CHANGES = {
     "a multiple of 16": lambda x: {"n": 48},
     "one": lambda x: {"n": 1},

@@ -11,6 +11,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from both_targets import block_of
 from commanding import Terminal
 from forked_python import forked_python
 from support import DEVICE
@@ -371,6 +372,27 @@ def test_an_exported_module_drives_tritons_own_decorator_without_this_package(ru
     assert (
         "left as it is" in run.refuses(f"export {tmp_path}/stock.py") and (tmp_path / "stock.py").read_text() == STOCK
     )
+
+
+@triton.jit
+def headed(x, n, BLOCK: tl.constexpr, HEAD: tl.constexpr = 64, scale=2):
+    pass
+
+
+def test_an_exported_module_leaves_one_config_only_for_calls_like_a_tuned_one(run, simulator, tmp_path):
+    kernel, x = tuned(blocks(16, 32, 64, 128), headed, key=["n", "HEAD", "scale"], name="headed"), vector(64).view(8, 8)
+    calls = {16: (x.t(), {}), 32: (x, {"HEAD": 128}), 64: (x, {"HEAD": 64, "scale": 2}), 128: (x[:, ::2], {})}
+    for block, (tensor, given) in calls.items():
+        simulator.devices, simulator.time = [DEVICE], lambda _, plan, __, b=block: 1 + (block_of(plan) != b)
+        kernel.tune(tensor, 100, grid=(1,), **given)
+    run.json(f"export {tmp_path}/winners.py")
+    prune = runpy.run_path(str(tmp_path / "winners.py"))["prune"]("headed")
+
+    def left(tensor, given):
+        return [config.kwargs["BLOCK"] for config in prune(kernel.configs, {"x": tensor, "n": 170}, **given)]
+
+    assert [left(*call) for call in (*calls.values(), (x, {}))] == [[16], [32], [64], [128], [64]]
+    assert len(left(x.double(), {})) == len(left(x, {"HEAD": 256})) == 4
 
 
 def test_a_kernel_takes_no_flags_and_patch_needs_an_import(request, run):

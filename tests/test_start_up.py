@@ -37,12 +37,14 @@ def add_one(x, y, BLOCK: tl.constexpr):
     tl.store(y + at, tl.load(x + at) + 1)
 """
 PROGRAM = """
-import warnings, library, torch
+import contextlib, os, warnings, library, torch
 from tuner.workers import helper
 warnings.simplefilter("error")
 x = torch.ones(32, device="cuda" if torch.cuda.is_available() else "cpu")
 library.add_one[lambda meta: (32 // meta["BLOCK"],)](x, y := torch.empty_like(x))
 assert y.sum() == 64
+with contextlib.suppress(ChildProcessError):
+    print("a child:", os.waitpid(-1, os.WNOHANG))
 print(sorted({each.is_copy for _, each in helper._started}))
 """
 
@@ -52,6 +54,8 @@ print(sorted({each.is_copy for _, each in helper._started}))
     [
         ("", "[True]"),
         ("torch.set_default_dtype(torch.float16)", "[False]"),
+        ("data = bytearray(2**28)", "[False]"),
+        ("import numpy; mapped = numpy.memmap(__file__, mode='r')", "[False]"),
         ("kept = torch.library.Library('only_once', 'DEF')", "[False, True]"),
     ],
 )
@@ -68,13 +72,23 @@ def test_an_unused_copy_holds_no_pipe_and_ends_with_its_caller():
         import tuner
         os.close(theirs)
         assert os.read(ours, 1) == b""
-        print(len(open(f"/proc/self/task/{os.getpid()}/children").read().split()), flush=True)
+        print(len(tuner.workers.helper._started), flush=True)
         os._exit(0)
     """
     marker = uuid.uuid4().hex
     both = [python("-c", textwrap.dedent(script), TUNER_ON_MISS=each, MARKER=marker) for each in ("", "error")]
     assert [output_of(each).strip() for each in both] == ["1", "0"]
     eventually(lambda: not processes_with(marker), 20)
+
+
+def test_the_program_hears_nothing_that_libraries_say_of_the_fork():
+    script = """
+        import os, torch, warnings
+        os.register_at_fork(before=lambda: warnings.warn("a fork"), after_in_child=lambda: os.write(2, b"forked"))
+        import tuner
+        os.write(2, b"%d" % len(tuner.workers.helper._started))
+    """
+    assert forked_python("-c", textwrap.dedent(script))[1] == "1"
 
 
 def _sources(state, launches, specs):

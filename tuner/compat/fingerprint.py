@@ -116,7 +116,7 @@ def _unwrapped(value: Any) -> Any:
         return value.fget
     if isinstance(value, functools.cached_property):
         return value.func
-    if type(value).__module__.startswith("triton."):
+    if str(type(value).__module__).startswith("triton."):
         return value.value if type(value).__name__ == "constexpr" else getattr(value, "fn", value)
     if isinstance(value, FunctionType | type) and not _opaque(getattr(value, "__globals__", {}).get("__name__")):
         return value

@@ -14,6 +14,7 @@ import numbers
 import os
 import sys
 from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -96,7 +97,9 @@ def _jit_options(kernel: Any) -> str:
 
 def _is_device_function(value: Any) -> bool:
     kinds = {kind.__name__ for kind in type(value).__mro__}
-    return type(value).__module__.startswith("triton.") and not kinds.isdisjoint({"JITFunction", "InterpretedFunction"})
+    return str(type(value).__module__).startswith("triton.") and not kinds.isdisjoint(
+        {"JITFunction", "InterpretedFunction"}
+    )
 
 
 @dataclass
@@ -126,7 +129,14 @@ class _Reader:
             return f"@{len(self._open) - self._open.index(id(value))}"
         if id(value) not in self._known:
             self._open.append(id(value))
-            text = self._parts(value)
+            packages = len(self._packages)
+            try:
+                text = self._parts(value)
+            except Exception:  # any attribute of a foreign object may raise, and so may iterating over it
+                if type(value) in (FunctionType, tuple, list) or _is_device_function(value):
+                    raise  # an edit of code that was not read would go unnoticed
+                text = f"unreadable {type(value).__name__}"
+                del self._open[self._open.index(id(value)) + 1 :], self._packages[packages:]
             self._known[self._open.pop()] = value, text if len(text) < 40 else digest(text)
         return self._known[id(value)][1]
 
@@ -232,10 +242,10 @@ class _Reader:
 
     def reference(self, value: Any, attributes: Sequence[str]) -> str:
         """Describe what `name`, `module.name` or `settings.name` refers to."""
-        if isinstance(value, ModuleType) and _is_library(vars(value)) and value.__name__.partition(".")[0] != "tuner":
+        if _is_module(value) and _is_library(vars(value)) and value.__name__.partition(".")[0] != "tuner":
             self.code.triton_names.update(attributes[-1:] if value.__name__.startswith("triton") else ())
             return ".".join([value.__name__, *attributes])
-        if attributes and attributes[0] in self._usage.changed_attributes and not isinstance(value, ModuleType):
+        if attributes and attributes[0] in self._usage.changed_attributes and not _is_module(value):
             return "state"
         if attributes and (member := _member(value, attributes[0])) is not MISSING:
             self.reads(value, attributes[0])
@@ -249,7 +259,7 @@ class _Reader:
 
     def reads(self, module: Any, name: str, *, by: FunctionType | None = None) -> None:
         """Note that the code uses a module's attribute, or that the function `by` uses one of its globals."""
-        if not isinstance(module, ModuleType) or _is_library(names := vars(module)) or name not in names:
+        if not _is_module(module) or _is_library(names := vars(module)) or name not in names:
             return
         if id(names[name]) not in self._usage.changed and (by is None or by.__globals__ is names):
             self.code.reads.add(Read(module, name, by is None or names.get(by.__qualname__) is by))
@@ -269,12 +279,17 @@ class _Reader:
         return f"|{self.describe(value)}" if is_constant or (called and callable(value)) else ""
 
     def changes(self, value: Any, attributes: Sequence[str]) -> None:
-        while attributes and isinstance(value, ModuleType) and not _is_library(vars(value)):
-            value, attributes = getattr(value, attributes[0], MISSING), attributes[1:]
-        if attributes and not isinstance(value, ModuleType):
+        while attributes and _is_module(value) and not _is_library(vars(value)):
+            value, attributes = _member(value, attributes[0]), attributes[1:]
+        if attributes and not _is_module(value):
             self._usage.changed_attributes.add(attributes[-1])
-        elif isinstance(value, MutableMapping | MutableSequence | MutableSet):
+        elif issubclass(type(value), MutableMapping | MutableSequence | MutableSet):
             self._usage.changed[id(value)] = value
+
+
+def _is_module(value: Any) -> bool:
+    """Unlike `isinstance`, this asks nothing of the value, which may be a proxy that raises."""
+    return issubclass(type(value), ModuleType)
 
 
 def _is_set(value: Any, field: dataclasses.Field[Any]) -> bool:
@@ -283,9 +298,11 @@ def _is_set(value: Any, field: dataclasses.Field[Any]) -> bool:
 
 
 def _member(value: Any, name: str) -> Any:
-    if isinstance(value, ModuleType):
-        return getattr(value, name, MISSING)
-    return MISSING if isinstance(value, type) else getattr(value, "__dict__", {}).get(name, MISSING)
+    with suppress(Exception):  # a module may import its members lazily
+        if isinstance(value, ModuleType):
+            return getattr(value, name)
+        return MISSING if isinstance(value, type) else vars(value)[name]
+    return MISSING
 
 
 def _unwrapped(value: Any) -> Any:
@@ -294,7 +311,7 @@ def _unwrapped(value: Any) -> Any:
         return value.fget
     if isinstance(value, functools.cached_property):
         return value.func
-    if type(value).__module__.startswith(("triton.", "tuner.")):
+    if str(type(value).__module__).startswith(("triton.", "tuner.")):
         return getattr(value, "fn", value)
     return getattr(value, "__wrapped__", value)
 

@@ -45,8 +45,8 @@ def _replace_autotune(triton: Any) -> None:
 
     @functools.wraps(triton_autotune)
     def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+        from tuner.runtime.triton_api.autotuner import warn_not_patched
         from tuner.targets.decorator import autotune as tuner_autotune
-        from tuner.targets.kernel.subclasses import warn_not_patched
 
         def decorator(fn: Any) -> Any:
             if not hasattr(fn, "arg_names"):  # a mistake, which Triton reports
@@ -81,7 +81,7 @@ def _take_over_subclasses(base: Any) -> None:
         return subclasses.run(self, triton_run, args, kwargs)
 
     def patched_bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        from tuner.targets.kernel.subclasses import warn_not_patched
+        from tuner.runtime.triton_api.autotuner import warn_not_patched
 
         if type(self) is base:
             warn_not_patched(self, "it was made before tuner.patch(), or not by triton.autotune")

@@ -9,7 +9,6 @@ import pickle
 import pkgutil
 import re
 import sys
-import threading
 from collections.abc import Callable, Collection
 from importlib import import_module
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -24,7 +23,6 @@ from tuner.runtime.triton_api.kernels import decorator_of
 
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
 _CACHED: Any = type(functools.cache(len))
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _PLAIN = (bool, int, float, str, type(None))
 
 # A module or a class, the attributes that lead from it to a value, and that value's pickle. A module that the worker
@@ -138,8 +136,6 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if type(value) in _LOCKS:
-            return _LOCKS[type(value)], ()
         if (decorator := decorator_of(value)) is None:
             return super().reducer_override(value)
         function = value.fn

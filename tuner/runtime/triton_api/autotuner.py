@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +58,17 @@ def change_setting(autotuner: Autotuner, name: str, value: Any) -> None:
         autotuner._do_bench = value
     if name in ("pre_hook", "post_hook"):
         setattr(autotuner, f"user_defined_{name}", True)
+
+
+def warn_not_patched(autotuner: Autotuner, cause: str) -> None:
+    if not getattr(autotuner, "_tuner_warned", False):
+        autotuner._tuner_warned = True
+        warnings.warn(f"{autotuner.base_fn.__name__} is left to Triton's autotuner: {cause}", stacklevel=3)
+
+
+def triton_run(autotuner: Autotuner, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Tune and launch with Triton's own code, even where its `run` has been replaced."""
+    return inspect.unwrap(Autotuner.run)(autotuner, *args, grid=grid, warmup=False, **kwargs)
 
 
 def has_own_benchmark(autotuner: Autotuner) -> bool:

@@ -125,7 +125,7 @@ class Decorated(Generic[Entry]):
 
     def _recorder(self, arguments: Arguments) -> LaunchRecorder | None:
         """Count this call and return its recorder, if recording is on."""
-        if not (path := settings.record()):
+        if not (path := settings.record()) or self._given(self._target.triton_cache_key(arguments)):
             return None
         recorder = LaunchRecorder(self._chooser, path, arguments)
         recorder.count(arguments.grid, arguments.args, arguments.kwargs)
@@ -141,16 +141,21 @@ class Decorated(Generic[Entry]):
         choice = Choice(given) if (given := self._given(key)) else self._verified_choice(arguments)
         arguments.refuse_conflicts([config := choice.selection.config])
         self.best_config = config
-        if len(self.configs) > 1 and not given:
-            if self._cache.is_first_call(key):
-                target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
-            if not choice.provisional and self._triton_cache.put(key, config) and choice.selection.source != "default":
-                self._announce(key, choice)
+        if len(self.configs) > 1 and not given and self._cache.is_first_call(key):
+            target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
+        self._publish(key, choice)
         return choice._replace(is_overruled=self._triton_cache.change_of(key))
 
     def _given(self, key: Hashable) -> Selection | None:
         config = self._triton_cache.given(key) if len(self.configs) > 1 else None
         return config and fixed_selection(config, "the program has put it into .cache")
+
+    def _publish(self, key: Hashable, choice: Choice) -> None:
+        """Put a lasting choice into `.cache`, unless the program has a config of its own there."""
+        if len(self.configs) == 1 or choice.provisional or self._given(key):
+            return
+        if self._triton_cache.put(key, choice.selection.config) and choice.selection.source != "default":
+            self._announce(key, choice)
 
     def _announce(self, key: Hashable, choice: Choice) -> None:
         """Tell those who watch Triton's autotuner of a key's first choice."""
@@ -185,6 +190,7 @@ class Decorated(Generic[Entry]):
                 self._key(call.arguments), call.location, lambda: self._chooser.choose(call.arguments, call)
             )
             self._target.warm_up(call.arguments, case, choice.selection.config)
+            self._publish(self._target.triton_cache_key(call.arguments), choice)
 
     def _key(self, arguments: Arguments) -> Hashable:
         return *self._target.key_values(arguments).values(), *arguments.tensor_kinds(), self._target.place()[0].name

@@ -82,13 +82,21 @@ def _facts(fields: Any, given: Mapping[str, Any]) -> tuple[Any, ...]:
         if name in given:
             value = given[name]
             if kind == "lengths":
-                fact = _nearest_lengths(getattr(value, "shape", value), stored)
+                fact = _nearest_lengths(_part(value, "shape"), stored)
             elif kind == "layouts":
-                fact = _layout(value.stride()) if hasattr(value, "stride") else ""
+                fact = _layout(value.stride()) if _has(value, "stride") else ""
             else:
-                fact = _equal(getattr(value, "dtype" if kind == "dtypes" else "shape", value), stored)
+                fact = _equal(_part(value, "dtype" if kind == "dtypes" else "shape"), stored)
             facts.append((kind, name, fact))
     return tuple(facts)
+
+
+def _has(value: Any, name: str) -> bool:
+    return not isinstance(value, (int, float)) and hasattr(value, name)  # Dynamo cannot ask that of a dynamic number
+
+
+def _part(value: Any, name: str) -> Any:
+    return getattr(value, name) if _has(value, name) else value
 
 
 def _equal(value: Any, stored: Any) -> Any:
@@ -167,7 +175,7 @@ def _is_value(value: Any, stored: Any) -> bool:
         value = value.value
     if not isinstance(stored, str):
         return bool(value == stored)
-    return _is_text(getattr(value, "__name__", None) or str(value), stored)
+    return _is_text(str(_part(value, "__name__")), stored)
 
 
 @_constant

@@ -10,13 +10,13 @@ from typing import Any
 from tuner.core.code import Code
 from tuner.core.syntax import tree_of
 from tuner.runtime.triton_api.kernels import is_gluon
+from tuner.targets.kernel.other_ranks import talks_to_other_ranks
 
 _LAUNCH_OPTIONS = {
     "launch_cooperative_grid": "it is a cooperative launch, whose programs must all fit the GPU at once",
     "launch_pdl": "it is a dependent launch, which overlaps the kernel before it",
     "extern_libs": "it links a library of its own, which may talk to other ranks",
 }
-_OTHER_RANKS = re.compile(r"multimem|nvshmem|\.sys\b|scope='sys'")
 _THREAD_LAYOUT = re.compile(r"%(tid|ntid|laneid|warpid)|\bbra\b|\bbar\.|\bshfl\.")
 _FRESH_READ = re.compile(r"atomic_|volatile=True|'\.cv'|inline_asm")
 
@@ -35,7 +35,7 @@ def _source_hazard(functions: frozenset[FunctionType]) -> str | None:
     if None in trees:
         return "its source cannot be read, or has been edited since it was imported"
     source = "\n".join(map(ast.unparse, trees))
-    if _OTHER_RANKS.search(source):
+    if talks_to_other_ranks(functions):
         return "it talks to other ranks"
     if "inline_asm" in source and _THREAD_LAYOUT.search(source):
         return "its inline assembly branches, or depends on its threads"

@@ -7,14 +7,23 @@ from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 
+from tuner import settings
 from tuner.dispatch.policy import Choice
-from tuner.dispatch.selection import Selection
+from tuner.dispatch.selection import MEASURED, TUNING, Selection
 from tuner.forks import cached_property
 from tuner.runtime.native import native_module
-from tuner.runtime.torch_api import accept_in_wrap_triton
-from tuner.runtime.triton_api.autotuner import Autotuner, autotuning_listener, change_setting, pruned_configs
+from tuner.runtime.torch_api import accept_in_wrap_triton, job_store
+from tuner.runtime.triton_api.autotuner import (
+    Autotuner,
+    autotuning_listener,
+    change_setting,
+    pruned_configs,
+    triton_run,
+    warn_not_patched,
+)
 from tuner.runtime.triton_api.kernels import KernelInterface, is_interpreted
 from tuner.runtime.triton_api.launching import through_triton
+from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.base import Decorated
 from tuner.targets.decorated.recording import LaunchRecorder
 from tuner.targets.decorated.tracing import Traceable, traced_launch
@@ -119,8 +128,8 @@ class Autotuned(Decorated[Entry], KernelInterface):
         change_setting(target.autotuner, name, value)
         for derived in ("_describe", "_native_hits", "_native_launch"):
             self.__dict__.pop(derived, None)
-        settings = target.settings | ({"key": value} if name == "keys" else {})
-        self.__setstate__((KernelTarget, target.autotuner, settings, self._chooser.options))
+        changed = target.settings | ({"key": value} if name == "keys" else {})
+        self.__setstate__((KernelTarget, target.autotuner, changed, self._chooser.options))
         self._triton_cache.is_shared = is_shared
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +166,11 @@ class Autotuned(Decorated[Entry], KernelInterface):
         named: dict[str, Any],
     ) -> Any:
         arguments = self._target.arguments(grid, args, kwargs)
+        if self._is_for_triton(arguments):
+            warn_not_patched(self._target.autotuner, "it talks to other ranks, so all of them must time it together")
+            compiled = triton_run(self._target.autotuner, grid, args, kwargs)
+            self.best_config = self._target.autotuner.best_config
+            return compiled
         recorder, choice = self._recorder(arguments), self._choice(arguments)
         register = None if recorder or choice.provisional else functools.partial(self._register, choice)
         compiled, entry = self._first_launch(choice, register, grid, args, kwargs, values, named)
@@ -166,6 +180,18 @@ class Autotuned(Decorated[Entry], KernelInterface):
             key, (choice.selection.config, self._watched(entry, choice.is_due, key)), choice, is_watched=True
         )
         return compiled
+
+    def _is_for_triton(self, arguments: Arguments) -> bool:
+        """Return whether Triton must tune a call. Its pick goes into `.cache`, from which later calls take it."""
+        target = self._target
+        return (
+            job_store() is not None
+            and len(self.configs) > 1
+            and settings.on_miss(target.miss_policy) in TUNING
+            and target.triton_cache_key(arguments) not in target.autotuner.cache
+            and target.talks_to_other_ranks
+            and self._chooser.select(arguments).source not in MEASURED
+        )
 
     def _first_launch(
         self,

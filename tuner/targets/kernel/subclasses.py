@@ -3,7 +3,6 @@
 Only `Autotuner.run` is replaced, so whatever a subclass does around it still happens.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from tuner.dispatch.policy import Choice
 from tuner.errors import ArgumentError
 from tuner.forks import ProcessLock
-from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark
+from tuner.runtime.triton_api.autotuner import Autotuner, has_own_benchmark, warn_not_patched
 from tuner.targets.kernel.autotuned import Autotuned
 from tuner.targets.kernel.target import KernelTarget
 from tuner.tuning.options import Options
@@ -48,12 +47,6 @@ def adopt(autotuner: Autotuner) -> _Adopted | None:
                 autotuner._tuner_adopted = None
                 warn_not_patched(autotuner, str(error))
     return autotuner._tuner_adopted
-
-
-def warn_not_patched(autotuner: Autotuner, cause: str) -> None:
-    if not getattr(autotuner, "_tuner_warned", False):
-        autotuner._tuner_warned = True
-        warnings.warn(f"{autotuner.base_fn.__name__} is left to Triton's autotuner: {cause}", stacklevel=3)
 
 
 def run(autotuner: Autotuner, triton_run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from tuner.core.device import INTERPRETER, Device
 from tuner.core.family import Instance
 from tuner.core.plan import ConfigPlan
 from tuner.errors import ArgumentError
+from tuner.forks import cached_property
 from tuner.runtime.arguments import leaves
 from tuner.runtime.devices import current_location, running_device
 from tuner.runtime.executable import load, nonempty_launches
@@ -30,6 +31,7 @@ from tuner.runtime.triton_api.launching import preload
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
 from tuner.targets.decorated.target import DecoratedTarget
+from tuner.targets.kernel.other_ranks import talks_to_other_ranks
 
 Found = TypeVar("Found")
 
@@ -48,6 +50,10 @@ class KernelTarget(DecoratedTarget):
 
     def read_code(self) -> Code:
         return read_code(self.jit, self.heuristics)
+
+    @cached_property
+    def talks_to_other_ranks(self) -> bool:
+        return talks_to_other_ranks(self.code.functions)
 
     def place(self) -> tuple[Device, torch.device]:
         """Return the device and location of a launch. Triton uses the current GPU, wherever the tensors are."""
