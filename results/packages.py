@@ -98,7 +98,7 @@ PACKAGES = {
     "mamba-ssm": [mamba_scan],
     "flag-gems": GEMS_CASES,
 }
-CASES_OF_A_PROCESS = 4
+CASES_OF_A_PROCESS = 5
 SIDES = "ours", "triton"
 
 

@@ -1,5 +1,6 @@
 """Under torch.compile a graph holds one config: the stored one, or a predicted one."""
 
+import sys
 from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
@@ -174,8 +175,8 @@ def two_winners(monkeypatch):
 
 
 def configs_in(graph):
-    [node] = [each for each in graph.graph.nodes if "kernel_idx" in each.kwargs]
-    return kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
+    kernels = [node.kwargs["kernel_idx"] for node in graph.graph.nodes if "kernel_idx" in node.kwargs]
+    return [config for at in kernels for config in kernel_side_table.get_kernel(at).configs]
 
 
 def traced_configs(function, *calls, **options):
@@ -227,16 +228,20 @@ def test_an_exported_graph_takes_any_length_and_has_the_winner_of_its_example(tw
     assert [config.kwargs["BLOCK"] for config in configs_in(program.graph_module)] == [32]
 
 
-def test_an_exported_module_is_traced_for_tritons_own_decorator_with_a_dynamic_length(two_winners, tmp_path):
+def test_an_exported_module_is_traced_for_tritons_own_decorator_with_a_dynamic_length(
+    two_winners, tmp_path, monkeypatch
+):
     assert main(["export", str(tmp_path / "winners.py")]) == 0
     spec = spec_from_file_location("winners", tmp_path / "winners.py")
     spec.loader.exec_module(module := module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, "winners", module)
     pruning = {"early_config_prune": module.prune(two_winners._target.name)}
-    stock = triton.autotune(blocks(16, 32, 64), ["n"], pruning)(JITFunction(_reveal))
+    stock, other = (triton.autotune(blocks(16, 32, 64), ["n"], pruning)(JITFunction(_reveal)) for _ in range(2))
 
     def function(x):
         stock[(1,)](x, y := torch.empty_like(x), x.shape[0], EVEN=True)
+        other[(1,)](x, y, 58, EVEN=True)
         return y
 
     graphs = traced_configs(function, *map(vector, (29, 30, 35, 55, 900)), dynamic=True)
-    assert [[config.kwargs["BLOCK"] for config in configs] for configs in graphs] == [[32], [64]]
+    assert [[config.kwargs["BLOCK"] for config in configs] for configs in graphs] == [[32, 64], [64, 64]]

@@ -475,9 +475,9 @@ def test_a_database_that_may_not_be_read_is_an_error_and_not_empty(folder, close
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_default_file_that_cannot_be_written_goes_on_in_memory_with_its_winners(folder):
     def write():
-        database = Database(f"{folder}/tuner.db", or_memory=True)
+        database, other = Database(f"{folder}/tuner.db", is_default=True), replace(KEY, problem="other")
         with pytest.warns(UserWarning, match="kept in memory"):
-            database.begin([other := replace(KEY, problem="other")])
+            database.or_in_memory(lambda: database.begin([other]))
         database.store_winner(other, WINNER)
         assert {key for key, _ in database.winners()} == {KEY, other}
 

@@ -191,7 +191,7 @@ def test_offline_tuning_verifies_on_the_saved_integers_and_a_second_run_has_noth
     assert [each["status"] for each in summary["failures"]] == ["wrong"] and "1 of 2 keys have a single config" in err
     assert run.json(f"tune --workload {path}")[0]["new_trials"] == 0 and len(trials(db)) == 3
     tuner.warmup(path)
-    assert len(kernel.cache) == len(alone.cache) == 1
+    assert len(kernel.cache) == 1 and alone.best_config is alone.configs[0]
     pick(kernel)
 
 

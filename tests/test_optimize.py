@@ -110,7 +110,7 @@ def test_the_whole_loop_on_a_spawned_worker(db, tmp_path, capsys):
     assert blocks(command("run", program, 500, 502, 100, 500, TUNER_ON_MISS="error")) == [256, 16, 16, 256]
     Terminal(capsys)(f"export {tmp_path}/table.json")
     assert blocks(command("run", "--db", tmp_path / "table.json", program, 500)) == [256]
-    program.write_text(SERVER.replace("values * FACTOR", "FACTOR * values"))
+    program.write_text(SERVER.replace("values * FACTOR", "values * FACTOR * 1"))
     done = command("run", program, 500)
     assert blocks(done) == [16] and "has changed since `tuner optimize`" in done.stderr
 

@@ -79,8 +79,8 @@ class Database:
                     with memory.writing() as connection:
                         exchange.merge(connection, self.entries())
                 self._use(memory)
-                kept = "so new winners are kept in memory until this process ends"
-                warnings.warn(f"{self.name} cannot be written, {kept}: {cause}", stacklevel=1)
+                text = "cannot be written, so new winners are kept in memory until this process ends"
+                warnings.warn(f"{self.name} {text}: {cause}", stacklevel=1)
         return work()
 
     # Reading

@@ -58,29 +58,42 @@ def fork_helper() -> None:
         return
     caller_end, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with helper_end, suppress(OSError):
-        helper = Process(_fork_detached(partial(_wait_and_serve, helper_end.fileno(), os.getpid(), interpret)))
+        child, reader = _fork_twice(partial(_wait_and_serve, helper_end.fileno(), os.getpid(), interpret))
         # BLAS ends its threads for a fork. Any other, such as CUDA's or OpenMP's, leaves the copy unusable.
-        if len(os.listdir("/proc/self/task")) == 1:
+        is_usable, helper = len(os.listdir("/proc/self/task")) == 1, _Grandchild(child, reader)
+        if is_usable:
             return use_helper(_CopiedHelper(helper, caller_end), interpret)
-        Helper(helper, caller_end).close()
-    caller_end.close()
+    caller_end.close()  # which ends the copy
 
 
-def _fork_detached(run: Callable[[], NoReturn]) -> int:
-    """Run a function in a copy of this process that is not its child, and return the copy's process id."""
+def _fork_twice(run: Callable[[], NoReturn]) -> tuple[int, int]:
+    """Run a function in a child's child. Returns the child, which ends at once, and a pipe with the other's id."""
     reader, writer = os.pipe()
-    with open(reader, "rb") as answer:
-        with open(writer, "wb", buffering=0) as pid, _silenced():
-            if not (child := os.fork()):
-                try:
-                    pid.write(b"%d" % (os.fork() or run()))
-                finally:
-                    os._exit(0)
+    with open(writer, "wb", buffering=0) as pipe, _silenced():
+        if not (child := os.fork()):
+            try:
+                pipe.write(b"%d" % (os.fork() or run()))
+            finally:
+                os._exit(0)
+    return child, reader
+
+
+class _Grandchild(Process):
+    """The copy. A thread collects the child between the two, so that the import does not wait for the second fork."""
+
+    def __init__(self, child: int, reader: int) -> None:
+        self._collecting = threading.Thread(target=self._collect, args=(child, reader), name="tuner-fork", daemon=True)
+        self._collecting.start()
+
+    def _collect(self, child: int, reader: int) -> None:
         with suppress(ChildProcessError):  # the program ignores SIGCHLD
             os.waitpid(child, 0)
-        if not (text := answer.read1()):
-            raise OSError("the second fork has failed")
-    return int(text)
+        with open(reader, "rb") as pipe:
+            super().__init__(int(pipe.read1() or 0))  # no process has the id 0
+
+    def is_alive(self) -> bool:
+        self._collecting.join()
+        return super().is_alive()
 
 
 @contextmanager

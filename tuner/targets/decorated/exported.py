@@ -6,6 +6,7 @@ Triton 3.6 still times the one config that is left. Give it `do_bench=lambda *ar
 """
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -23,8 +24,7 @@ def config(name: str, /, **key: Any) -> dict[str, Any]:
 
     To choose by dtype, pass a tensor or a dtype under its argument's name.
     """
-    fields, defaults = _fields(name)
-    return dict(_ranked(name, _facts(fields, {**dict(defaults), **key}), False)[0])
+    return dict(_ranked(name, _facts(name, {**dict(_defaults(name)), **key}), False)[0])
 
 
 def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> Callable[..., list[Any]]:
@@ -32,11 +32,11 @@ def prune(name: str, key: Callable[[dict[str, Any]], dict[str, Any]] | None = No
 
     It leaves all configs unless a winner among them is of this GPU model, these dtypes and these constexprs.
     """
-    fields, defaults = _fields(name)
+    _rows(name)
 
     def early_config_prune(configs: list[Any], named_args: Mapping[str, Any], **kwargs: Any) -> list[Any]:
-        arguments = {**dict(defaults), **named_args, **kwargs}
-        for winner in _ranked(name, _facts(fields, {**arguments, **key(arguments)} if key else arguments), True):
+        arguments = {**dict(_defaults(name)), **named_args, **kwargs}
+        for winner in _ranked(name, _facts(name, {**arguments, **key(arguments)} if key else arguments), True):
             for candidate in configs:
                 if _is_config(candidate, dict(winner)):
                     return [candidate]
@@ -62,32 +62,46 @@ def _rows(name: str) -> list[dict[str, Any]]:
     ]
 
 
-@_constant
-def _fields(name: str) -> tuple[Any, Any]:
-    """Return each kind and name of argument that the rows have, with its stored values, and the kernel's defaults."""
+@functools.cache
+def _fields(name: str) -> dict[tuple[str, str], tuple[Any, ...]]:
+    """Return the stored values of each kind and name of argument that the rows have."""
     found: dict[tuple[str, str], dict[Any, None]] = {}
     for row in _rows(name):
         for kind in _KINDS:
             for argument, value in row[kind].items():
                 values = value if kind == "lengths" and isinstance(value, tuple) else [value]
                 found.setdefault((kind, argument), {}).update(dict.fromkeys(values))
-    fields = ((*field, tuple(sorted(values) if field[0] == "lengths" else values)) for field, values in found.items())
-    return tuple(fields), tuple({item: None for row in _rows(name) for item in row["defaults"].items()})
+    return {field: tuple(sorted(values) if field[0] == "lengths" else values) for field, values in found.items()}
 
 
-def _facts(fields: Any, given: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Describe a call by stored values. That takes only comparisons, so `torch.compile` keeps lengths dynamic."""
+@_constant
+def _compared(name: str) -> tuple[Any, ...]:
+    """Return the fields with what a call is compared with: their values, or the midpoints between their lengths."""
+
+    def midpoints(lengths: Any) -> tuple[int, ...]:
+        return tuple(math.isqrt(low * high) if low > 0 else low for low, high in itertools.pairwise(lengths))
+
+    return tuple((*field, midpoints(own) if field[0] == "lengths" else own) for field, own in _fields(name).items())
+
+
+@_constant
+def _defaults(name: str) -> tuple[Any, ...]:
+    return tuple({item: None for row in _rows(name) for item in row["defaults"].items()})
+
+
+def _facts(name: str, given: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Describe a call by positions among the stored values. That takes only comparisons, so lengths stay dynamic."""
     facts = []
-    for kind, name, stored in fields:
-        if name in given:
-            value = given[name]
+    for kind, argument, stored in _compared(name):
+        if argument in given:
+            value = given[argument]
             if kind == "lengths":
                 fact = _nearest_lengths(_part(value, "shape"), stored)
             elif kind == "layouts":
                 fact = _layout(value.stride()) if _has(value, "stride") else ""
             else:
                 fact = _equal(_part(value, "dtype" if kind == "dtypes" else "shape"), stored)
-            facts.append((kind, name, fact))
+            facts.append((kind, argument, fact))
     return tuple(facts)
 
 
@@ -99,22 +113,28 @@ def _part(value: Any, name: str) -> Any:
     return getattr(value, name) if _has(value, name) else value
 
 
-def _equal(value: Any, stored: Any) -> Any:
-    for other in stored:
-        if _is_value(value, other):
-            return other
-    return _OTHER
+def _equal(value: Any, stored: Any) -> "int | None":
+    for at in range(len(stored)):
+        if _is_value(value, stored[at]):
+            return at
+    return None
 
 
-def _nearest_lengths(value: Any, stored: Any) -> Any:
+def _nearest_lengths(value: Any, midpoints: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple([_nearest_lengths(item, stored) for item in value])
+        return tuple([_nearest_lengths(item, midpoints) for item in value])
     if not isinstance(value, int):
-        return _OTHER
-    for at in range(len(stored) - 1):
-        if value <= (math.isqrt(stored[at] * stored[at + 1]) if stored[at] > 0 else stored[at]):
-            return stored[at]
-    return stored[-1]
+        return None
+    for at in range(len(midpoints)):
+        if value <= midpoints[at]:
+            return at
+    return len(midpoints)
+
+
+def _stored_value(fact: Any, stored: Any) -> Any:
+    if isinstance(fact, tuple):
+        return tuple(_stored_value(item, stored) for item in fact)
+    return _OTHER if fact is None else stored[fact] if isinstance(fact, int) else fact
 
 
 def _layout(strides: Any) -> str:
@@ -130,7 +150,8 @@ def _layout(strides: Any) -> str:
 @_constant
 def _ranked(name: str, facts: Any, only_alike: bool) -> tuple[Any, ...]:
     """Return the winners, as pairs of parameter and value, with that of the nearest call first."""
-    known, gpu = {(kind, argument): fact for kind, argument, fact in facts}, _gpu()
+    stored, gpu = _fields(name), _gpu()
+    known = {(kind, argument): _stored_value(fact, stored[kind, argument]) for kind, argument, fact in facts}
 
     def distance(row: dict[str, Any]) -> tuple[bool, int, int, float, bool]:
         gaps = {

@@ -19,7 +19,6 @@ from tuner.core.tensors import TensorSpec
 from tuner.core.traits import Traits
 from tuner.errors import CopiesDoNotFit
 from tuner.measure.compare import without_values
-from tuner.measure.copies import InputCopies
 from tuner.measure.large import COMPARED_SHARE
 from tuner.measure.snapshot import large_bytes, large_regions
 from tuner.runtime.arguments import leaves
@@ -95,6 +94,8 @@ class CallCase(Case):
         return Path(self.snapshot.values) if self.snapshot.values else None
 
     def inputs(self) -> Callable[[Device, torch.device], Any]:
+        from tuner.measure.copies import InputCopies  # a process that only dispatches never needs it
+
         return partial(InputCopies, self.snapshot, self.checks)
 
     def call_to_store(self) -> str | None:

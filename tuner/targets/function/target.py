@@ -16,7 +16,6 @@ from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import FunctionPlan
 from tuner.errors import ArgumentError
-from tuner.measure.functions import FunctionInputs
 from tuner.measure.regions import build_tensors
 from tuner.runtime.arguments import leaves, with_tensors
 from tuner.runtime.devices import current_location, running_device
@@ -79,6 +78,8 @@ class FunctionCase(CallCase):
     needs_sample = allocates = True
 
     def inputs(self) -> Callable[[Device, torch.device], Any]:
+        from tuner.measure.functions import FunctionInputs  # a process that only dispatches never needs it
+
         return partial(FunctionInputs, self.function, self.snapshot, self.checks)
 
     def compile(self, workers: CaseWorkers, plan: Any) -> list[Future[Any]]:
