@@ -16,7 +16,6 @@ OPERATORS = {
     "softmax of columns": (lambda x: x.softmax(0), (256, 512)),
     "log_softmax": (lambda x: x.log_softmax(1), (256, 1000)),
     "layer_norm": (lambda x, w, b: functional.layer_norm(x, w.shape, w, b), (256, 2048), (2048,), (2048,)),
-    "batch_norm": (lambda x, w, b: functional.batch_norm(x, None, None, w, b, True), (8, 16, 256), (16,), (16,)),
     "group_norm": (lambda x, w, b: functional.group_norm(x, 4, w, b), (8, 16, 256), (16,), (16,)),
     "var_mean": (lambda x: torch.var_mean(x, 1), (256, 2048)),
     "std": (lambda x: x.std(1), (256, 2048)),

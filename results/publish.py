@@ -174,11 +174,12 @@ instructions/s and {bf16:.0f} TFLOP/s in bf16."""
     return "\n\n".join([*parts, closing.format(**rate)])
 
 
-def decorator() -> str:
-    def pair(rows: pd.DataFrame | pd.Series, unit: str, digits: int) -> str:
-        ours, theirs = rows.ours.mean(), rows.peer.mean()
-        return f"{ours:,.{digits}f} and {theirs:,.{digits}f} {unit} ({ours / theirs:.2f}x)"
+def pair(rows: pd.DataFrame | pd.Series, unit: str, digits: int) -> str:
+    ours, theirs = rows.ours.mean(), rows.peer.mean()
+    return f"{ours:,.{digits}f} and {theirs:,.{digits}f} {unit} ({ours / theirs:.2f}x)"
 
+
+def decorator() -> str:
     def column(version: float) -> dict[str, str]:
         four, host = (beside_triton(each, version) for each in ("seconds for 4 configs$", "host.*autotune"))
         (configs, seconds, winners), hit = long_list(version), beside_triton("seconds for a first hit", version)
@@ -218,6 +219,9 @@ def timeline() -> str:
 
 
 def packages() -> str:
+    found = read("packages")
+    is_gems = found.package == "flag-gems"
+    found.loc[is_gems, "case"] = f"{found.case[is_gems].nunique()} operators"
     rows = [
         (
             f"{package} {version}",
@@ -226,9 +230,17 @@ def packages() -> str:
             own.refused.sum(),
             f"{own.largest_relative_rms_difference.max():.0e}".replace("0e+00", "0"),
         )
-        for (package, version, case), own in read("packages").groupby(["package", "version", "case"], sort=False)
+        for (package, version, case), own in found.groupby(["package", "version", "case"], sort=False)
     ]
-    return table(["package", "case", "kernels", "configs refused", "difference"], rows)
+    return table(["package", "case", "kernels tuned", "configs refused", "difference"], rows)
+
+
+def large_rows() -> str:
+    rows = [
+        (str(measure).rpartition(", ")[2], pair(own[:1], "s", 2), pair(own[1:], "s", 2))
+        for measure, own in read("large_rows").groupby("measure", sort=False)
+    ]
+    return table(["ours and `triton.autotune`", "first key", "each further key"], rows)
 
 
 def serving() -> dict[str, float]:
@@ -255,18 +267,18 @@ compiles and {tunings:.0f} tunings, and the longest takes {longest:.1f} ms.""".f
     return f"{table(headings, rows)}\n\n{closing}"
 
 
-def fla() -> str:
-    found = serving()
+def first_step() -> str:
+    found = read("first_step").set_index(["library", "run", "measure"]).value
     rows = [
-        (when, *(f"{found[f'fla, {side}, {when}: seconds']:.3g} s" for side in ("ours", "triton")))
-        for when in ("cold", "second process")
+        (f"`{name}`", f"{found[name, 'tune', 'keys']:.0f}", f"{found[name, 'tune', 'seconds']:.1f} s")
+        for name in ("fla_delta", "mamba2")
     ]
+    least, most = (found["fla_delta", "tune", f"{end} stored over alone"] for end in ("least", "most"))
     return f"""\
-{table(["the first step", "`tuner.patch()`", "`triton.autotune`"], rows)}
+{table(["step", "keys tuned", "the first step, under `tune`"], rows)}
 
-We tune {found["fla, ours, cold: keys tuned"]:.0f} keys and leave {found["fla, ours, cold: left to Triton"]:.0f} \
-kernels to Triton. The largest relative RMS difference in the output or a gradient is \
-{found["fla, triton, cold: relative RMS difference"]:.2g}."""
+In a second process fla's first step takes {found["fla_delta", "second_process", "seconds"]:.2f} s. fla passes its own \
+`do_bench`, and each stored time is {least:.2f} to {most:.2f} times what that gives for the kernel alone."""
 
 
 def large() -> str:
@@ -399,8 +411,8 @@ def chart() -> str:
 
 BLOCKS = (
     *(program_headline, programs, decoder),
-    *(headline, built_in, norms, operations, decorator, timeline, packages, fla, lengths, large, functions, moe),
-    *(search, replay, models, commands, scale),
+    *(headline, built_in, norms, operations, decorator, timeline, large_rows, packages, first_step, lengths, large),
+    *(functions, moe, search, replay, models, commands, scale),
 )
 
 

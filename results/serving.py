@@ -1,7 +1,6 @@
 """Measure users' kernels as a server runs them: `python results/serving.py OUT.csv`.
 
-Each step runs in a new process. One with `cold` in its name has an empty Triton cache. The fla steps need fla-core,
-which on Hopper needs Triton 3.7.1 or later.
+Each step runs in a new process. One with `cold` in its name has an empty Triton cache.
 """
 
 import argparse
@@ -14,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import torch
@@ -128,52 +126,12 @@ def large_step(kernel, size, count):
     return {f"{name}: seconds": seconds, f"{name}: configs timed": timed, f"{name}: wrong": int(wrong)}
 
 
-def fla_step(folder, side):
-    """Forward and backward, with fla's own settings."""
-    if side == "ours":
-        tuner.patch()
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    torch.manual_seed(0)
-    q, k, v, output_gradient = torch.randn(4, 2, 2048, 8, 128, device="cuda").bfloat16()
-    gate, beta = torch.randn(2, 2, 2048, 8, device="cuda")
-    inputs = [
-        each.requires_grad_() for each in (q, k, v, torch.nn.functional.logsigmoid(gate), beta.sigmoid().bfloat16())
-    ]
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    with warnings.catch_warnings(record=True) as said:
-        output, _ = chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True)
-        results = [output, *torch.autograd.grad(output, inputs, output_gradient)]
-    torch.cuda.synchronize()
-    found = {"seconds": time.perf_counter() - start}
-    print(*(str(each.message)[:400] for each in said), sep="\n")
-    torch.save([each.detach().cpu() for each in results], f"{folder}/{side}.pt")
-    if side == "ours":
-        found |= {
-            "keys tuned": tunings(),
-            "left to Triton": sum("left to Triton" in str(each.message) for each in said),
-        }
-    elif os.path.exists(f"{folder}/ours.pt"):
-        pairs = zip(*(torch.load(f"{folder}/{each}.pt") for each in ("ours", "triton")), strict=True)
-        found["relative RMS difference"] = max(float((a.double() - b).norm() / b.double().norm()) for a, b in pairs)
-    return found
-
-
-def fla(side, when):
-    return lambda folder: {f"fla, {side}, {when}: {name}": each for name, each in fla_step(folder, side).items()}
-
-
 # Each step's function, and the name of its database.
 STEPS = {
     "attention_cold": (attention_cold, "attention"),
     "warm_up_cold": (warm_up_cold, "attention"),
     "large_read_cold": (lambda _: large_step(gather_pages, 60, 512), "large"),
     "large_written_cold": (lambda _: large_step(add_to_rows, 30, 4), "large"),
-    "fla_ours_cold": (fla("ours", "cold"), "fla"),
-    "fla_ours_again": (fla("ours", "second process"), "fla"),
-    "fla_triton_cold": (fla("triton", "cold"), "fla"),
-    "fla_triton_again": (fla("triton", "second process"), "fla"),
 }
 
 

@@ -11,6 +11,7 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from tuner.forks import ProcessLock
+from tuner.runtime.triton_api.compiler import load_driver, triton_hash
 from tuner.runtime.triton_api.interception import TUNED
 from tuner.runtime.triton_api.interpreter import corrected_interpreter
 from tuner.runtime.triton_api.kernels import is_interpreted
@@ -90,6 +91,9 @@ def through_triton(kernel: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[
 def preload(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Compile and load what a launch with these arguments runs. Only their tensors' dtypes and addresses are read."""
     if not is_interpreted(kernel):
+        # Threads have begun both, and Triton would not wait for them but start again.
+        load_driver()
+        triton_hash()
         compiled = kernel.run(*args, grid=None, warmup=True, **kwargs)
         if isinstance(compiled.run, partial):  # after a load has failed, Triton's launcher only raises that error
             compiled.run()
