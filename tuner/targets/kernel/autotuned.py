@@ -116,7 +116,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
                 fn=self._target.jit,
                 key=key,
                 best_config=choice.selection.config,
-                configs_timings=self._chooser.timings() or {},
+                configs_timings=self._chooser.timings() if choice.selection.source == "tuned" else {},
                 duration=choice.seconds,
                 cache_hit=choice.seconds is None,
             )
