@@ -27,7 +27,7 @@ def fresh_dynamo(monkeypatch, tmp_path):
     torch.compiler.reset()
 
 
-def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr, WIDE: tl.constexpr = True, KIND: tl.constexpr = "a"):
     """What it adds tells which config ran."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)

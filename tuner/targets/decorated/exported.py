@@ -106,7 +106,8 @@ def _facts(name: str, given: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def _has(value: Any, name: str) -> bool:
-    return not isinstance(value, (int, float)) and hasattr(value, name)  # Dynamo cannot ask that of a dynamic number
+    """Dynamo cannot look into a dynamic number, nor into the result of a constant function."""
+    return value is not None and not isinstance(value, (int, float, str, tuple)) and hasattr(value, name)
 
 
 def _part(value: Any, name: str) -> Any:
@@ -192,7 +193,7 @@ def _with_tuples(value: Any) -> Any:
 
 def _is_value(value: Any, stored: Any) -> bool:
     """Compare a value with a stored one. What JSON cannot hold is stored as its name or its words, with a digest."""
-    if type(value).__name__ == "constexpr":
+    if _has(value, "value") and type(value).__name__ == "constexpr":
         value = value.value
     if not isinstance(stored, str):
         return bool(value == stored)
