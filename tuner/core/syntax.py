@@ -18,6 +18,8 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
+from tuner.processes import START_TIME, stat_fields
+
 MISSING = object()
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -78,7 +80,7 @@ def is_edited(function: FunctionType) -> bool:
 
 @functools.cache
 def _process_start() -> float:
-    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    ticks = int(stat_fields(Path("/proc/self/stat"))[START_TIME])
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK") - 1
 
 

@@ -28,15 +28,15 @@ _next_turn = -math.inf  # the time from which a call may tune again
 
 
 class Pending(Watch):
-    """A key whose tuning waits."""
+    """A key that is not tuned yet, because its configs are compiling or its next call has yet to come."""
 
     def __init__(self, key: ProblemKey) -> None:
         self._key, self._is_compiling, self._pauses = key, False, 0
         self._compiled: dict[str, None] = {}
 
     @property
-    def resumed(self) -> Sequence[str] | None:
-        """The value of `Request.compiled` for the next turn."""
+    def compiled_configs(self) -> Sequence[str] | None:
+        """The configs that have been compiled for this key, or None once its tuning may no longer pause."""
         return list(self._compiled) if self._pauses < _MOST_PAUSES else None
 
     @property

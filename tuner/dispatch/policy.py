@@ -53,7 +53,7 @@ def choose(call: Call) -> Choice:
         if is_due:
             call.wait_for_inputs()
             with pending.turn(call):
-                database.or_in_memory(partial(_tune_once, call, lookup, database, pending.resumed))
+                database.or_in_memory(partial(_tune_once, call, lookup, database, pending.compiled_configs))
             lookup = _lookup(call, database)
         if not pending.has_ended:
             return Choice(_first_that_loads(call, lookup), provisional=True, watch=pending)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 from tuner.errors import ArgumentError
+from tuner.processes import stat_fields
 from tuner.startup.sitecustomize import RUN, VARIABLE, reaching
 
 _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # a terminal sends these to all of a job's processes
@@ -139,7 +140,7 @@ def _job_of(pid: int) -> list[int]:
     children, groups = defaultdict(list), {}
     for file in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, ValueError):
-            _, parent, group, *_ = file.read_bytes().rpartition(b")")[2].split()
+            _, parent, group, *_ = stat_fields(file)
             children[int(parent)].append(number := int(file.parent.name))
             groups[number] = int(group)
     family = [pid]

@@ -23,8 +23,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tuner import settings
+from tuner.processes import Process
 from tuner.workers.helper import TIMING_JOBS, Helper, has_helper, may_have_gpu, use_helper
-from tuner.workers.processes import Process
 
 _UNUSED_SECONDS = 600  # an unused helper then exits, since the caller's writes gradually duplicate their shared pages
 _MOST_KIB = 2 * 2**20  # of the caller's memory, all of which the copy would keep alive

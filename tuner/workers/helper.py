@@ -18,8 +18,8 @@ from typing import Any
 
 from tuner.errors import TuningError
 from tuner.forks import ProcessLock
+from tuner.processes import Process
 from tuner.startup.sitecustomize import VARIABLE
-from tuner.workers.processes import Process
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from tuner.workers.server import serve; serve(*sys.argv[1:4])"
 _DETACH = '"$@" >/dev/null & echo $!'  # the shell ends at once, and leaves the helper to the system

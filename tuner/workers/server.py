@@ -16,12 +16,12 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from tuner.processes import Process
 from tuner.runtime.triton_api.compiler import assume_triton_hash
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.runtime.triton_api.interception import intercept_launches
 from tuner.startup.sitecustomize import VARIABLE
 from tuner.workers.jobs import UNSENT
-from tuner.workers.processes import Process
 
 _PR_SET_PDEATHSIG = 1
 

@@ -1,15 +1,23 @@
-"""Watches a process that is no child of this one. A helper is none, or a program's `os.wait()` would block on it."""
+"""Reads the state of a process from /proc, which works even if it is not a child of this one."""
 
 import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 _POLL_SECONDS = 0.002
-_STARTED = 19  # the position of a process's start time in its /proc/PID/stat, after its name
+START_TIME = 19  # its position in `stat_fields`
+
+
+def stat_fields(file: Path) -> list[bytes]:
+    """Return the fields of a /proc/PID/stat file that follow the process's name, beginning with its state."""
+    return file.read_bytes().rpartition(b")")[2].split()
 
 
 class Process:
+    """A running process that can be watched and killed with no `waitpid`."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._started = _start_time(pid)  # which tells it from a later process with its id
@@ -29,7 +37,7 @@ class Process:
 
 def _start_time(pid: int) -> bytes | None:
     """Return None for a process that has ended, even if nobody has collected it yet."""
-    with suppress(FileNotFoundError, ProcessLookupError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        return None if fields[0] in b"ZX" else fields[_STARTED]
+    with suppress(FileNotFoundError, ProcessLookupError, IndexError):
+        fields = stat_fields(Path(f"/proc/{pid}/stat"))
+        return None if fields[0] in b"ZX" else fields[START_TIME]
     return None
