@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "Qwen3-30B-A3B/config.json").write_text(json.dumps(model))
     known = registry.dispatchers().copy()  # --import adds to it
     monkeypatch.setattr(registry, "dispatchers", lambda: known)
-    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path), os.environ.get("TUNER_TEST_ENGINES", "")])
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path), os.environ.get("TUNER_TEST_ENGINES", "") + "/newest"])
     return tmp_path
 
 

@@ -13,19 +13,18 @@ from typing import Any
 import torch
 
 from tuner import settings
+from tuner.cli.moe_layer import engine_of, numbers
 from tuner.cli.routing import read_routing, uniform_routing
 from tuner.cli.shared import output_file, print_json, say
 from tuner.errors import ArgumentError, TuningError
 from tuner.files import read_json, write_text
-from tuner.recipes.moe.engines import ENGINES, Engine, Table
-from tuner.recipes.moe.model import Model, model_of
+from tuner.recipes.moe.engine import Engine, Table, nearest
 from tuner.recipes.moe.tuning import NAMES, Choice, MoeTuner
 from tuner.runtime.triton_api.kernels import interpreting
 from tuner.tuning.display import INTERPRETER_NOTE, compact_table, console, optional
 
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
-_MOST_TOKENS = 2**16
-_MOST_BYTES = 16 * 2**20  # the size limit for a model's config and for an engine's config file
+_MOST_BYTES = 16 * 2**20  # the size limit for an engine's config file
 
 
 def run_moe(arguments: Namespace) -> None:
@@ -35,17 +34,13 @@ def run_moe(arguments: Namespace) -> None:
         raise ArgumentError(
             f"--tokens: {grouped[0]} may be one count or two, so write it with no comma or with a space"
         )
-    tokens = sorted(set(_numbers("--tokens", arguments.tokens) or TOKENS))
-    model = _model(arguments)
-    routing = read_routing(Path(arguments.routing).expanduser(), model) if arguments.routing else None
-    if torch.cuda.is_available() == interpreting():
-        raise ArgumentError(
-            "moe needs a GPU; to try it on a machine without one, give TRITON_INTERPRET=1 and a small model"
-        )
+    tokens = sorted(set(numbers("--tokens", arguments.tokens) or TOKENS))
+    engine, folder = engine_of(arguments), Path(arguments.out).expanduser().absolute()
+    routing = read_routing(Path(arguments.routing).expanduser(), engine.model) if arguments.routing else None
     if arguments.db:
         settings.configure(db=arguments.db)
-    engine, folder = ENGINES[arguments.engine](model), Path(arguments.out).expanduser().absolute()
-    files = _writable_files(engine.files(folder), arguments.config)
+    files, advice = _writable_files(engine.files(folder), arguments.config), engine.backend_advice()
+    _introduce(engine, files[0].name, advice)
     existing = _existing_tables(engine, files)
     tables = [dict(table) for table in next(iter(existing.values()), [{} for _ in files])]
     rows = []
@@ -53,14 +48,11 @@ def run_moe(arguments: Namespace) -> None:
         moe = MoeTuner(engine, arguments.trials)
         for number, count in enumerate(tokens, 1):
             start = time.monotonic()
-            baselines = {name: _nearest(source_tables, count) for name, source_tables in existing.items()}
             say(f"[{number}/{len(tokens)}] {count:,} tokens", stderr=True)
-            if any(config.get("USE_TMA") for config in next(iter(baselines.values()), ())):
-                say("  is left as its file has it, since that uses TMA, which is not timed here", stderr=True)
-                continue
+            baselines = {name: tuple(nearest(table, count) for table in found) for name, found in existing.items()}
             baselines["default"] = (engine.default(count),) * len(files)
             expert_ids = (
-                uniform_routing(model, count) if routing is None else routing[torch.arange(count) % len(routing)]
+                uniform_routing(engine.model, count) if routing is None else routing[torch.arange(count) % len(routing)]
             )
             result = moe.tune(expert_ids, baselines, len(files))
             for table, config in zip(tables, result.choice, strict=True):
@@ -73,28 +65,24 @@ def run_moe(arguments: Namespace) -> None:
         write_text(path, json.dumps({str(count): config for count, config in sorted(table.items())}, indent=4) + "\n")
     setting = f"{engine.variable}={shlex.quote(str(folder))}"
     if arguments.json:
-        return print_json({"files": list(map(str, files)), "setting": setting, "tokens": rows})
+        return print_json({"files": list(map(str, files)), "setting": setting, "advice": advice, "tokens": rows})
     _print(rows)
     say("".join(f"wrote {path}\n" for path in files) + f"{engine.name} reads that with: export {setting}")
+    if advice:
+        say(advice)
     if not tables[0].keys() >= set(TOKENS):
         say(f"{engine.name} takes the nearest count in a file, so tune the others before you serve other batch sizes.")
 
 
-def _numbers(option: str, texts: list[str] | None) -> list[int]:
-    words = re.split(r"[\s,x]+", " ".join(texts).strip("[] ")) if texts else []
-    if not all(re.fullmatch(r"[1-9]\d{0,5}", word) and int(word) <= _MOST_TOKENS for word in words):
-        raise ArgumentError(f"{option}: expected whole numbers from 1 to {_MOST_TOKENS}, got {' '.join(words)!r:.60}")
-    return list(map(int, words))
-
-
-def _model(arguments: Namespace) -> Model:
-    path = Path(arguments.config).expanduser()
-    path = path / "config.json" if path.is_dir() else path
-    config, block = read_json(path, "a model's config", _MOST_BYTES), _numbers("--block-shape", arguments.block_shape)
-    try:
-        return model_of(config, arguments.tp, arguments.dtype, block)
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None
+def _introduce(engine: Engine, name: str, advice: str) -> None:
+    """Say which file is being tuned, so that the user can stop if the engine asks for another."""
+    model = engine.model
+    shared = f" and {model.shared} shared expert that {engine.name} fuses" if model.shared else ""
+    layer = f"{model.experts} experts{shared}, {model.top_k} for each token, {model.hidden} x {model.intermediate}"
+    say(f"tuning {name}\n  {layer}{'' if model.has_gate else ', with no gate'}", stderr=True)
+    say(f"  if {engine.name} warns that it does not find another file, give that name with --file", stderr=True)
+    if advice:
+        say(f"  {advice}", stderr=True)
 
 
 def _writable_files(files: list[Path], config: str) -> list[Path]:
@@ -133,12 +121,10 @@ def _checked_table(table: Any, origin: str) -> Table:
 
 
 def _is_settings(value: Any) -> bool:
-    numbers = [(dict.fromkeys(NAMES[4:], 1) | value).get(name) for name in NAMES] if isinstance(value, dict) else [None]
-    return all(type(number) is int and 0 < number <= 1024 for number in numbers)
-
-
-def _nearest(tables: list[Table], count: int) -> Choice:
-    return tuple(table[min(table, key=lambda tokens: abs(tokens - count))] for table in tables)
+    if not isinstance(value, dict) or not all(type(setting) in (int, bool, str) for setting in value.values()):
+        return False
+    sizes = ((dict.fromkeys(NAMES[4:], 1) | value).get(name) for name in NAMES)
+    return all(type(size) is int and 0 < size <= 1024 for size in sizes)
 
 
 def _row(count: int, winner: str, choice: Choice, times: dict[str, float | None]) -> dict[str, Any]:

@@ -1,27 +1,28 @@
 """The input tensors and reference results of an expert layer's two matrix products."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 
-from tuner.recipes.moe.model import FP8, Model
+from tuner.recipes.moe.model import Model
+from tuner.recipes.moe.schemes import FP8
+
+ELSEWHERE = -1  # in place of an expert that this GPU does not compute
 
 
-@dataclass(frozen=True)
-class Matrices:
-    """Activations or weights, with their scales if they are fp8: a single scale, one per expert, or one per block."""
+class Matrices(NamedTuple):
+    """Activations or weights, with their scales if they are fp8: one for a matrix, for a row or for a block."""
 
     values: torch.Tensor
     scales: torch.Tensor | None
 
 
-@dataclass(frozen=True)
-class Groups:
+class Groups(NamedTuple):
     """The (token, expert) pairs sorted by expert, with each expert's pairs padded to whole blocks."""
 
-    pairs: torch.Tensor  # each row's pair index; a padding row holds the number of pairs
+    pairs: torch.Tensor | None  # each row's pair; a padding row holds the number of pairs. None: a block for each pair
     experts: torch.Tensor  # each block's expert
     length: torch.Tensor  # the number of rows in use
 
@@ -31,71 +32,83 @@ class Layer:
     """An expert layer's inputs. The first product reads a row per token, and the second one per (token, expert)."""
 
     model: Model
-    routing: torch.Tensor  # [tokens, top_k]: the experts
-    topk_weights: torch.Tensor  # [tokens, top_k]
+    routing: torch.Tensor  # [tokens, top_k and shared]: the experts on this GPU
+    topk_weights: torch.Tensor
     rows: tuple[Matrices, Matrices]
     weights: tuple[Matrices, Matrices]
-    groups: dict[int, Groups]  # keyed by the number of rows in a block
+    groups: dict[int, Groups]  # by the number of rows in a block
+    sorted_rows: dict[int, Matrices]  # likewise: the second product's rows in the groups' order, which TMA needs
 
 
 def draw_weights(model: Model, device: str) -> tuple[Matrices, Matrices]:
-    up, down = (model.experts, 2 * model.intermediate, model.hidden), (model.experts, model.hidden, model.intermediate)
+    experts, outputs = model.experts + model.shared, (1 + model.has_gate) * model.intermediate
+    up, down = (experts, outputs, model.hidden), (experts, model.hidden, model.intermediate)
     return _draw(model, up, device), _draw(model, down, device)
 
 
-def draw_layer(
-    model: Model, weights: tuple[Matrices, Matrices], routing: torch.Tensor, blocks: Collection[int]
-) -> Layer:
-    device = str(routing.device)
-    rows = (
-        _draw(model, (len(routing), model.hidden), device),
-        _draw(model, (routing.numel(), model.intermediate), device),
+def draw_layer(model: Model, weights: tuple[Matrices, Matrices], routed: torch.Tensor) -> Layer:
+    """Draw the inputs of the GPU that gets the most pairs, since the others wait for it. The groups are left empty."""
+    device, tokens, owners = str(weights[0].values.device), len(routed), routed // model.experts
+    busiest = owners.flatten().bincount()[: model.gpus].argmax()
+    shared = torch.arange(model.experts, model.experts + model.shared).expand(tokens, -1)
+    routing = torch.cat([(routed % model.experts).where(owners == busiest, ELSEWHERE), shared], 1).to(
+        device, torch.int32
     )
-    groups = {block: group_by_expert(routing, model.experts, block) for block in sorted(blocks)}
-    return Layer(model, routing, torch.randn(routing.shape, device=device).softmax(1), rows, weights, groups)
+    rows = _draw(model, (tokens, model.hidden), device), _draw(model, (routing.numel(), model.intermediate), device)
+    return Layer(model, routing, torch.randn(routing.shape, device=device).softmax(1), rows, weights, {}, {})
 
 
-def group_by_expert(routing: torch.Tensor, experts: int, block: int) -> Groups:
-    flat = routing.flatten().long()
-    counts, order = flat.bincount(minlength=experts), flat.argsort(stable=True)
+def group_by_expert(routing: torch.Tensor, block: int, experts: int, *, keeps_elsewhere: bool = False) -> Groups:
+    """Sort the pairs as the engines do. Those of other GPUs are left out, or else make up a first group."""
+    flat = routing.flatten().long() - ELSEWHERE
+    order = flat.argsort(stable=True)
+    order = order if keeps_elsewhere else order[flat[order] > 0]
+    counts = flat[order].bincount(minlength=1)
     blocks = (counts + block - 1) // block
     # The engines size these for the worst routing, and the programs past the length return at once.
-    most = min(len(flat) + experts * (block - 1), len(flat) * block)
+    most = min(len(flat) + (experts + keeps_elsewhere) * (block - 1), len(flat) * block)
     shifts = block * (blocks.cumsum(0) - blocks) - (counts.cumsum(0) - counts)
     pairs = flat.new_full((triton.cdiv(most, block) * block,), len(flat))
-    pairs[torch.arange(len(flat), device=flat.device) + shifts[flat[order]]] = order
+    pairs[torch.arange(len(order), device=flat.device) + shifts[flat[order]]] = order
     owners = flat.new_zeros(triton.cdiv(most, block))
-    owners[: int(blocks.sum())] = torch.repeat_interleave(blocks)
+    owners[: int(blocks.sum())] = torch.repeat_interleave(blocks) + ELSEWHERE
     return Groups(pairs.int()[:most], owners.int(), (block * blocks.sum()).int().view(1))
 
 
-def expected(layer: Layer, product: int) -> torch.Tensor:
-    """Compute the reference result of one product in fp32, with shape [pairs, outputs]."""
+def in_order_of(groups: Groups, rows: Matrices) -> Matrices:
+    """Return a row for each row of the groups. A padding row repeats the last one."""
+    assert groups.pairs is not None
+    order = groups.pairs.clamp(max=len(rows.values) - 1)
+    scales = rows.scales[order] if rows.scales is not None and rows.scales.dim() == 2 else rows.scales
+    return Matrices(rows.values.view(torch.uint8)[order].view(rows.values.dtype), scales)
+
+
+def expected(layer: Layer, product: int, elsewhere: float) -> torch.Tensor:
+    """Compute one product in fp32, with shape [pairs, outputs]. The pairs of other GPUs get `elsewhere`."""
     flat, weights = layer.routing.flatten(), layer.weights[product]
-    block_n, block_k = layer.model.block or (0, 0)
-    rows = _scaled(layer.rows[product].values, layer.rows[product].scales, 1, block_k)
-    result = rows.new_empty(len(flat), weights.values.shape[1])
-    for expert in flat.unique().tolist():
+    block_n, block_k = layer.model.scheme.block or (0, 0)
+    rows = _scaled(*layer.rows[product], 1, block_k)
+    result = rows.new_full((len(flat), weights.values.shape[1]), elsewhere)
+    for expert in flat[flat != ELSEWHERE].unique().tolist():
         pairs, scales = (flat == expert).nonzero()[:, 0], None if weights.scales is None else weights.scales[expert]
-        result[pairs] = (
-            rows[pairs if product else pairs // layer.model.top_k]
-            @ _scaled(weights.values[expert], scales, block_n, block_k).T
-        )
+        inputs = rows[pairs if product else pairs // layer.routing.shape[1]]
+        result[pairs] = inputs @ _scaled(weights.values[expert], scales, block_n, block_k).T
     return result * layer.topk_weights.view(-1, 1) if product else result
 
 
 def _draw(model: Model, shape: tuple[int, ...], device: str) -> Matrices:
-    if model.dtype != FP8:
-        dtype = torch.bfloat16 if model.dtype == "bf16" else torch.float16
-        return Matrices(torch.randn(shape, dtype=dtype, device=device).mul_(shape[-1] ** -0.25), None)
+    dtype, block, per_channel = model.scheme
+    if dtype != FP8:
+        values = torch.randn(shape, dtype=torch.bfloat16 if dtype == "bf16" else torch.float16, device=device)
+        return Matrices(values.mul_(shape[-1] ** -0.25), None)
     values = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
     for part in values.view(-1).split(2**26):
         part.copy_(torch.randn(len(part), device=device))
-    if model.block:
-        along_n = triton.cdiv(shape[-2], model.block[0]) if len(shape) == 3 else shape[-2]
-        scales: tuple[int, ...] = (*shape[:-2], along_n, triton.cdiv(shape[-1], model.block[1]))
+    if block:
+        along_n = triton.cdiv(shape[-2], block[0]) if len(shape) == 3 else shape[-2]
+        scales: tuple[int, ...] = (*shape[:-2], along_n, triton.cdiv(shape[-1], block[1]))
     else:
-        scales = shape[:-2] or (1,)
+        scales = (*shape[:-1], 1) if per_channel else shape[:-2] or (1,)
     return Matrices(values, (0.5 + torch.rand(scales, device=device)) * shape[-1] ** -0.25)
 
 
