@@ -158,6 +158,9 @@ class _Timer:
         warps = {each.launches[0].options.get("num_warps", 4) for each in (plan, other)}
         return done(lambda: len(warps) == 1)
 
+    def reference_time(self, timeout):
+        return done(lambda: None)
+
     def find_consensus(self, sample, probed, timeout):
         return done(lambda: Consensus(baseline=0))
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from platformdirs import user_data_path
 from tuner.errors import ArgumentError
 
 MISS_POLICIES = ("predict", "tune", "reuse", "background", "default", "error")
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 _overrides: dict[str, str] = {}
 _listeners: list[Callable[[], None]] = []
@@ -20,14 +23,17 @@ def configure(
     db: str | os.PathLike[str] | None = None,
     on_miss: str | None = None,
     record: str | os.PathLike[str] | None = None,
+    exact: bool | str | None = None,
 ) -> None:
-    """Override `TUNER_DB`, `TUNER_ON_MISS` and `TUNER_RECORD` in this process, and forget the choices made so far.
+    """Override `TUNER_DB`, `TUNER_ON_MISS`, `TUNER_RECORD` and `TUNER_EXACT`, and forget the choices made so far.
 
     A setting that is not given stays as it is; an empty string hands it back to the environment.
     The calls that were recorded so far are written to their file.
     """
     if on_miss is not None:
         _overrides["TUNER_ON_MISS"] = on_miss and _miss_policy("on_miss", on_miss)
+    if exact is not None:
+        _overrides["TUNER_EXACT"] = "" if exact == "" else str(_switch("exact", str(exact)))
     if db is not None:
         _overrides["TUNER_DB"] = os.fspath(db)
     if record is not None:
@@ -59,7 +65,17 @@ def on_miss(default: str) -> str:
 
 def may_tune() -> bool:
     """Return whether a miss may start tuning, which it may unless the settings name a policy that never tunes."""
-    return _setting("TUNER_ON_MISS").lower() not in ("predict", "default", "error")
+    return _setting("TUNER_ON_MISS").lower() not in ("predict", "default", "error") and not is_disabled()
+
+
+def is_disabled() -> bool:
+    return _switch("TUNER_DISABLE", _setting("TUNER_DISABLE"))
+
+
+def is_exact() -> bool:
+    """Return whether only configs with the first valid one's bits may run, by our setting or by torch's."""
+    is_deterministic = getattr(sys.modules.get("torch"), "are_deterministic_algorithms_enabled", bool)
+    return _switch("TUNER_EXACT", _setting("TUNER_EXACT")) or is_deterministic()
 
 
 def record() -> Path | None:
@@ -90,3 +106,9 @@ def _miss_policy(name: str, text: str) -> str:
     if str(text).lower() not in MISS_POLICIES:
         raise ArgumentError(f"{name}: expected one of {', '.join(MISS_POLICIES)}, got {text!r}")
     return text.lower()
+
+
+def _switch(name: str, text: str) -> bool:
+    if text.lower() not in (*_ON, *_OFF):
+        raise ArgumentError(f"{name}: expected 1 or 0, got {text!r:.60}")
+    return text.lower() in _ON

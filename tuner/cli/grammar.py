@@ -16,6 +16,7 @@ _DESCRIPTIONS = {
     "tune": "Find and store the fastest correct config for each call in a workload file, or for one shape.",
     "explain": "Say which config runs and why: for each key of your kernel, or for one shape of an operation.",
     "show": "Print the winners (the fastest correct configs), all or those of one name.",
+    "shortlist": "Print the few configs that best cover all tuned keys of a kernel, and what they lose.",
     "forget": "Delete the stored results of an operation or a kernel.",
     "report": "Write what tuning gained, how near the limit it is, what mattered and what failed.",
     "bench": "Tune the built-in operations, and time them beside eager torch, torch.compile and the GPU's ceilings.",
@@ -57,9 +58,13 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         "table", nargs="?", metavar="FILE", help="a JSON file (.json) or a Python module (.py)"
     )
     commands["import"].add_argument("table", nargs="?", metavar="FILE.json", help="a file from `tuner export`")
-    for name in ("show", "forget"):
+    for name in ("show", "forget", "shortlist"):
         commands[name].add_argument("name", nargs="?", metavar="NAME", help="an operation or a decorated kernel")
     commands["forget"].add_argument("--key", metavar="TEXT", help="only the keys whose label has these whole words")
+    commands["shortlist"].add_argument(
+        "-n", dest="count", type=int, default=4, metavar="N", help="the most configs (default: %(default)s)"
+    )
+    commands["shortlist"].add_argument("--workload", metavar="FILE", help="a recording, whose calls weigh the keys")
     return parser, commands
 
 

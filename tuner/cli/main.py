@@ -56,7 +56,7 @@ def _after_interruption(words: list[str]) -> str:
     arguments = make_parsers()[0].parse_known_args(words)[0]
     goes_on = "; finished trials are stored, and the same command goes on from them"
     match arguments.command:
-        case "tune" | "moe" | "optimize":
+        case "tune" | "moe" | "optimize" | "shortlist":
             return goes_on
         case "bench":
             figures = "; any figures that were measured are in the file of --out" if arguments.out else ""

@@ -40,8 +40,8 @@ def run_moe(arguments: Namespace) -> None:
     if arguments.db:
         settings.configure(db=arguments.db)
     files, advice = _writable_files(engine.files(folder), arguments.config), engine.backend_advice()
-    _introduce(engine, files[0].name, advice)
     existing = _existing_tables(engine, files)
+    _introduce(engine, files[0].name, advice)
     tables = [dict(table) for table in next(iter(existing.values()), [{} for _ in files])]
     rows = []
     try:

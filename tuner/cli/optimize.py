@@ -35,7 +35,7 @@ def run_optimize(arguments: Namespace) -> None:
         keys = list(recorded_keys(recording.profile, recording.collector).values())
         if workload:
             _keep(keys, workload)
-        add_requests(keys, recording.collector, executor, arguments.exact)
+        add_requests(keys, recording.collector, executor, arguments.exact or settings.is_exact())
         if count := sum(bool(key.request) for key in keys):
             say(f"tuner: tuning {count:,} of {len(keys):,} keys, for up to {options.seconds:g} s", stderr=True)
         places = locations(recording.collector, executor)

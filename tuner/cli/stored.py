@@ -16,6 +16,7 @@ from tuner.core.fingerprint import version_of
 from tuner.core.names import short_name
 from tuner.errors import ArgumentError
 from tuner.history.inspection import Inspector
+from tuner.history.labels import distinct_labels
 from tuner.history.listing import WinnerRow, list_winners
 from tuner.history.loading import translate
 from tuner.storage.database import Database
@@ -56,10 +57,12 @@ def run_show(arguments: Namespace) -> None:
     rows.sort(key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes))
     is_detailed = arguments.json or name or len(rows) <= _MOST_LISTED
     configs, summaries = database.overview.configs(name) if is_detailed else None, []
+    labels = distinct_labels(row.key for row in rows)
     for row in rows:
         key, winner = row.key, row.winner
         assert winner is not None
         summary = summarise(key, winner) | {"stale": inspector.staleness(key, winner), "runs": row.runs}
+        summary |= {"problem": labels[key], "version": row.version_note or None}
         summary["invalid"] = _invalidity(row, inspector)
         if configs is not None:
             default = configs[key.operation, winner.default_instance] if winner.default_instance else None
@@ -71,6 +74,8 @@ def run_show(arguments: Namespace) -> None:
         say(f"{database.name} has no winners yet; `tuner tune` stores them.")
     elif is_detailed:
         print_winners(console(), summaries)
+        if any(row.version_note and not inspector.knows_code(row.key) for row in rows):
+            say("The version that ran last is taken for the current one. With --import, the code itself is read.")
     else:
         _print_totals(summaries)
 
@@ -106,16 +111,17 @@ def run_forget(arguments: Namespace) -> None:
         raise ArgumentError("forget takes the name of an operation or a decorated kernel")
     database = database_of(arguments)
     keys = database.keys_of(name := stored_name(database, arguments.name))
+    labels = distinct_labels(keys)
     if arguments.key is not None:
         words = re.compile(rf"(?<![\w.]){re.escape(arguments.key.strip())}(?![\w.])")
-        example, keys = keys[0].label, [key for key in keys if arguments.key.strip() and words.search(key.label)]
+        example, keys = labels[keys[0]], [key for key in keys if arguments.key.strip() and words.search(labels[key])]
         if not keys:
             raise ArgumentError(
                 f"--key: no key of {name} has {arguments.key!r} in its label, which reads like {example!r}"
             )
     database.forget(keys)
     if arguments.json:
-        return print_json({"operation": name, "forgotten": [key.label for key in keys]})
+        return print_json({"operation": name, "forgotten": [labels[key] for key in keys]})
     say(f"deleted the results of {len(keys):,} key{'s' * (len(keys) > 1)} of {name} from {database.name}")
 
 
@@ -128,10 +134,11 @@ def explain_stored(arguments: Namespace) -> None:
     if target := inspector.targets.get(name):
         for problem in stored:
             translate(problem, target)
-    explained, configs = [_explain_row(row, inspector) for row in rows], database.overview.configs(name)
+    labels, configs = distinct_labels(row.key for row in rows), database.overview.configs(name)
+    explained = [_explain_row(row, labels[row.key], inspector) for row in rows]
 
     def shown(trial: Mapping[str, Any]) -> str:
-        return short_name(trial["instance"], None, lambda instance: configs[name, instance])
+        return short_name(trial["instance"], configs[name, trial["instance"]])
 
     if arguments.json:
         return print_json({"operation": name, "keys": explained})
@@ -156,9 +163,9 @@ def explain_stored(arguments: Namespace) -> None:
         out.print("With --import of its module, this also says whether the kernel has changed since.")
 
 
-def _explain_row(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
+def _explain_row(row: WinnerRow, label: str, inspector: Inspector) -> dict[str, Any]:
     key, winner, tried = row.key, row.winner, row.stored.trials
-    about = {"problem": key.label, "device": key.device, "toolchain": key.toolchain, "runs": row.runs}
+    about = {"problem": label, "device": key.device, "toolchain": key.toolchain, "runs": row.runs}
     if winner is None:
         why = "every config has failed" if row.stored.settled else "its tuning has not ended"
         return about | {

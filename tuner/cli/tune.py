@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from tuner import settings
 from tuner.cli.collector import without_garbage_collection
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json, say
@@ -28,6 +29,7 @@ _ALWAYS_READ = 2000  # lines of a workload that are read however small --seconds
 
 
 def run_tune(arguments: Namespace) -> None:
+    arguments.exact = settings.is_exact()
     options = Options(**{name: getattr(arguments, name) for name in Options.__dataclass_fields__})
     if bool(arguments.operation) == bool(arguments.workload):
         raise ArgumentError("tune takes either an operation with its flags, or --workload FILE")

@@ -74,6 +74,7 @@ class Case(ABC):
     is_live = False  # the case has the values of a call that is waiting for its winner
     needs_sample = False  # a sample of the candidates must run first, to settle the right result or the clock
     allocates = True  # its candidates allocate memory, so running out of it is their failure and not the case's
+    has_floor = True  # its problem's bytes are the fewest that must move, so a search can stop at the ceiling
     has_fresh_inputs = False  # each set-up draws new inputs, so the final can verify on other values
 
     @abstractmethod

@@ -1,5 +1,6 @@
-"""The names under which configs are stored, and short forms of them for people."""
+"""The names under which configs are stored, and the forms in which people read and paste them."""
 
+import json
 import math
 import re
 import zlib
@@ -11,6 +12,9 @@ from tuner.core.code import code_digest
 from tuner.core.fingerprint import named_files
 
 LISTED = "config"  # the family of a decorated kernel's or function's candidates
+AUTHORS = f"{LISTED}:"  # the name of a hard-coded launch's candidate that changes nothing
+_OF_CONFIG = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")  # `triton.Config`'s keywords
+_NAMED = re.compile(r"((?:tl|torch)\.\w+)|([A-Za-z_]\w*)@[0-9a-f]{8}", re.ASCII)
 _RESERVED = ("none", "None", "True", "False")  # texts that stand for other values in a name
 
 
@@ -59,7 +63,7 @@ class Namer:
             given["pre_hook"] = config.pre_hook
         given = {name: given[name] for name in sorted(given) if name != "num_ctas" or given[name] != 1}
         settings = {name: self.plain(value) for name, value in given.items()}
-        values = {name: json_value(given[name], text) for name, text in settings.items()}
+        values = {name: json_value(given[name], _dtype_source(given[name]) or text) for name, text in settings.items()}
         settings |= {name: f"file@{digest}" for name, digest in named_files(given).items()} if self._files else {}
         named = NamedConfig(listed_name(LISTED, settings), settings, values)
         if is_numeric:
@@ -87,14 +91,38 @@ def _without_constexpr(value: Any) -> Any:
     return value.value if type(value).__name__ == "constexpr" else value
 
 
-def short_name(name: str, default: str | None, values_of: Callable[[str], Mapping[str, Any]]) -> str:
-    """Describe a config by its differences from the default, or in full if that is unknown or of another family."""
-    if name == default:
-        return "torch, the default" if name == "torch" else "the default"
-    family, values, heading = family_of(name), values_of(name), ""
-    if default and family_of(default) == family:
-        usual = values_of(default)
-        values = {key: values.get(key) for key in {**values, **usual} if values.get(key) != usual.get(key)}
-    elif family != LISTED:
-        heading = f"{family}: "
+def _dtype_source(value: Any) -> str | None:
+    """Return a Triton dtype as Python spells it, such as tl.float16."""
+    name = getattr(_without_constexpr(value), "codegen_name", None)
+    return f"tl.{name()}" if callable(name) and type(value).__module__.startswith("triton.") else None
+
+
+def short_name(name: str, values: Mapping[str, Any]) -> str:
+    """Describe a config by all its values, as tables and messages show it."""
+    heading = "" if family_of(name) == LISTED else f"{family_of(name)}: "
     return heading + ", ".join(f"{key}={value}" for key, value in values.items()) if values else name
+
+
+def as_source(name: str, values: Mapping[str, Any], default: str | None = None) -> str:
+    """Write a whole config as Python that can be pasted.
+
+    That is a `triton.Config`, the keywords to add to a hard-coded launch, or an operation's `instance=`. `default` is
+    the name of the problem's default, which tells a hard-coded launch.
+    """
+    if family_of(name) != LISTED:
+        return f"instance={json.dumps(name)}"
+    if default == AUTHORS:
+        return ", ".join(f"{key}={_source(value)}" for key, value in values.items()) or "as its author wrote it"
+    kwargs = ", ".join(f"{json.dumps(key)}: {_source(value)}" for key, value in values.items() if key not in _OF_CONFIG)
+    options = (f", {key}={_source(values[key])}" for key in _OF_CONFIG if key in values)
+    return f"triton.Config({{{kwargs}}}{''.join(options)})"
+
+
+def _source(value: Any) -> str:
+    """Write a stored value as Python. A dtype, a function or a hook is stored as a text, and becomes its name."""
+    if type(value) is list:
+        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
+    if type(value) is str:
+        named = _NAMED.fullmatch(value)
+        return named[1] or named[2] if named else json.dumps(value)
+    return repr(value)

@@ -1,5 +1,6 @@
 """The base class of all that can be tuned, with the queries about candidates that need no launch."""
 
+import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -70,8 +71,11 @@ class Target(ABC):
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         """Split a stored key into the part that decides the binary or the result, and its run-time lengths."""
 
-    def traits(self, problem: Problem, instance: Instance) -> Traits | None:
-        """Return what a verification of a candidate on this call holds for, or None if the key says all of that."""
+    def traits(self, problem: Problem, instance: Instance, *, of_all_configs: bool = False) -> Traits | None:
+        """Return what a verification of a candidate on this call holds for, or None if the key says all of that.
+
+        With `of_all_configs`, the call's lengths are cut by the tiles of every config.
+        """
         return None
 
     # The candidates
@@ -148,6 +152,15 @@ class Target(ABC):
             with suppress(Exception):  # the default of a family that does not apply may never have been asked for
                 if not self.refusal(problem, instance := family.instance(family.default(problem, device)), device):
                     yield instance
+
+    def in_default_order(self, problem: Problem, device: Device) -> Iterator[Instance]:
+        """Yield the candidates that may run with nothing known of them: the default, and then its substitutes."""
+        seen = set()
+        others = itertools.chain(self.family_defaults(problem, device), self.listed(problem).values())
+        for instance in itertools.chain([self.default(problem, device)], others):
+            if instance not in seen:
+                seen.add(instance)
+                yield self.unmeasured(problem, instance, device)
 
     def unmeasured(self, problem: Problem, instance: Instance, device: Device) -> Instance:
         """Return the instance to run in place of one that has not been timed on this problem."""

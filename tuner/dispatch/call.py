@@ -5,11 +5,13 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from tuner import settings
 from tuner.core.case import Case, DeviceMemory
 from tuner.core.device import Device
 from tuner.core.family import Instance
@@ -17,7 +19,16 @@ from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.core.traits import Traits
 from tuner.dispatch.selection import configured_database
-from tuner.errors import IN_PROCESS, CannotOpen, CannotSend, FailedAlike, NotEnoughMemory, Paused, TuningError
+from tuner.errors import (
+    IN_PROCESS,
+    ArgumentError,
+    CannotOpen,
+    CannotSend,
+    FailedAlike,
+    NotEnoughMemory,
+    Paused,
+    TuningError,
+)
 from tuner.forks import delaying_forks
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.ipc import stop_copying
@@ -29,6 +40,7 @@ from tuner.tuning.result import Tuned
 
 if TYPE_CHECKING:
     from tuner.tuning.check import Verdict
+    from tuner.tuning.task import Task
     from tuner.workers.executor import Executor
 
 _LOCKS = 256  # lock files, which all targets and keys of a host share
@@ -87,9 +99,12 @@ def tune_call(
     quiet: bool = True,
 ) -> Tuned:
     """Tune now, ignoring the miss policy. A case that does not fit raises `NotEnoughMemory`, and blames no config."""
+    if settings.is_disabled():
+        raise ArgumentError(f"{call.target.name} cannot be tuned while TUNER_DISABLE is set")
     with delaying_forks():  # a process that only dispatches never imports these
         from tuner.tuning.run import tune
         from tuner.tuning.task import Request
+    options = replace(options, exact=settings.is_exact())
 
     def tune_on(executor: "Executor", case: Case) -> Tuned | TuningError:
         request = Request(call.target, case, recheck=recheck, compiled=compiled)
@@ -101,21 +116,33 @@ def tune_call(
     return tuned
 
 
-@outside_modes()
 def check_call(call: Call, winner: Instance) -> "Verdict":
     """Verify a winner on this call. It raises what `tune_call` does."""
     with delaying_forks():
         from tuner.tuning.check import check_winner
-        from tuner.tuning.task import Request
+    return _run_task(call, partial(check_winner, winner=winner))
 
-    def check_on(executor: "Executor", case: Case) -> "Verdict | TuningError":
+
+def choose_exact_for(call: Call) -> None:
+    """Store which config runs calls like this one in exact mode. It raises what `tune_call` does."""
+    with delaying_forks():
+        from tuner.tuning.exact import choose_exact
+    _run_task(call, choose_exact)
+
+
+@outside_modes()
+def _run_task(call: Call, work: "Callable[[Task], Result]") -> Result:
+    from tuner.tuning.task import Request, lone_task
+
+    def work_on(executor: "Executor", case: Case) -> Result | TuningError:
         request, timeout = Request(call.target, case), call.options.timeout
         try:
-            return check_winner(request, winner, executor, call.location, configured_database(), timeout)
+            with lone_task(request, executor, call.location, configured_database(), timeout) as task:
+                return work(task)
         except TuningError as error:
             return error
 
-    return _run_case(call, check_on)
+    return _run_case(call, work_on)
 
 
 def _run_case(call: Call, work: "Callable[[Executor, Case], Result | TuningError]") -> Result:

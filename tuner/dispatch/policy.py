@@ -1,17 +1,20 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from tuner import settings
 from tuner.dispatch.background import may_wait, pending_tuning
-from tuner.dispatch.call import Call, key_lock, tune_call
+from tuner.dispatch.call import Call, choose_exact_for, key_lock, tune_call
 from tuner.dispatch.checking import Watch, WinnerChecks
 from tuner.dispatch.ranks import shared_choice
-from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select
-from tuner.errors import CopiesDoNotFit, NotEnoughMemory, NotTunedError, Paused, TuningError
+from tuner.dispatch.selection import MEASURED, TUNING, Lookup, Selection, configured_database, select, when_disabled
+from tuner.errors import CopiesDoNotFit, DatabaseError, NotEnoughMemory, NotTunedError, Paused, TuningError
+from tuner.history.exact import ExactConfigs
 from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.errors import UNFIT, error_summary
@@ -39,14 +42,30 @@ class Choice(NamedTuple):
 @outside_modes()
 def choose(call: Call) -> Choice:
     """Return the first selection that compiles, after tuning if the policy asks for it."""
-    database = configured_database()
     if call.device.backend == "cpu":
         settings.on_miss(call.target.miss_policy)  # a bad setting is refused here too
-        return Choice(select(call.target, call.problem, call.device, database))
-    lookup = _lookup(call, database)
+        return Choice(select(call.target, call.problem, call.device))
+    if settings.is_disabled():
+        return Choice(_first_that_loads(call, None))
+    lookup = _lookup(call, database := configured_database())
+    if lookup.policy in TUNING and not database.read_only and call.target.version and lookup.history.best:
+        _note_current_code(database, call.target.name, call.target.version[0])
+    return _with_exact_bits(call, _by_policy(call, lookup)) if lookup.exact else _by_policy(call, lookup)
+
+
+@outside_modes()
+def first_valid(call: Call) -> Selection:
+    """Return the config whose bits exact mode keeps. It is exact for any call, where a faster one needs a check."""
+    return _first_that_loads(
+        call, None if settings.is_disabled() else _lookup(call, configured_database(), any_call=True)
+    )
+
+
+def _by_policy(call: Call, lookup: Lookup) -> Choice:
+    database = lookup.history.database
     if lookup.policy not in TUNING:
         return Choice(_first_that_loads(call, lookup))
-    if lookup.needs_tuning and (is_capturing(call.location) or in_timing_thread() or not call.can_be_tuned()):
+    if lookup.needs_tuning and not _can_tune_now(call):
         return Choice(_first_that_loads(call, lookup), provisional=True)
     if lookup.needs_tuning and not database.read_only and may_wait(lookup):
         pending, is_due = pending_tuning(call, lookup.history.key)
@@ -68,8 +87,33 @@ def choose(call: Call) -> Choice:
     return Choice(shared_choice(lookup.history, lambda: selection, partial(_loads, call)))
 
 
-def _lookup(call: Call, database: Database) -> Lookup:
-    return Lookup(call.target, call.problem, call.device, database)
+def _with_exact_bits(call: Call, choice: Choice) -> Choice:
+    """Put a selection that exact mode allows into a choice, after looking for a faster one if the policy tunes."""
+    lookup = _lookup(call, database := configured_database())
+    assert lookup.exact
+    if lookup.policy in TUNING and not (database.read_only or choice.provisional) and lookup.exact.is_undecided:
+        if not _can_tune_now(call):
+            return Choice(_first_that_loads(call, lookup), provisional=True)
+        call.wait_for_inputs()
+        with key_lock(database, lookup.history.key), suppress(NotEnoughMemory):
+            if ExactConfigs(_lookup(call, database).history).is_undecided:  # or another process has just done it
+                database.or_in_memory(partial(choose_exact_for, call))
+        lookup = _lookup(call, database)
+    return choice._replace(selection=_first_that_loads(call, lookup))
+
+
+@functools.lru_cache(maxsize=1024)
+def _note_current_code(database: Database, name: str, code: str) -> None:
+    with suppress(DatabaseError):  # a hit needs no write
+        database.note_current_code(name, code)
+
+
+def _can_tune_now(call: Call) -> bool:
+    return not (is_capturing(call.location) or in_timing_thread()) and call.can_be_tuned()
+
+
+def _lookup(call: Call, database: Database, *, any_call: bool = False) -> Lookup:
+    return Lookup(call.target, call.problem, call.device, database, any_call=any_call)
 
 
 def _after_tuning(call: Call, lookup: Lookup) -> Selection:
@@ -116,14 +160,19 @@ def _tune_once(call: Call, lookup: Lookup, database: Database, compiled: Sequenc
             return False
 
 
-def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
-    """Return the first selection that compiles and loads.
+def _first_that_loads(call: Call, lookup: Lookup | None) -> Selection:
+    """Return the first selection that compiles and loads. There is no lookup if the tuner is disabled.
 
     No rule tells whether a binary compiles and fits the GPU, and a guess or a stale winner must not fail a call.
     """
     name, label, reasons = call.target.name, call.problem.label, []
-    only_measured = lookup.policy == "error"
-    for selection in lookup.selections(only_measured=only_measured):
+    only_measured = bool(lookup and lookup.policy == "error")
+    selections = (
+        lookup.selections(only_measured=only_measured)
+        if lookup
+        else when_disabled(call.target, call.problem, call.device)
+    )
+    for selection in selections:
         try:
             call.load(selection.instance)
             return selection
@@ -136,9 +185,9 @@ def _first_that_loads(call: Call, lookup: Lookup) -> Selection:
                 )
             elif not isinstance(error, UNFIT):  # a mistake in the kernel or the call, which no other config avoids
                 raise
-    if only_measured:
+    if lookup and only_measured:
         cause = f"none of its stored finalists can run ({reasons[0]})" if reasons else lookup.miss
         raise NotTunedError(f"{name} is not tuned for {label}: {cause}")
-    reasons += [trial.reason or "" for trial in lookup.history.faulty.values()]
+    reasons += [trial.reason or "" for trial in lookup.history.faulty.values()] if lookup else []
     listed = "; ".join(itertools.islice(dict.fromkeys(reasons), 3))
     raise TuningError(f"{name}: {label}: every config has failed ({listed})")

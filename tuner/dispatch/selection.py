@@ -13,6 +13,7 @@ from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
 from tuner.forks import cached_property
+from tuner.history.exact import ExactConfigs
 from tuner.history.history import History
 from tuner.history.ranking import Ranking
 from tuner.history.reuse import reusable
@@ -32,7 +33,7 @@ class Selection:
     """The instance chosen for a call, with its source and the reason. `.select()` returns it."""
 
     instance: Instance
-    source: str  # "tuned", "shipped", "reused", "predicted" or "default"
+    source: str  # "tuned", "shipped", "reused", "predicted", "default" or "pinned"
     stale: bool  # tuned under another toolchain, or with other checks
     reason: str
     # For a reused winner, the fields of the `ProblemKey` that it won for.
@@ -53,24 +54,38 @@ def configured_database() -> Database:
     return (_opened if settings.named_database() else _default_opened)(settings.database())
 
 
-def select(target: Target, problem: Problem, device: Device, database: Database) -> Selection:
-    """Return the selection for a problem, without tuning or compiling.
+def select(target: Target, problem: Problem, device: Device, database: Database | None = None) -> Selection:
+    """Return the selection for a problem, without tuning or compiling. The database is by default the configured one.
 
     The order is: the stored winner, the shipped one, another key's or a prediction if the policy allows, the default.
     """
     if device.backend == "cpu":
         return _default(target.default(problem, device), "CPU tensors run on torch unless TRITON_INTERPRET=1")
-    first = next(Lookup(target, problem, device, database).selections(), None)
+    if settings.is_disabled():
+        return next(when_disabled(target, problem, device))
+    first = next(Lookup(target, problem, device, database or configured_database()).selections(), None)
     return first or _default(target.default(problem, device), "every config that could run has failed")
+
+
+def when_disabled(target: Target, problem: Problem, device: Device) -> Iterator[Selection]:
+    return (_default(instance, "TUNER_DISABLE is set") for instance in target.in_default_order(problem, device))
+
+
+def pinned(instance: Instance) -> Selection:
+    return Selection(instance=instance, source="pinned", stale=False, reason="the call is inside `with pin(...)`")
 
 
 class Lookup:
     """Finds one problem's candidates lazily, so a hit in the database opens no shipped table and ranks nothing."""
 
-    def __init__(self, target: Target, problem: Problem, device: Device, database: Database) -> None:
-        self._target, self._problem, self._device = target, problem, device
+    def __init__(
+        self, target: Target, problem: Problem, device: Device, database: Database, *, any_call: bool = False
+    ) -> None:
+        """With `any_call`, the selection will also run calls with other lengths, as it does in a compiled graph."""
+        self._target, self._problem, self._device, self._any_call = target, problem, device, any_call
         self.policy = settings.on_miss(target.miss_policy)
         self.history = history = History(target, problem, device, database)
+        self.exact = ExactConfigs(history) if settings.is_exact() else None
         if database.read_only and not history.validity.listed:  # a list of configs may leave any winner out
             for key, winner in history.stored_winners:  # an import would have refused an invalid one
                 if not history.usable(winner.instance) and history.validity.change(winner) != "source":
@@ -91,18 +106,30 @@ class Lookup:
 
     @property
     def needs_tuning(self) -> bool:
-        """Whether to tune. A shipped or reused winner will do, but the user's own must be up to date."""
+        """Whether to tune. The user's own winner must be up to date. Outside exact mode, another one will do."""
         if self.history.best:
             return not self.history.is_final
-        return next(self.measured(), None) is None and not self._reused
+        return bool(self.exact) or (next(self.measured(), None) is None and not self._reused)
 
     def selections(self, *, only_measured: bool = False) -> Iterator[Selection]:
         """Yield the candidates that may run, in order. None has given a wrong result or crashed on this problem."""
-        seen = set()
-        for selection in itertools.chain(self.measured(), () if only_measured else self._unmeasured()):
+        seen: set[Instance] = set()
+        found: Iterator[Selection] = itertools.chain(self.measured(), () if only_measured else self._unmeasured())
+        if self.exact and not (only_measured and next(self.measured(), None) is None):
+            found = self._with_exact_bits(self.exact)
+        for selection in found:
             if selection.instance not in seen:
                 seen.add(selection.instance)
                 yield selection
+
+    def _with_exact_bits(self, configs: ExactConfigs) -> Iterator[Selection]:
+        if not self._any_call and (chosen := configs.chosen) and chosen != configs.first:
+            reason = "exact mode is on, and it is the fastest config with the bits of the first valid one"
+            yield Selection(instance=chosen, source="tuned", stale=False, reason=reason)
+        for instance in configs.valid():
+            source = "tuned" if self.history.best and instance.name in configs.timed else "default"
+            reason = "exact mode is on, and no faster config is known to give the bits of this first valid one"
+            yield Selection(instance=instance, source=source, stale=False, reason=reason)
 
     def measured(self) -> Iterator[Selection]:
         """Yield the results of finals on this problem: the user's own, and then the shipped ones."""
@@ -154,9 +181,7 @@ class Lookup:
                     yield _predicted(ranked.instance, f"{reason}, and it ranks first by {evidence}")
                 lack = "is too far" if nearest.distance > FAR else "suggests nothing that is valid here"
                 reason = f"{reason}, and the nearest {origin} problem, {nearest.tuned.label}, {lack}"
-        yield _default(target.default(self._problem, self._device), reason)
-        listed = target.listed(self._problem).values()
-        for instance in itertools.chain(target.family_defaults(self._problem, self._device), listed):
+        for instance in target.in_default_order(self._problem, self._device):
             yield _default(instance, reason)
 
     @property

@@ -82,6 +82,5 @@ def stored_checks(
             toolchain == key.toolchain or not check.passed
         )
 
-    return [
-        check for toolchain, check in database.checks(key) if check.instance == instance and holds(toolchain, check)
-    ]
+    own = ((toolchain, check) for toolchain, check in database.checks(key) if check.instance == instance)
+    return [check for toolchain, check in own if holds(toolchain, check) and not check.exact_for]

@@ -136,7 +136,8 @@ class History:
         """Whether a final has chosen among the present candidates, under the present toolchain and checks."""
         best, current = self.best, self._current
         interrupted = not current.settled and any(trial.stage != "final" for trial in current.trials)
-        return bool(best and best.won and not best.stale and not interrupted and not self.added)
+        lacks_rate = bool(self.key.flops and not current.key.flops)  # the user has given `flops` since
+        return bool(best and best.won and not (best.stale or interrupted or lacks_rate or self.added))
 
     def store_winner(self, winner: Winner | None, finals: Mapping[Trial, Values], *, alone: bool = False) -> bool:
         """Store the end of a final. Returns False, and stores nothing, if another run has stored a winner since.

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from tuner.core.fingerprint import version_of
@@ -22,6 +23,22 @@ class WinnerRow(NamedTuple):
     winner: Winner | None
     runs: bool = False  # False if a call here takes another toolchain's row, or has a miss
     displaced: Winner | None = None  # the stored winner, where it is no longer a candidate and a finalist runs
+    tuned: datetime | None = None  # when the winner was stored, or last found to be of the current code
+    is_current: bool = True  # whether the winner is of the imported code, or else of the code that ran last
+
+    @property
+    def other_versions(self) -> int:
+        """The number of other versions of the code for which the problem has a winner."""
+        return (
+            len({_code_of(winner) for winner in self.stored.winners if family_of(winner.instance) == LISTED} or [1]) - 1
+        )
+
+    @property
+    def version_note(self) -> str:
+        """What to say of the code's version, which is nothing where a problem has only the current one."""
+        if not self.is_current:
+            return "earlier version" + (f", of {self.tuned:%Y-%m-%d %H:%M}" if self.tuned else "")
+        return f"current version of {self.other_versions + 1}" if self.other_versions else ""
 
     @property
     def key(self) -> ProblemKey:
@@ -39,7 +56,7 @@ def list_winners(database: Database, inspector: Inspector, operation: str | None
         problem = inspector.problem(key) if "@" in key.problem else None  # release 0.1 wrote such a key otherwise
         text = inspector.targets[key.operation].key(problem) if problem else key.problem
         groups[key.operation, text, key.device].append(stored)
-    lister = _Lister(database, inspector)
+    lister = _Lister(database, inspector, operation, [stored for group in groups.values() for stored in group])
     # Most keys have one winner, which runs. Only the others need their finalists, which are most of the rows.
     rows = {name: lister.rows(group) for name, group in groups.items() if _has_one_winner(group)}
     others = [name for name in groups if name not in rows or not rows[name][0].runs]
@@ -48,15 +65,23 @@ def list_winners(database: Database, inspector: Inspector, operation: str | None
     return [rows[name] for name in groups]
 
 
+def _code_of(winner: Winner) -> str:
+    return winner.fingerprint.partition(":")[0]
+
+
 def _has_one_winner(group: Sequence[StoredProblem]) -> bool:
     winners, lists = group[0].winners, group[0].lists
     return len(group) == len(winners) == 1 and all(searched.call_id == winners[0].call_id for searched in lists)
 
 
 class _Lister:
-    def __init__(self, database: Database, inspector: Inspector) -> None:
+    def __init__(
+        self, database: Database, inspector: Inspector, operation: str | None, problems: Sequence[StoredProblem]
+    ) -> None:
         self._database, self._inspector = database, inspector
-        self._read_list = functools.cache(database.config_list)
+        self._read_list, self._dates = functools.cache(database.config_list), database.overview.dates(operation)
+        names = {stored.id: stored.key.operation for stored in problems}
+        self._newest_code = {names.get(number): text.partition(":")[0] for number, text in reversed(self._dates)}
 
     def rows(self, group: list[StoredProblem]) -> list[WinnerRow]:
         """Return the rows of one problem on one device. For a GPU that is not here, the newest toolchain counts."""
@@ -69,7 +94,18 @@ class _Lister:
             if all(row.stored is not stored for row in rows):
                 alone = self._running([stored], stored.key.toolchain) if len(group) > 1 else []
                 rows += [row._replace(runs=False) for row in alone] or [WinnerRow(stored, self._least_changed(stored))]
-        return rows
+        return list(map(self._dated, rows))
+
+    def _dated(self, row: WinnerRow) -> WinnerRow:
+        if row.winner is None:
+            return row
+        is_current = self._inspector.is_current(row.key, row.winner)
+        if is_current is None and family_of(row.winner.instance) == LISTED:
+            is_current = _code_of(row.winner) == self._newest_code.get(row.key.operation)
+        elif is_current is False:  # other checks leave the code as it is
+            is_current = self._inspector.staleness(row.key, row.winner) != "source"
+        tuned = self._dates.get((row.stored.id or 0, row.winner.fingerprint))
+        return row._replace(tuned=tuned, is_current=is_current is not False)
 
     def _running(self, group: list[StoredProblem], toolchain: str) -> list[WinnerRow]:
         """Return a row for each distinct winner that the stored calls get under a toolchain."""

@@ -12,7 +12,7 @@ from tuner.core.case import Checks
 from tuner.core.device import Device
 from tuner.core.snapshot import ALIGNMENT, Region, Snapshot
 from tuner.core.tensors import TensorSpec
-from tuner.measure.guarded import GUARD, GUARD_BYTES, bits, checksum, guard_bytes
+from tuner.measure.guarded import GUARD, GUARD_BYTES, bits, checksum, guard_bytes, spread_exponents
 from tuner.measure.inputs import Mismatch, WrongResult
 from tuner.measure.large import COMPARED_SHARE, LargeRegion
 from tuner.measure.regions import build_region, fill_region, tensor_in
@@ -84,15 +84,21 @@ class CallMemory:
                 fill_region(memory[place], self.snapshot, number)
         return memory
 
-    def with_drawn(self, names: Collection[str], signed: bool) -> Self:
-        """Return a memory in which these tensors start with random values. The two share the copy to run on."""
+    def with_drawn(self, names: Collection[str], signed: bool, draw: int = 0) -> Self:
+        """Return a memory in which these tensors start with random values. The two share the copy to run on.
+
+        Each `draw` above 0 gives other values, which also differ widely in size.
+        """
         other = copy.copy(self)
         other._original = self._original.clone()
         other.start = self.start | self._small(other._original)
         other.start |= {name: self.start[name].clone() for name in self.borrowed.tensors}
         for name in names:
-            random = torch.Generator(self._location).manual_seed(zlib.crc32(name.encode()))  # alike in every worker
+            random = torch.Generator(self._location).manual_seed(
+                zlib.crc32(name.encode()) + draw
+            )  # alike in every worker
             values = torch.randn(other.start[name].shape, device=self._location, generator=random)
+            values = spread_exponents(values, random) if draw else values
             other.start[name].copy_(values if signed else values.abs_())
         other._checksum = checksum(other._original)
         return other

@@ -135,12 +135,6 @@ class Comparer(Runs):
         """Compare both ways, since the bound follows the expected values, and a wrong config may have left zeros."""
         return not self.difference(name, one, other) and not self.difference(name, other, one)
 
-    def same_bits(self, plan: Any, other: Any) -> bool:
-        """Run two plans, and return whether all their results have the very same bits."""
-        outcomes = self.run(plan), self.run(other)
-        names = {name for outcome in outcomes for name in outcome.tensors} - set(self.roles.scratch)
-        return all(torch.equal(*(bits(self.tensor(outcome, name).values) for outcome in outcomes)) for name in names)
-
     def bound(self, dtype: torch.dtype, referenced: bool = False) -> tuple[float, float]:
         """Return the tolerance and the factor for one element. Two configs both round, so their bound is doubled."""
         if self._tolerance is not None:

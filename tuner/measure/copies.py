@@ -9,6 +9,7 @@ import torch
 
 from tuner.core.case import Checks
 from tuner.core.device import Device
+from tuner.core.problem import Problem
 from tuner.core.snapshot import Snapshot
 from tuner.measure.clock import Call, Clock, ColdClock, StoredClock, WallClock
 from tuner.measure.compare import Difference
@@ -16,12 +17,14 @@ from tuner.measure.comparer import Comparer
 from tuner.measure.consensus import Consensus, Expected, find_consensus
 from tuner.measure.execution import Execution
 from tuner.measure.given_clock import GivenClock
-from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch, verify
+from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch, Results, verify
+from tuner.measure.outcomes import Roles, Runs
 from tuner.measure.roles import probed_plans
 from tuner.measure.uniform_inputs import add_doubts, add_drawn
 
 _RACE_SECONDS = 0.01
 _OWN_SAMPLES = 5  # for a time that is compared with a user's `do_bench`
+_SLOW_REFERENCE_US = 5000.0
 _FLUSHES = 5  # times the size of L2
 _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
 
@@ -42,6 +45,7 @@ class InputCopies(Inputs):
         self._execution, self._checks, self._device = execution(snapshot, checks, device, location), checks, device
         self._expected: list[Expected] = []  # for the call's values, and for drawn ones
         self._drawn_names: Sequence[str] = ()
+        self._probed: Sequence[str] = ()  # the tensors that may be given other values
         self._right_plans: Sequence[Any] = ()  # those of the sample that have given the right result
         self._given = checks.do_bench and GivenClock(checks.do_bench, self._own_time, self._benchmarked)
         self.has_large_tensors = bool(self._execution.memory.regions)
@@ -78,7 +82,7 @@ class InputCopies(Inputs):
         self._expect(Comparer(self._execution, sample), consensus)
 
     def _expect(self, comparer: Comparer, consensus: Consensus) -> None:
-        self._expected = [Expected(comparer, comparer.sample, consensus)]
+        self._expected, self._probed = [Expected(comparer, comparer.sample, consensus)], consensus.probed
         if drawn := consensus.drawn:
             second, self._drawn_names = comparer.with_drawn(drawn.names, drawn.signed), drawn.names
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
@@ -115,15 +119,47 @@ class InputCopies(Inputs):
                 protected.enter_context(execution.memory.protected())
             yield run
 
-    def same_bits(self, plan: Any, other: Any) -> bool:
-        """Return whether two plans give the very same bits in every result, on each set of values."""
-        with self._execution.memory.protected():
-            return all(expected.comparer.same_bits(plan, other) for expected in self._expected)
+    def results(self, plans: Sequence[Any], draw: int) -> list[Results]:
+        """Partial sums count as they are, since the caller may add them in any order. Scratch does not count."""
+        execution, roles, probed = self._execution, self._expected[0].comparer.roles, self._probed
+        floats = [name for name, tensor in execution.memory.small.items() if tensor.is_floating_point()]
+        drawn = [name for name in floats if name in probed and name not in self._checks.reset_to_zero]
+        # Every second draw is positive, for code that takes a logarithm or a root.
+        runs = Runs(execution.with_drawn(drawn, bool(draw % 2), draw) if draw else execution, Roles())
+        with runs.memory.protected():
+            outcomes = [runs.run(plan) for plan in plans]
+        return [
+            {
+                name: (tensor.values, tensor.mask)
+                for name, tensor in outcome.tensors.items()
+                if name not in roles.scratch
+            }
+            for outcome in outcomes
+        ]
 
     def repeat_seconds(self, plan: Any) -> float:
         return _RACE_SECONDS if self._expected and self._device.is_gpu else 0
 
     # The clock
+
+    def ceiling(self, problem: Problem) -> float | None:
+        if not (self._checks.arithmetic and self._device.is_gpu):
+            return None
+        from tuner.measure.ceiling import ceiling  # it defines kernels, which most tunings never need
+
+        return ceiling(self._checks.arithmetic, problem, self._flush.device)
+
+    def reference_time(self) -> float | None:
+        """A slow reference is timed once. Its first run was that of the verification."""
+        memory, call = self._execution.memory, self._execution.reference_call()
+
+        def restore() -> None:
+            memory.reset()
+            memory.forget_writes()
+
+        clock = ColdClock(call, restore, self._flush, 1) if self._device.is_gpu else WallClock(call, restore)
+        times = clock.sample(1)
+        return statistics.median(times + clock.sample(_OWN_SAMPLES - 1) if times[0] < _SLOW_REFERENCE_US else times)
 
     def timed_calls(self, plan: Any) -> list[Call]:
         return [self._execution.bind(plan)]

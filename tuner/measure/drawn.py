@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +18,8 @@ from tuner.core.tensors import TensorSpec
 from tuner.measure.ceiling import ceiling
 from tuner.measure.clock import LAUNCH_US, Call, Clock, GraphClock, WallClock, copies_to_overflow_cache, time_once
 from tuner.measure.compare import ACCUMULATION, Difference, largest, largest_moves, mismatch, perturb
-from tuner.measure.guarded import Guarded, checksum
-from tuner.measure.inputs import CheckedRun, Inputs, Inspect, WrongResult
+from tuner.measure.guarded import Guarded, checksum, spread_exponents
+from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Results, WrongResult
 from tuner.runtime.executable import Launches, Tensors, bind
 
 _TORCH_REPEAT_SECONDS = 0.5  # `torch.cdist` can take a hundred times as long as the winner
@@ -35,7 +35,7 @@ class _Values:
 class DrawnInputs(Inputs):
     def __init__(self, problem: Problem, checks: Checks, device: Device, location: torch.device) -> None:
         self._problem, self._checks, self._device, self._location = problem, checks, device, location
-        self.ceiling = ceiling(checks.arithmetic, problem, location) if device.is_gpu else None
+        self._ceiling = ceiling(checks.arithmetic, problem, location) if device.is_gpu else None
         self._values = [
             self._draw(problem.fill_random, False),
             *(self._draw(fill, True) for fill in problem.exact_fills()),
@@ -120,10 +120,32 @@ class DrawnInputs(Inputs):
             if before != after:
                 raise WrongResult(f"{name} is an input, and it or the memory around it was changed")
 
+    def results(self, plans: Sequence[Any], draw: int) -> list[Results]:
+        def fill(inputs: Mapping[str, torch.Tensor]) -> None:
+            self._problem.fill_random(inputs)
+            for tensor in inputs.values():
+                if draw and tensor.is_floating_point():
+                    tensor.copy_(spread_exponents(tensor))
+
+        inputs = self._problem.make_inputs(self._location)
+        fill_inputs(self._problem, inputs, fill)
+        runs = [bind(self._problem, plan, self._device, self._location) for plan in plans]
+        outputs = [[output.flatten() for output in run(list(inputs.values()))] for run in runs]
+        return [
+            {
+                name: (flat, torch.ones_like(flat, dtype=torch.bool))
+                for name, flat in zip(self._problem.outputs, flats, strict=True)
+            }
+            for flats in outputs
+        ]
+
     def repeat_seconds(self, plan: Plan | TorchPlan) -> float:
         if isinstance(plan, TorchPlan):
             return _TORCH_REPEAT_SECONDS
         return math.inf if self._device.is_gpu else 0  # the interpreter runs one program at a time
+
+    def ceiling(self, problem: Problem) -> float | None:
+        return self._ceiling
 
     def timed_calls(self, plan: Plan | TorchPlan) -> list[Call]:
         executable = bind(self._problem, plan, self._device, self._location)
@@ -138,9 +160,9 @@ class DrawnInputs(Inputs):
         return time_once(call) if self._device.is_gpu else 0.0
 
     def clock(self, plan: Any, calls: list[Call], once: float, duration: float) -> Clock:
-        if not self.ceiling:
+        if not self._ceiling:
             return WallClock(calls[0])
-        estimate = max(1e6 * self._problem.min_bytes / self.ceiling + 3, once - LAUNCH_US)
+        estimate = max(1e6 * self._problem.min_bytes / self._ceiling + 3, once - LAUNCH_US)
         # A kernel that is far from memory-bound gains little from L2, and need not visit every copy.
         calls = calls[: math.ceil(10 * duration / estimate)]
         return GraphClock(calls * math.ceil(duration / (estimate * len(calls))))

@@ -56,10 +56,10 @@ class Execution:
         # For descriptors that a kernel makes itself. The user's allocator is a setting of the caller's thread.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=location))
 
-    def with_drawn(self, names: Collection[str], signed: bool) -> Self:
+    def with_drawn(self, names: Collection[str], signed: bool, draw: int = 0) -> Self:
         """Return an execution in which these tensors start with random values."""
         other = copy.copy(self)
-        other.memory = self.memory.with_drawn(names, signed)
+        other.memory = self.memory.with_drawn(names, signed, draw)
         return other
 
     def whole_numbers(self) -> set[int]:
@@ -140,15 +140,24 @@ class Execution:
 
         return call
 
+    def reference_call(self) -> Callable[[], Any]:
+        reference, named = self.checks.reference, with_tensors(self._snapshot.arguments, self.memory.tensors)
+        assert reference is not None
+
+        def call() -> Any:
+            with under_autocast(self.checks.autocast):
+                return reference(dict(named))
+
+        return call
+
     def referenced(self, fills: Mapping[str, float]) -> tuple[dict[str, torch.Tensor], dict[str, Form] | None]:
         """Run the reference. Returns its tensors as `read` would, and the forms of what must be returned if it says."""
-        assert self.checks.reference is not None
         memory = self.memory
         memory.reset(fills)
         memory.forget_writes()
         seed_generators(self._location, SEED)
-        with self._read_only(), under_autocast(self.checks.autocast):
-            given = self.checks.reference(with_tensors(self._snapshot.arguments, memory.tensors))
+        with self._read_only():
+            given = self.reference_call()()
         results, returned = self._split_reference(given)
         for name, result in results.items():
             if name not in memory.tensors:

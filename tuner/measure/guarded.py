@@ -48,3 +48,8 @@ class Guarded:
 
     def all_poison(self) -> torch.Tensor:
         return (self.memory.view(torch.int64) == _ALL_BITS).all()
+
+
+def spread_exponents(values: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
+    """Scale each value down by a random power of two. fp32 would add 16-bit values of one size with no rounding."""
+    return values.float() * torch.randint(-12, 1, values.shape, device=values.device, generator=generator).exp2()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tuner.core.problem import Problem
 from tuner.measure.clock import Call, Clock
 from tuner.measure.compare import Difference
 from tuner.runtime.executable import Tensors
@@ -20,6 +21,8 @@ RACE_RUNS = 100  # further runs of a finalist
 Inspect = Callable[[Tensors, Callable[[], Difference | None]], None]
 # Makes the run with this number, from the right starting values.
 CheckedRun = Callable[[int, Inspect], None]
+# Each result of a run by name: its flat values, and a mask of those that were written.
+Results = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
 class WrongResult(Exception):
@@ -35,12 +38,15 @@ class Inputs(ABC):
 
     sets = 1  # of values, which successive runs take in turn
     mismatch: type[WrongResult] = WrongResult
-    ceiling: float | None = None  # in bytes a second
     has_large_tensors = False
 
     @abstractmethod
     def checked_runs(self, plan: Any) -> AbstractContextManager[CheckedRun]:
         """Provide a plan's runs. Leaving the context raises `WrongResult` if they changed memory that is not theirs."""
+
+    @abstractmethod
+    def results(self, plans: Sequence[Any], draw: int) -> list[Results]:
+        """Run each plan on the same values. Draw 0 has the case's own, and any other has random floats of all sizes."""
 
     @abstractmethod
     def repeat_seconds(self, plan: Any) -> float:
@@ -61,6 +67,14 @@ class Inputs(ABC):
     def comparable_calls(self, plans: Sequence[Any]) -> list[list[Call]]:
         """Return the calls to time for each plan, all made in the same way."""
         return [self.timed_calls(plan) for plan in plans]
+
+    def ceiling(self, problem: Problem) -> float | None:
+        """Return the most bytes a second that the GPU could reach on the problem, if that is known."""
+        return None
+
+    def reference_time(self) -> float | None:
+        """Time the reference, if it is the user's own way to compute the result."""
+        return None
 
     def end_job(self) -> None:  # noqa: B027
         """Undo what a job has changed in memory that belongs to the program."""

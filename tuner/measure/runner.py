@@ -57,6 +57,9 @@ class TrialRunner:
                 samples[at] += times
         return samples
 
+    def reference_time(self) -> float | None:
+        return self.inputs.reference_time()
+
     def _time(self, plan: Any, calls: list[Call]) -> tuple[float, bool]:
         once = self.inputs.time_once(calls[0])
         if once > _VERY_SLOW * self._best_us + LAUNCH_US:

@@ -6,15 +6,14 @@ from dataclasses import replace
 import torch
 
 from tuner.core.device import Device
+from tuner.core.names import AUTHORS
 from tuner.errors import NotReached, TuningError
 from tuner.history.barred import barred_options
-from tuner.history.coverage import stored_checks
+from tuner.history.exact import keeps_bits
 from tuner.history.history import History
 from tuner.program.planning import RecordedKey
 from tuner.program.summary import Outcome, Outcomes, change_text
 from tuner.storage.database import Database
-from tuner.storage.records import ProblemKey, Winner
-from tuner.targets.hard_coded.target import AUTHORS
 from tuner.tuning.confirmation import LEAST_GAIN
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
@@ -62,13 +61,8 @@ def _withdraw_other_bits(requests: Sequence[Request], database: Database) -> Non
     for name in {request.target.name for request in requests if request.case.follows_author}:
         winners = database.winners_of(name)
         database.withdraw(
-            [key for key, won in winners if won.instance != AUTHORS and not _same_bits(database, key, won)]
+            [key for key, won in winners if won.instance != AUTHORS and not keeps_bits(database, key, won)]
         )
-
-
-def _same_bits(database: Database, key: ProblemKey, winner: Winner) -> bool | None:
-    compared = [check.same_bits for check in stored_checks(database, key, winner.instance, winner.fingerprint)]
-    return False if False in compared else True if True in compared else None
 
 
 def _outcome(request: Request, tuned: Tuned | TuningError, database: Database, device: Device) -> Outcome:
@@ -87,7 +81,7 @@ def _outcome(request: Request, tuned: Tuned | TuningError, database: Database, d
         ratio = comparison.after_us / comparison.before_us
     else:
         ratio = winner.time_us / winner.default_us if winner.default_us and case.follows_author else 1
-    same_bits = comparison.same_bits if comparison else _same_bits(database, history.key, winner)
+    same_bits = comparison.same_bits if comparison else keeps_bits(database, history.key, winner)
     return Outcome(label, change=dict(history.instance(best).values), ratio=ratio, same_bits=same_bits)
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from tuner.report.frames import Stored
+from tuner.report.searches import MAY_GAIN
 from tuner.storage.records import FAULTS
 
 
@@ -18,8 +19,8 @@ def next_steps(stored: Stored, searches: pd.DataFrame) -> list[str]:
         steps.append("Verify and time the stale winners again: `tuner check --update`.")
     if problems.interpreted.any():
         steps.append("Run the same program on a GPU, without TRITON_INTERPRET, to get times that count.")
-    elif (searches.verdict == "gained late").any():
-        steps.append("Give the searches that gained late more trials, with `--trials` or `trials=`.")
+    elif searches.verdict.isin(MAY_GAIN).any():
+        steps.append("Give the searches that gained late or were cut short more trials, with `--trials` or `trials=`.")
     if not problems.interpreted.all():
         steps.append("Ship the winners: `tuner export tuned.json`, and serve with `TUNER_DB=tuned.json`.")
     return steps

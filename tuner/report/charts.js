@@ -113,8 +113,8 @@ function drawRoofline({ device, memory, memory_is_known, arithmetic, operations 
   show(`Bandwidth against size on ${device}. A small problem is bound by latency.`, "mib", "gb_per_s", ["MiB", "GB/s"], (point) => point.ceiling_gb_per_s, flat);
 }
 
-function drawSearch(search, title) {
-  if (!search?.time.some(Boolean)) return draw("searches", `${title} has no timed trial.`);
+function drawSearch(search, { title, no_chart }) {
+  if (!search?.time.some(Boolean)) return draw("searches", `${title} ${search ? "has no timed trial" : no_chart}.`);
   let least = Infinity;
   const best = search.time.map((time) => ((least = Math.min(least, time ?? least)) < Infinity ? least : null));
   for (const [name, x] of [["trials", search.trial], ["seconds", search.seconds]]) {
@@ -129,8 +129,8 @@ function drawSearch(search, title) {
   }
 }
 
-function drawParameters(found, title) {
-  if (!found) return draw("parameters", `${title} has too few trials, or is outside the sample. --only TEXT narrows a report.`);
+function drawParameters(found, { title, no_chart }) {
+  if (!found) return draw("parameters", `${title} ${no_chart}.`);
   const ticks = (title, labels, more) => {
     const every = Math.ceil(labels.length / (narrow.matches && !more ? 8 : 20));
     const tickvals = labels.map((_, at) => at).filter((at) => at % every === 0);
@@ -171,9 +171,8 @@ function drawCharts(shown, chosen, choose) {
   const [left, top] = [scrollX, scrollY];
   sections.forEach(clear);
   if (!chosen) return sections.forEach((name) => draw(name, "No problem matches the filter."));
-  const { title } = data.problems[chosen];
   data.roofline?.forEach((each) => drawRoofline(each, shown, chosen, choose));
-  if (data.searches) drawSearch(data.searches[chosen], title);
-  if (data.parameters) drawParameters(data.parameters[chosen], title);
+  if (data.searches) drawSearch(data.searches[chosen], data.problems[chosen]);
+  if (data.parameters) drawParameters(data.parameters[chosen], data.problems[chosen]);
   scrollTo(left, top);
 }

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from tuner.report.section import number
 
 # These columns appear only in CSV and JSON. A search's timings are rougher than the final's, so showing them would
-# give a problem two different best times.
-HIDDEN = ("first_us", "best_us")
+# give a problem two different best times. A config's stored name is shown as its source instead.
+HIDDEN = ("first_us", "best_us", "winner", "other_winner", "instance")
 
 
 class Column(NamedTuple):
@@ -41,12 +41,21 @@ _COLUMNS = {
     "spread_us": Column("spread, µs", number, "The interquartile range of those timings."),
     "speedup_over_default": Column("over default", _ratio, f"The default's time over the winner's. {_DEFAULT}"),
     "largest_speedup": Column("at most", _ratio, "The largest gain over the default."),
-    "speedup_over_torch": Column("over eager torch", _ratio, "Eager torch's time over the winner's."),
+    "speedup_over_torch": Column(
+        "over torch", _ratio, "The time of eager torch, or of your reference, over the winner's."
+    ),
     "speedup_over_peers": Column("speed-up", _ratio, "The faster of eager and compiled, over our time."),
     "share_of_ceiling": Column(
         "of ceiling", _share, "The ceiling is the least time that this GPU's measured bandwidth and arithmetic allow."
     ),
-    "winner": Column("winner", str, "The fastest correct config, by what differs from the default."),
+    "winner_source": Column("winner", str, "The fastest correct config, as you would write it in your code."),
+    "other_source": Column("winner there"),
+    "noisy": Column(
+        "noisy", _yes, "The spread is over a quarter of the time, so the time and the gains are unreliable."
+    ),
+    "tflop_per_s": Column("TFLOP/s", number),
+    "version": Column("version", str, "Of the code. Without --import, the one that ran last counts as current."),
+    "configs": Column("of configs", _count),
     "stale": Column("stale", str, "What has changed since: the source, the checks, or the toolchain's versions."),
     "interpreted": Column("interpreted", _yes, "Timed on Triton's interpreter, and not on a GPU."),
     "mib": Column("MiB", number, "The fewest bytes that must move."),
@@ -56,7 +65,9 @@ _COLUMNS = {
     "ceiling_gb_per_s": Column("ceiling, GB/s", number),
     "bound": Column("bound by", str, "Whether bandwidth or arithmetic sets the ceiling."),
     "verdict": Column(
-        "verdict", str, "A search that gained late improved in its last quarter, and one that levelled off did not."
+        "verdict",
+        str,
+        "A search that levelled off had stopped gaining. One that gained late or was cut short may gain more.",
     ),
     "trials": Column("trials", _count, "A trial compiles, verifies and times one config."),
     "seconds": Column("seconds", number),
@@ -66,7 +77,7 @@ _COLUMNS = {
     "family": Column("family", str, "One kernel of a built-in operation, with its parameters."),
     "rule": Column("rule", str, "A condition that is checked before anything is compiled."),
     "status": Column("status", str, "wrong: another result. resources: too large for the GPU. Or a crash or an error."),
-    "instance": Column("config"),
+    "source": Column("config"),
     "other_us": Column("there, µs", number),
     "slowdown": Column("time over theirs", _ratio),
     **{f"{side}_us": Column(f"{side}, µs", number) for side in ("tuner", "eager", "compiled")},

@@ -11,7 +11,7 @@ from tuner.report.section import Section, counted, geometric_mean, records
 _VERDICTS = ("slower", "missing", "faster", "same", "new")
 _COLUMNS = [
     *("id", "operation", "problem", "verdict", "slowdown", "time_us", "other_us", "device", "other_device"),
-    *("toolchain", "other_toolchain", "winner", "other_winner"),
+    *("toolchain", "other_toolchain", "winner", "other_winner", "winner_source", "other_source"),
 ]
 
 Row = dict[str, Any]
@@ -48,7 +48,8 @@ def comparison(stored: Stored, other: Stored, allowed: float) -> Section:
 def _latest(stored: Stored) -> list[Row]:
     """Return one winner for each problem and device: the first that runs, or else the first that is stored."""
     won = stored.won.sort_values(["runs", "id"], ascending=[False, True])
-    return records(won.drop_duplicates(["operation", "key", "device"]).sort_values("id"))
+    won = won.drop_duplicates(["operation", "key", "device"]).sort_values("id")
+    return records(won.assign(source=stored.sources(won)))
 
 
 def _compared(winner: Row, counterpart: Row, allowed: float) -> Row:
@@ -59,6 +60,7 @@ def _compared(winner: Row, counterpart: Row, allowed: float) -> Row:
     row |= {"time_us": winner.get("time_us"), "other_us": counterpart.get("time_us")}
     for name, field in {"device": "device", "toolchain": "toolchain", "winner": "instance"}.items():
         row |= {name: winner.get(field), f"other_{name}": counterpart.get(field)}
+    row |= {"winner_source": winner.get("source"), "other_source": counterpart.get("source")}
     if not (winner and counterpart):
         return row | {"verdict": "new" if winner else "missing"}
     fast, slow = sorted((winner["time_us"], counterpart["time_us"]))

@@ -53,7 +53,7 @@ def _failed(stored: Stored, inspector: Inspector) -> pd.DataFrame:
     rank = {status: index for index, status in enumerate(("invalid", *FAULTS))}
     table["rank"] = [rank.get(status, len(rank)) for status in table.status]
     table = table.sort_values(["rank", "id", "trials"], ascending=[True, True, False])
-    return table[[*ABOUT, "status", "trials", "reason", "instance"]]
+    return table.assign(source=stored.sources(table))[[*ABOUT, "status", "trials", "reason", "instance", "source"]]
 
 
 def _refused(problems: pd.DataFrame, inspector: Inspector) -> pd.DataFrame:

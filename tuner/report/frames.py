@@ -11,15 +11,17 @@ import pandas as pd
 
 from tuner.core.device import INTERPRETER
 from tuner.core.fingerprint import version_of
-from tuner.core.names import family_of
+from tuner.core.names import AUTHORS, LISTED, as_source, family_of
 from tuner.history.inspection import Inspector
+from tuner.history.labels import distinct_labels
 from tuner.history.listing import WinnerRow, list_winners
 from tuner.storage.database import Database
 from tuner.storage.reading import ConfigValues
-from tuner.storage.records import FAULTS, Trial, Values
+from tuner.storage.records import FAULTS, Trial, Values, Winner
 from tuner.tuning.result import summarise
 
 ABOUT = ["id", "operation", "problem", "device"]  # the columns that identify a problem in each table
+OPERATION, DECORATED, HARD_CODED = "operation", "kernel or function", "launch in a program"  # the column `kind`
 
 _NUMBERS = [
     *("time_us", "spread_us", "speedup_over_default", "speedup_over_torch", "share_of_ceiling", "gb_per_s"),
@@ -36,6 +38,9 @@ _OTHERS = [
     "winner",
     "stored_winner",
     "runs",
+    "version",
+    "noisy",
+    "kind",
 ]
 
 
@@ -66,6 +71,12 @@ class Stored:
         operation = self.problems.operation.iloc[number - 1]
         return [self.configs[operation, name] for name in names]
 
+    def sources(self, frame: pd.DataFrame) -> list[str]:
+        """Return the `instance` of each row of a frame with an `id` column, as Python that can be pasted."""
+        problems = self.problems.iloc[frame.id - 1]
+        rows = zip(problems.operation, frame.instance, problems.default, strict=True)
+        return [as_source(name, self.configs[operation, name], default) for operation, name, default in rows]
+
     def about(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Add the operation, problem and device columns to a frame that has an `id` column."""
         return self.problems[ABOUT].merge(frame, on="id")
@@ -74,10 +85,11 @@ class Stored:
 def load(database: Database, inspector: Inspector, only: str | None = None, most_listed: int | None = None) -> Stored:
     """Read the problems whose name, label or device contains `only`. A key gets a row for each winner that runs."""
     overview, text = database.overview, (only or "").lower()
-    every_row = (row for listed in list_winners(database, inspector) for row in listed)
-    chosen = [row for row in every_row if text in f"{row.key.operation} {row.key.label} {row.key.device}".lower()]
+    every_row = [row for listed in list_winners(database, inspector) for row in listed]
+    labels = distinct_labels(row.key for row in every_row)
+    chosen = [row for row in every_row if text in f"{row.key.operation} {labels[row.key]} {row.key.device}".lower()]
     chosen.sort(key=lambda row: (row.key.operation, row.key.device, row.key.min_bytes, row.key.label, row.stored.id))
-    rows = [{"id": number} | _problem(row, inspector) for number, row in enumerate(chosen, 1)]
+    rows = [{"id": at} | _problem(row, inspector) | {"problem": labels[row.key]} for at, row in enumerate(chosen, 1)]
     numbers = _RowNumbers(chosen)
     problems = pd.DataFrame(rows, columns=[*ABOUT, *_NUMBERS, *_OTHERS])
     problems = problems.astype({"id": int, "interpreted": bool, "runs": bool, **dict.fromkeys(_NUMBERS, float)})
@@ -136,7 +148,7 @@ def in_turns(frame: pd.DataFrame, by: list[str], most: int) -> pd.DataFrame:
 
 def _problem(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
     key, winner = row.key, row.winner
-    about: dict[str, Any] = {"operation": key.operation, "problem": key.label, "device": key.device}
+    about: dict[str, Any] = {"operation": key.operation, "device": key.device}
     about |= {"toolchain": key.toolchain, "key": key.problem, "problem_key": key, "winner": winner, "runs": row.runs}
     about |= {"interpreted": key.device == INTERPRETER.name, "flops": key.flops, "min_bytes": key.min_bytes}
     lists = (searched for searched in row.stored.lists if winner is None or searched.call_id == winner.call_id)
@@ -144,7 +156,14 @@ def _problem(row: WinnerRow, inspector: Inspector) -> dict[str, Any]:
     if winner is None:
         return about
     won = {"stale": inspector.staleness(key, winner), "default": winner.default_instance}
+    won |= {"version": row.version_note or None, "kind": _kind(winner)}
     return about | summarise(key, winner) | won | {"ceiling_bytes_per_s": winner.ceiling_bytes_per_s}
+
+
+def _kind(winner: Winner) -> str:
+    if family_of(winner.instance) != LISTED:
+        return OPERATION
+    return HARD_CODED if winner.default_instance == AUTHORS else DECORATED
 
 
 def _without_outdated(trials: pd.DataFrame, problems: list[dict[str, Any]]) -> pd.DataFrame:

@@ -5,12 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from tuner.report.frames import Stored
+from tuner.report.frames import DECORATED, HARD_CODED, OPERATION, Stored
 from tuner.report.section import Section, counted, geometric_mean
 
 _COLUMNS = [
-    *("id", "operation", "problem", "time_us", "spread_us", "speedup_over_default", "speedup_over_torch"),
-    *("share_of_ceiling", "stale", "interpreted", "winner", "device", "toolchain"),
+    *("id", "operation", "problem", "time_us", "spread_us", "noisy", "tflop_per_s", "speedup_over_default"),
+    *("speedup_over_torch", "share_of_ceiling", "version", "stale", "interpreted", "winner", "winner_source"),
+    *("device", "toolchain"),
 ]
 
 Rows = Sequence[dict[str, Any]]
@@ -24,7 +25,9 @@ def _timed(stored: Stored) -> pd.DataFrame:
 
 def gains(stored: Stored) -> Section:
     won, timed = stored.won, _timed(stored)
-    means = {"the default": timed.speedup_over_default, "eager torch": timed.speedup_over_torch}
+    is_operation = timed.kind == OPERATION
+    means = {"the default": timed.speedup_over_default, "eager torch": timed.speedup_over_torch[is_operation]}
+    means["the reference"] = timed.speedup_over_torch[~is_operation]
     ratios = [
         f"{mean:.2f}x as fast as {name}" for name, speedups in means.items() if (mean := geometric_mean(speedups))
     ]
@@ -38,14 +41,21 @@ def gains(stored: Stored) -> Section:
         sentences.append(
             f"Triton's interpreter timed {counted(interpreted, 'problem')}, and says nothing of a GPU's speed."
         )
-    table = won[won.listed].assign(winner=won.instance)[_COLUMNS]
-    return Section("gains", "What did tuning gain?", " ".join(sentences), {"gains": table})
+    if noisy := won.noisy.sum():
+        sentences.append(
+            f"The timings of {counted(noisy, 'problem')} spread too widely to rely on, and are marked noisy."
+        )
+    listed = won[won.listed]
+    rates = listed.gflop_per_s.where(listed.flops > 0) / 1000
+    table = listed.assign(winner=listed.instance, winner_source=stored.sources(listed), tflop_per_s=rates)
+    return Section("gains", "What did tuning gain?", " ".join(sentences), {"gains": table[_COLUMNS]})
 
 
 def by_name(stored: Stored) -> pd.DataFrame:
     """Return a row for each kernel, function or operation on each GPU model, aggregated over its problems."""
     problems = stored.problems.assign(failed=stored.problems.id.map(stored.failures.groupby("id").trials.sum()))
     return problems.groupby(["operation", "device"], as_index=False).agg(
+        kind=("kind", "first"),
         problems=("id", "size"),
         winners=("instance", "count"),
         speedup_over_default=("speedup_over_default", geometric_mean),
@@ -69,22 +79,19 @@ def headline(stored: Stored, measured: Rows) -> list[str]:
         )
         strongest = "the faster of eager torch and torch.compile" if frame.compiled_us.notna().any() else "eager torch"
         sentences.append(_gain(frame, "speedup_over_peers", "In the benchmark", strongest, peers))
-    elif len(with_torch := timed.dropna(subset="speedup_over_torch")):
+    elif len(with_torch := timed[timed.kind == OPERATION].dropna(subset="speedup_over_torch")):
         sentences.append(_gain(with_torch, "speedup_over_torch", "Where torch competes", "eager torch"))
         sentences[-1] += " torch.compile was not timed; `tuner bench` does that."
-    if len(without_torch := timed[timed.speedup_over_torch.isna()].dropna(subset="speedup_over_default")):
-        is_user_code = without_torch.instance.str.startswith("config:")
-        without_torch, peer = (
-            (without_torch[is_user_code], "the first config") if is_user_code.any() else (without_torch, "the default")
-        )
-        place = (
-            "On the interpreter"
-            if without_torch.interpreted.all()
-            else "For your own code"
-            if is_user_code.any()
-            else "Elsewhere"
-        )
-        sentences.append(_gain(without_torch, "speedup_over_default", place, peer))
+    groups = {
+        ("For a program's launches", "what their authors wrote"): timed.kind == HARD_CODED,
+        ("For your own code", "the first config"): timed.kind == DECORATED,
+        ("Elsewhere", "the default"): (timed.kind == OPERATION) & timed.speedup_over_torch.isna(),
+    }
+    for (place, peer), is_in in groups.items():
+        if len(group := timed[is_in].dropna(subset="speedup_over_default")):
+            sentences.append(
+                _gain(group, "speedup_over_default", "On the interpreter" if group.interpreted.all() else place, peer)
+            )
     return sentences
 
 

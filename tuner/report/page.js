@@ -12,22 +12,39 @@ let state = { filter: "", problem: first };
 
 function wordsOf(row) {
   const headings = row.closest("table").tHead.rows[0].cells;
-  // A mark is found by its column's name, as in "stale". Figures are not searched.
-  const text = (cell, at) => (["stale", "interpreted", "wrong"].includes(headings[at].dataset.name) && cell.textContent ? `${headings[at].dataset.name} ` : "") + cell.textContent;
-  return (row.words ??= [...row.cells].map((cell, at) => ("v" in cell.dataset ? "" : text(cell, at))).join(" ").toLowerCase());
+  // A mark is found by its column's name, as in "stale". Figures are not searched, and a config is by its stored name.
+  const text = (cell, at) => (["stale", "interpreted", "noisy"].includes(headings[at].dataset.name) && cell.textContent ? `${headings[at].dataset.name} ` : "") + cell.textContent;
+  return (row.words ??= [...row.cells].map((cell, at) => ("v" in cell.dataset || cell.matches(".config") ? "" : text(cell, at))).join(" ").toLowerCase());
 }
 
+const isOfName = (row) => !row.querySelector("span").textContent;
+const nameOf = (row) => row.querySelector("b").textContent;
+const allRows = tables.flatMap((table) => [...table.tBodies[0].rows]);
 for (const each of Object.values(data.problems)) each.words = `${each.title} ${each.words}`.toLowerCase();
 for (const row of document.querySelectorAll(":not(#refusals-table) > .scroll tr[data-id]")) data.problems[row.dataset.id].words += ` ${wordsOf(row)}`;
 
-// 7 finds problem 7 and a 7x7 filter, but not 768. #7 finds that problem alone.
-function matches(words, title, text) {
-  return words.every((word) => (/^#?\d+$/.test(word) ? new RegExp(`(?<!\\d)${word}(?!\\d)`).test(title) : text.includes(word)));
+// A word matches whole: M=128 is not in BLOCK_M=128, and 7x7 is in 128x7x7x768 but not in 128x197x768.
+// A word of letters that is nowhere whole matches as a part, as it does while it is being typed.
+function matcher(word) {
+  const [before, after] = [/^\d/.test(word) ? "[\\da-wyz_]" : "\\w", /\d$/.test(word) ? "\\d" : "\\w"];
+  const edged = (pattern, edge) => (/\w/.test(edge) ? pattern : "");
+  const whole = new RegExp(edged(`(?<!${before})`, word[0]) + word.replace(/\W/g, "\\$&") + edged(`(?!${after})`, word.at(-1)));
+  if (/^#?\d+$/.test(word)) return (title) => whole.test(title); // #7 finds that problem alone
+  const isWhole = /[\d=]/.test(word) || [...Object.values(data.problems).map((each) => each.words), ...allRows.map(wordsOf)].some((text) => whole.test(text));
+  return (_, text) => (isWhole ? whole.test(text) : text.includes(word));
 }
 
+// A filter that is all of a name finds that name alone.
+function filterOf(text) {
+  if (allRows.some((row) => nameOf(row) === text)) return (name) => name === text;
+  const matchers = text.toLowerCase().split(/\s+/).filter(Boolean).map(matcher);
+  return (_, title, words) => matchers.every((matches) => matches(title, words));
+}
+
+let rendered = "";
 function render() {
-  const words = state.filter.toLowerCase().split(/\s+/).filter(Boolean);
-  const kept = Object.entries(data.problems).filter(([, each]) => matches(words, each.title, each.words));
+  const matches = filterOf(state.filter);
+  const kept = Object.entries(data.problems).filter(([, each]) => matches(each.name, each.title, each.words));
   const shown = new Set(kept.map(([id]) => id));
   const names = new Set(kept.map(([, each]) => each.name));
   const chosen = shown.has(state.problem) ? state.problem : kept[0]?.[0];
@@ -36,14 +53,20 @@ function render() {
   for (const table of tables) {
     const rows = [...table.tBodies[0].rows];
     for (const row of rows) {
-      const isOfName = !row.querySelector("span").textContent && names.has(row.querySelector("b").textContent);
-      row.hidden = row.dataset.id ? !shown.has(row.dataset.id) : !isOfName && !matches(words, row.cells[0].textContent, wordsOf(row));
+      const isKept = row.dataset.id ? shown.has(row.dataset.id) : isOfName(row) && names.has(nameOf(row));
+      row.hidden = !isKept && !matches(nameOf(row), row.cells[0].textContent, wordsOf(row));
       row.classList.toggle("chosen", Boolean(chosen) && row.dataset.id === chosen);
     }
     const count = rows.filter((row) => !row.hidden).length;
-    table.closest("details").querySelector("output").value = `${count.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`;
+    const details = table.closest("details");
+    details.querySelector("output").value = `${count.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`;
+    if (state.filter !== rendered) {
+      details.open ||= count > 0 && !kept.length; // what was found is in this table alone
+      table.parentNode.scrollTop = 0;
+    }
     giveTabStop(table);
   }
+  rendered = state.filter;
   drawCharts(shown, chosen, choose);
 }
 
@@ -61,12 +84,23 @@ const visibleRows = (table) => [...table.tBodies[0].rows].filter((row) => !row.h
 function giveTabStop(table, row) {
   const rows = visibleRows(table);
   const stop = row ?? rows.find((each) => each === document.activeElement) ?? rows[0];
-  for (const each of table.tBodies[0].rows) each.tabIndex = each === stop ? 0 : -1;
+  for (const each of table.tBodies[0].rows) for (const part of [each, ...each.querySelectorAll("button")]) part.tabIndex = each === stop ? 0 : -1;
 }
 
 function open(row) {
   row.classList.toggle("opened");
   if (row.dataset.id) choose(row.dataset.id);
+  else if (isOfName(row)) {
+    history.pushState((state = { ...state, filter: nameOf(row) }), "");
+    render();
+  }
+}
+
+// This also works where the page is served without HTTPS, unlike `navigator.clipboard`.
+function copy(button) {
+  getSelection().selectAllChildren(button.parentNode.querySelector("code"));
+  document.querySelector(".copied")?.classList.remove("copied");
+  button.classList.toggle("copied", document.execCommand("copy"));
 }
 
 function sort(table, heading) {
@@ -78,13 +112,15 @@ function sort(table, heading) {
   const cells = [...table.tBodies[0].rows].map((row) => row.cells[heading.cellIndex]);
   cells.sort((a, b) => !a.textContent - !b.textContent || direction * order(a, b) || 0);
   for (const cell of cells) table.tBodies[0].append(cell.parentNode);
+  table.parentNode.scrollTop = 0;
   giveTabStop(table);
 }
 
 for (const table of tables) {
   for (const heading of table.tHead.rows[0].cells) heading.addEventListener("click", () => sort(table, heading));
-  table.tBodies[0].addEventListener("click", ({ target }) => getSelection().toString() || open(target.closest("tr")));
+  table.tBodies[0].addEventListener("click", ({ target }) => (target.matches("button") ? copy(target) : getSelection().toString() || open(target.closest("tr"))));
   table.tBodies[0].addEventListener("keydown", (event) => {
+    if (!event.target.matches("tr")) return;
     const rows = visibleRows(table);
     const at = rows.indexOf(event.target);
     const next = { ArrowDown: rows[at + 1], ArrowUp: rows[at - 1], Home: rows[0], End: rows.at(-1) }[event.key];

@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Mapping
-from functools import partial
+import re
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -11,12 +11,11 @@ import jinja2
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from tuner.core.names import short_name
 from tuner.report.columns import HIDDEN, Column, column
 from tuner.report.frames import Stored
 from tuner.report.gains import by_name
+from tuner.report.parameters import why_no_chart
 from tuner.report.section import Report, records
-from tuner.storage.reading import ConfigValues
 
 MOST_LISTED = 1000  # problems that get their own rows and charts. The other formats list every problem
 MOST_ROWS = 2000  # per table
@@ -24,7 +23,9 @@ _MOST_CHARACTERS = 400  # per cell
 _FOLDED = ("roofline", "importances", "refusals")  # tables that start collapsed
 _ROW_HEADING = ("id", "operation", "problem")  # the columns that make up a row's heading
 _FIRST = ("verdict", "status", "bound")
-_CONFIGS = ("winner", "other_winner", "instance")
+_CONFIGS = ("winner_source", "other_source", "source")
+_MOST_SOURCE = 4000  # characters of a config
+_WORD = re.compile(r"[^,(]+[,(]?|.")  # a part of a config, within which no line should break
 _SCRIPTS = ("charts.js", "page.js")
 
 Row = dict[str, Any]
@@ -47,9 +48,9 @@ def as_html(report: Report, stored: Stored) -> str:
     tables = {"names": by_name(stored), **report.tables}
     return environment.from_string(assets["page.html"]).render(
         report=report,
-        tables={name: _table(name, frame, listed, stored.configs) for name, frame in tables.items()},
+        tables={name: _table(name, frame, listed) for name, frame in tables.items()},
         total=len(problems),
-        data={"problems": _problems(listed), **charts},
+        data={"problems": _problems(listed, why_no_chart(stored)), **charts},
         style=assets["page.css"],
         scripts=scripts,
         # The page's policy lets no other script run, and lets nothing be fetched.
@@ -57,7 +58,7 @@ def as_html(report: Report, stored: Stored) -> str:
     )
 
 
-def _problems(listed: Mapping[int, Row]) -> dict[int, Row]:
+def _problems(listed: Mapping[int, Row], no_chart: Mapping[int, str]) -> dict[int, Row]:
     """Return each problem's title and the text that the filter matches: full winner, default's family and device."""
     several_devices = len({row["device"] for row in listed.values()}) > 1
     return {
@@ -65,12 +66,13 @@ def _problems(listed: Mapping[int, Row]) -> dict[int, Row]:
             "title": _cut(f"#{number} {row['operation']} {row['problem']}" + f" on {row['device']}" * several_devices),
             "name": _cut(row["operation"]),
             "words": _cut(f"{row['instance'] or ''} {(row['default'] or '').partition(':')[0]} {row['device']}"),
+            "no_chart": no_chart[number],
         }
         for number, row in listed.items()
     }
 
 
-def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: ConfigValues) -> dict[str, Any]:
+def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row]) -> dict[str, Any]:
     """Prepare a table for the template.
 
     To fit the window, empty columns are left out, and a device or toolchain that all rows share is shown once.
@@ -89,14 +91,12 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: C
 
     def shown(row: Row) -> Row:
         number: Any = row.get("id") or numbers.get((row["operation"], row.get("problem"), row.get("device")))
-        default = listed[number]["default"] if number in listed else None
-        shorten = partial(short_name, default=default, values_of=lambda config: configs[row["operation"], config])
         return {
             "id": number if number in listed else None,
             "number": f"#{number}" if number else "",
             "name": _cut(row["operation"]),
             "problem": _cut(row.get("problem") or ""),
-            "cells": [_cell(field, kind, row[field], shorten) for field, kind in columns.items()],
+            "cells": [_cell(field, kind, row[field]) for field, kind in columns.items()],
         }
 
     return {
@@ -109,11 +109,12 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row], configs: C
     }
 
 
-def _cell(name: str, kind: Column, value: Any, shorten: Callable[[str], str]) -> tuple[str, str | None]:
-    """Return a cell's text and, for a number, a more precise value to sort by."""
-    text = shorten(value) if name in _CONFIGS and value else kind.text(value)
-    return _cut(text), f"{value:.6g}" if value is not None and kind.is_number else None
+def _cell(name: str, kind: Column, value: Any) -> tuple[str | list[str], str | None]:
+    """Return a cell's text, or the parts of a config, and for a number a more precise value to sort by."""
+    if name in _CONFIGS and value:
+        return _WORD.findall(_cut(value, _MOST_SOURCE)), None
+    return _cut(kind.text(value)), f"{value:.6g}" if value is not None and kind.is_number else None
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+def _cut(text: str, most: int = _MOST_CHARACTERS) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"

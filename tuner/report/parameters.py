@@ -22,6 +22,7 @@ LEAST_TRIALS = 4
 _MOST_TRIALS = 128  # per study
 _TREES = 8
 _MOST_NAMED = 5  # kernels that the section's answer names
+_IMPORTED = "was imported from a table, which holds its winner but not its search"
 _KERNEL = ["operation", "device", "family"]
 
 
@@ -50,6 +51,25 @@ def parameters(stored: Stored) -> Section:
             charts[study.id] |= _heat_map(stored, groups.get_group((study.id, study.family)), names)
     answer = _answer(table, importances.id.nunique(), len(studies) if len(chosen) < len(studies) else 0)
     return Section("parameters", "Which parameters matter?", answer, {"importances": table}, charts)
+
+
+def why_no_chart(stored: Stored) -> dict[int, str]:
+    """Say for each listed problem why its search or its parameters would have no chart."""
+    timed = stored.searched.groupby(["id", "family"]).time_us.count().groupby("id").max()
+    tried, reasons = set(stored.trials.id[stored.trials.elapsed_s > 0]), {}
+    is_sampled = (timed >= LEAST_TRIALS).sum() > MOST_STUDIES
+    for number in stored.problems.id[stored.problems.listed].tolist():
+        if number not in timed:
+            reasons[number] = "had only a final, on another search's finalists" if number in tried else _IMPORTED
+        elif timed[number] < LEAST_TRIALS:
+            reasons[number] = f"has {counted(timed[number], 'timed trial')}, and importances take {LEAST_TRIALS}"
+        elif not is_sampled:
+            reasons[number] = "has no parameter that varied with its times"
+        else:
+            reasons[number] = (
+                f"is not among the {MOST_STUDIES} searches that were evaluated; --only TEXT narrows a report"
+            )
+    return reasons
 
 
 def _studies(stored: Stored, timed: pd.DataFrame) -> pd.DataFrame:

@@ -70,7 +70,9 @@ def _answer(points: pd.DataFrame) -> str:
     sentences = []
     for device, winners in points.groupby("device"):
         if (shares := winners.share_of_ceiling.dropna()).empty:
-            sentences.append(f"The winners on {device} have no ceiling, which only an operation on a GPU has.")
+            sentences.append(
+                f"The winners on {device} have no ceiling, which takes a GPU, and for your own code flops=."
+            )
         else:
             furthest = winners.loc[shares.idxmin()]
             sentences += [

@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuner.report.frames import Stored
+from tuner.report.frames import HARD_CODED, OPERATION, Stored
 from tuner.report.section import Section, counted, rounded
+from tuner.search.stopping import WARM_PATIENCE, at_ceiling, stalled
+
+MAY_GAIN = ("gained late", "cut short")  # verdicts
 
 _AS_GOOD = 1.01  # a time within this factor of the best counts as finding the best
 _LATE = 0.75  # a search "gained late" if it found its best after this share of its trials
-_AT_CEILING = 0.98
 _MOST_DOTS = 200_000  # on the page, over all problems
-_COLUMNS = ["id", "trials", "failed", "seconds", "first_us", "best_us", "found_at_trial", "found_at_s", "verdict"]
+_COLUMNS = [
+    *("id", "trials", "configs", "failed", "seconds", "first_us", "best_us", "found_at_trial", "found_at_s", "verdict")
+]
 
 
 def searches(stored: Stored) -> Section:
@@ -21,10 +25,12 @@ def searches(stored: Stored) -> Section:
     rows, charts = [], {}
     for number, trials in groups:
         times, seconds = trials.time_us.to_numpy(), _total_seconds(trials.elapsed_s.to_numpy())
-        rows.append({"id": number, **_outcome(times, seconds, shares[number], problems.configs[number])})
+        rows.append({"id": number, **_outcome(times, seconds, problems.loc[number])})
         charts[int(number)] = _curve(times, seconds, _MOST_DOTS // groups.ngroups)
         charts[int(number)]["floor"] = rounded([shares[number]])[0]
-    table = stored.about(pd.DataFrame(rows, columns=_COLUMNS).astype({"id": int, "found_at_trial": "Int64"}))
+    table = stored.about(
+        pd.DataFrame(rows, columns=_COLUMNS).astype({"id": int, "configs": "Int64", "found_at_trial": "Int64"})
+    )
     return Section(
         "searches", "Was the search long enough?", _answer(table, problems.listed.all()), {"searches": table}, charts
     )
@@ -36,24 +42,27 @@ def _total_seconds(elapsed: np.ndarray) -> np.ndarray:
     return np.where(steps < 0, elapsed, steps).cumsum()
 
 
-def _outcome(times: np.ndarray, seconds: np.ndarray, share: float, configs: float) -> dict[str, Any]:
+def _outcome(times: np.ndarray, seconds: np.ndarray, problem: pd.Series) -> dict[str, Any]:
     timed = times[~np.isnan(times)]
-    row = {"trials": len(times), "failed": len(times) - len(timed), "seconds": seconds[-1]}
+    row = {"trials": len(times), "configs": problem.configs, "failed": len(times) - len(timed), "seconds": seconds[-1]}
     if not len(timed):
         return row | {"verdict": "all failed"}
     found = int(np.argmax(times <= _AS_GOOD * timed.min()))
-    late = found + 1 > _LATE * len(times)
-    verdict = (
-        "tried every config"
-        if len(times) >= configs
-        else "at the ceiling"
-        if share >= _AT_CEILING
-        else "gained late"
-        if late
-        else "levelled off"
-    )
-    times_us = {"first_us": timed[0], "best_us": timed.min()}
-    return row | times_us | {"found_at_trial": found + 1, "found_at_s": seconds[found], "verdict": verdict}
+    row |= {"first_us": timed[0], "best_us": timed.min(), "found_at_trial": found + 1, "found_at_s": seconds[found]}
+    return row | {"verdict": _verdict(times, found, problem)}
+
+
+def _verdict(times: np.ndarray, found: int, problem: pd.Series) -> str:
+    """Say why a search may or may not have more to gain. It has levelled off only by the rule that stops a search."""
+    if len(times) >= problem.configs:
+        return "tried every config"
+    if problem.kind == HARD_CODED:
+        return "tried the nearest options"
+    if problem.kind == OPERATION and at_ceiling(1, problem.share_of_ceiling):
+        return "at the ceiling"
+    if stalled(list(enumerate(np.nan_to_num(times, nan=np.inf))), WARM_PATIENCE):
+        return "levelled off"
+    return "gained late" if found + 1 > _LATE * len(times) else "cut short"
 
 
 def _curve(times: np.ndarray, seconds: np.ndarray, most: int) -> dict[str, Any]:
@@ -76,10 +85,12 @@ def _answer(table: pd.DataFrame, is_whole: bool) -> str:
         return "No search is stored. A table holds winners alone, and so does a database that has only imported one."
     spent = f"{counted(table.trials.sum(), 'trial')} and {table.seconds.sum():,.1f} s"
     sentences = [f"{counted(len(table), 'search' if is_whole else 'listed search')} took {spent}, without the finals."]
-    if late := (table.verdict == "gained late").sum():
+    if len(short := table[table.verdict.isin(MAY_GAIN)]):
+        least = short.loc[(short.trials / short.configs).astype(float).fillna(1).idxmin()]
+        tried = f"{least.trials:,} of {least.configs:,}" if pd.notna(least.configs) else f"{least.trials:,}"
         sentences.append(
-            f"In {late:,} of them the last quarter of the trials still gained over 1%. "
-            "If such a search has configs left, a larger --trials may gain more."
+            f"{len(short):,} ended before levelling off, such as #{least.id} after {tried} configs. "
+            "If such a search has configs left, more trials may gain more."
         )
     elif table.best_us.notna().any():
         sentences.append("More trials are unlikely to gain anything.")

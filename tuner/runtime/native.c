@@ -12,7 +12,7 @@ enum { MOST_ARGUMENTS = 128, MOST_WORDS = 1024, MOST_RANK = 8, SCRATCH_POINTERS 
 
 static CUresult (*launch_kernel)(const CUlaunchConfig *, CUfunction, void **, void **);
 static const DLPackExchangeAPI *dlpack;
-static PyObject *tensor_type, *parameter_type, *current_device, *current_stream;
+static PyObject *tensor_type, *parameter_type, *current_device, *current_stream, *is_deterministic;
 static PyObject *grid_name, *best_config_name, *is_neg_name;
 
 // Launching
@@ -216,6 +216,13 @@ static int add_grid(Key *key, PyObject *table, Arguments *arguments) {
   return 1;
 }
 
+// torch's deterministic mode allows fewer configs, and a program may switch it at any time.
+static void add_mode(Key *key) {
+  PyObject *mode = PyObject_CallNoArgs(is_deterministic);
+  add_word(key, mode == Py_True);
+  Py_XDECREF(mode);
+}
+
 // NULL with no error for a call that has no key here. `args` start with the grid.
 static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Arguments *arguments) {
   PyObject *roles = PyTuple_GET_ITEM(table, ROLES), *bucket = PyTuple_GET_ITEM(table, BUCKET);
@@ -226,6 +233,7 @@ static PyObject *key_of_launch(PyObject *table, PyObject *const *args, Py_ssize_
   if (!(arguments->device = PyObject_CallNoArgs(current_device))) return NULL;
   Key key;
   key.used = key.count = 0;
+  add_mode(&key);
   add_object(&key, arguments->device);
   add_object(&key, keywords ? keywords : Py_None);
   memset(arguments->given, 0, parameters * sizeof(PyObject *));
@@ -357,6 +365,7 @@ static int add_operand(Key *key, PyObject *value, PyObject *tensors) {
 static PyObject *call_key(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   Key key;
   key.used = key.count = 0;
+  add_mode(&key);
   add_object(&key, args[2]);
   add_object(&key, args[3]);
   int is_known = 1;
@@ -389,7 +398,7 @@ static PyObject *launch_all(PyObject *module, PyObject *const *args, Py_ssize_t 
 
 // The module
 
-// connect(address of cuLaunchKernelEx, DLPack's capsule, Tensor, Parameter, current_device, current_stream)
+// connect(address of cuLaunchKernelEx, DLPack's capsule, Tensor, Parameter, current_device, current_stream, is_deterministic)
 static PyObject *connect_to(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   if (!(dlpack = PyCapsule_GetPointer(args[1], "dlpack_exchange_api"))) return NULL;
   if (dlpack->header.version.major != DLPACK_MAJOR_VERSION || !dlpack->dltensor_from_py_object_no_sync) {
@@ -400,6 +409,7 @@ static PyObject *connect_to(PyObject *module, PyObject *const *args, Py_ssize_t 
   parameter_type = Py_NewRef(args[3]);
   current_device = Py_NewRef(args[4]);
   current_stream = Py_NewRef(args[5]);
+  is_deterministic = Py_NewRef(args[6]);
   Py_RETURN_NONE;
 }
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tuner import settings
 from tuner.forks import ProcessLock
-from tuner.runtime.torch_api import PLAIN_TENSORS, current_device, current_stream
+from tuner.runtime.torch_api import PLAIN_TENSORS, current_device, current_stream, is_deterministic
 from tuner.runtime.triton_api.compiler import build_c_module
 from tuner.runtime.triton_api.launching import plain_launch
 
@@ -30,6 +31,8 @@ class Given(NamedTuple):
 
 def native_module() -> Any:
     """Return the C launcher module, or None where it cannot be built or used (as on AMD) and Python must launch."""
+    if settings.is_disabled():  # building it starts a compiler
+        return None
     with _lock:
         if not _built:
             try:
@@ -44,7 +47,7 @@ def connected(launch: int | None, device: Callable[[], int], stream: Callable[[i
     """Build the C module and connect it to torch and to `launch`, the address of `cuLaunchKernelEx`."""
     source = f"// torch {torch.__version__}\n{Path(__file__).with_suffix('.c').read_text()}"  # rebuild for a new torch
     module = build_c_module("tuner_native", source, str(Path(torch.__file__).with_name("include")))
-    module.connect(launch, torch.Tensor.__dlpack_c_exchange_api__, *PLAIN_TENSORS, device, stream)
+    module.connect(launch, torch.Tensor.__dlpack_c_exchange_api__, *PLAIN_TENSORS, device, stream, is_deterministic)
     return module
 
 

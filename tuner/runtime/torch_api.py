@@ -26,6 +26,7 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_on_current_device: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 
 _inherited: list[Any] = []  # process groups of a parent, whose connections a child must not use
 

@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, insert, select, update
@@ -247,9 +248,26 @@ class Database:
             replaced = [{"problem_id": problem.id, **vars(row)} for row in (*beaten, winner) if row]
             exchange.delete_rows(connection, winners, replaced)
             if winner is not None:
-                connection.execute(insert(winners), replaced[-1])
-            connection.execute(update(problems).where(problems.c.id == problem.id).values(settled=True, forced_by=None))
+                connection.execute(insert(winners).values(created=_now(connection)), replaced[-1])
+            # Calls of other sizes may share the key, and its rates are those of the last winner's call.
+            ended = {"settled": True, "forced_by": None, "flops": key.flops, "min_bytes": key.min_bytes}
+            connection.execute(update(problems).where(problems.c.id == problem.id).values(ended))
             return True
+
+    def note_current_code(self, operation: str, code: str) -> None:
+        """Date a target's winners of this code digest anew if those of another are newer, as after an edit is undone.
+
+        Commands that cannot import the code take the newest winner's for the current one.
+        """
+        own = winners.c.problem_id.in_(select(problems.c.id).where(problems.c.operation == operation))
+        same = winners.c.fingerprint.startswith(f"{code}:")
+        with self._connector.reading(since=VERSION) as connection:
+            newest = connection and connection.scalar(
+                select(same).where(own).order_by(winners.c.created.desc()).limit(1)
+            )
+        if newest is not None and not newest:
+            with self._connector.writing() as connection:
+                connection.execute(update(winners).where(own, same).values(created=_now(connection)))
 
     def withdraw(self, keys: Sequence[ProblemKey]) -> None:
         """Delete the winners and the finalists of these keys. The trials of their searches, and their faults, stay."""
@@ -291,6 +309,11 @@ class Database:
 
 def _matching(key: ProblemKey, columns: Sequence[str] = KEY) -> list[ColumnElement[bool]]:
     return [problems.c[column] == getattr(key, column) for column in columns]
+
+
+def _now(connection: Connection) -> Any:
+    """Return the database's time. SQLite's own has only whole seconds, too few to order its winners."""
+    return datetime.now(UTC).replace(tzinfo=None) if connection.dialect.name == "sqlite" else func.now()
 
 
 def _problem(connection: Connection, key: ProblemKey) -> Row[Any]:

@@ -1,6 +1,7 @@
 """Reads a whole database, or all of one target, for the commands that list or export its results."""
 
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import func, select
@@ -35,6 +36,22 @@ class Overview:
         with self._connector.reading() as connection:
             chosen = [] if operation is None else [problems.c.operation == operation]
             return read_configs(connection, *chosen) if connection else ConfigValues()
+
+    def dates(self, operation: str | None = None) -> dict[tuple[int, str], datetime]:
+        """Return when each winner was tuned or last found current, by problem id and fingerprint, the newest first."""
+        self._connector.load(operation)
+        with self._connector.reading() as connection:
+            if connection is None:
+                return {}
+            source = tables_of(connection)
+            query = select(*source.winners.c["problem_id", "fingerprint", "created"]).order_by(
+                *source.newest_winner_first
+            )
+            chosen = select(problems.c.id).where(problems.c.operation == operation)
+            rows = connection.execute(
+                query if operation is None else query.where(source.winners.c.problem_id.in_(chosen))
+            )
+            return {(row.problem_id, row.fingerprint): row.created for row in rows}
 
     def trial_rows(self, ids: Collection[int] | None) -> Sequence[Any]:
         """Return a row for each trial of these problems, or of all, in order.

@@ -80,7 +80,9 @@ class Check(Traits):
     passed: bool = True
     dummies: Mapping[str, int] = field(default_factory=dict)  # the `dummy_level` of each tensor with dummy values
     blank: str = ""  # the `work_digest` of a call that had no work
-    same_bits: bool | None = None  # whether it gave the very bits of the config that it replaces, if that was compared
+    same_bits: bool | None = None  # whether it gave the very bits of the config that it replaces, if that is known
+    # Set on a check that chooses the config for exact mode: a digest of the first valid config, whose bits it gives.
+    exact_for: str | None = None
 
 
 def list_digest(names: Iterable[str]) -> str:

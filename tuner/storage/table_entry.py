@@ -109,7 +109,7 @@ _NUMBERS = Kind(
 )
 _FLAG = Kind("true or false", lambda value: type(value) is bool)
 _CHECK = {"passed": _FLAG, "constants": _TEXT, "lengths": _NUMBERS}
-_CHECK |= {"dummies": _NUMBERS, "blank": _TEXT, "same_bits": _optional(_FLAG)}
+_CHECK |= {"dummies": _NUMBERS, "blank": _TEXT, "same_bits": _optional(_FLAG), "exact_for": _optional(_TEXT)}
 _KEY = dict.fromkeys((*KEY, "label"), _TEXT) | {"flops": _AMOUNT, "min_bytes": _BYTES}
 _FINALIST = {"instance": _TEXT, "fingerprint": _TEXT, "time_us": _POSITIVE}
 _WINNER = _FINALIST | {"spread_us": _AMOUNT}

@@ -44,6 +44,7 @@ def autotune(
     timeout: float = TIMEOUT_SECONDS,
     name: str | None = None,
     table: str | os.PathLike[str] | None = None,
+    flops: Callable[[dict[str, Any]], float] | None = None,
 ) -> Callable[[Any], Any]:
     """Tune a kernel as `triton.autotune` does, with a search, verification, a database and a faster launch.
 
@@ -52,13 +53,14 @@ def autotune(
 
     key: names of arguments, or a function from the arguments by name to a dict of values, for buckets.
     reference: a function from the arguments by name to the expected tensors by name, or to a tuned function's expected
-        result. Without it, the majority of the configs decides what is correct.
+        result. Without it, the majority of the configs decides what is correct. It is also timed beside the winner.
     tolerance: the RMS error allowed, relative to the expected values' RMS, where the dtype's own bound is too tight.
     verify: False skips the comparison, for configs that are meant to differ.
     trials: how many configs to time. By default all if there are at most 32, else until the search stops gaining.
     timeout: the seconds that one config may run.
     name: what its results are stored under, in place of its module and its own name.
     table: an exported table of winners, which is read after the database.
+    flops: a function from the arguments by name to the call's floating-point operations, for its rate and ceiling.
     """
     options = Options(trials=trials, timeout=timeout)
     if name is not None and not (
@@ -67,8 +69,9 @@ def autotune(
         raise ArgumentError(f"name: expected printable text of 1 to {_LONGEST_NAME} characters, got {name!r:.60}")
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise ArgumentError(f"tolerance: expected a number from 0 up, got {tolerance!r}")
-    if reference is not None and not callable(reference):
-        raise ArgumentError(f"reference: expected a function of the call's arguments, got {type(reference).__name__}")
+    for option, given in (("reference", reference), ("flops", flops)):
+        if given is not None and not callable(given):
+            raise ArgumentError(f"{option}: expected a function of the call's arguments, got {type(given).__name__}")
     if not verify and (reference is not None or tolerance is not None):
         raise ArgumentError("verify: False leaves nothing for reference or tolerance to do")
     if table is not None and not (isinstance(table, str | os.PathLike) and is_table(Path(table))):
@@ -81,6 +84,7 @@ def autotune(
         "reference": reference,
         "tolerance": tolerance,
         "verify": verify,
+        "flops": flops,
     }
     triton_options: dict[str, Any] = {
         "pre_hook": pre_hook,

@@ -3,16 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from tuner.core.family import Instance
 from tuner.errors import FailedAlike
 from tuner.measure.consensus import Consensus
-from tuner.storage.database import Database
 from tuner.storage.records import Check
 from tuner.tuning.consensus import LEAST_SAMPLE, Sample, find_agreement, run_authors_launch, shuffled
-from tuner.tuning.task import Request, Task, ready
-from tuner.workers.executor import Executor
+from tuner.tuning.task import Task, ready
 from tuner.workers.worker import Failure
 
 
@@ -26,26 +22,23 @@ class Verdict:
     stored_reason: str = ""  # without the call's values
 
 
-def check_winner(
-    request: Request, winner: Instance, executor: Executor, location: torch.device, database: Database, timeout: float
-) -> Verdict:
-    """Verify a winner on the request's call."""
-    place, failures = (executor.device(location), location), dict[Instance, Failure]()
-    with executor.pool([request.target]) as pool, Task(request, database, pool, place, timeout) as task:
-        sample = find_right_result(task, winner, failures)
-        try:
-            if winner in failures:
-                raise failures[winner]
-            task.timer.look_for_races(ready(task.compile(winner)).plan, task.timeout + 1).result()
-        except Failure as failure:
-            failure.__traceback__ = None  # its frames would keep the caller's tensors alive
-            failures[winner] = failure
-        check = passed_check(task, winner, sample.consensus)
-        assert check is not None
-        if (failed := failures.get(winner)) is None:
-            return Verdict(check)
-        _raise_if_all_fail_alike(task, sample, list(failures.values()))
-        return Verdict(check, failed.status, failed.reason, task.case.without_data(failed.reason))
+def check_winner(task: Task, winner: Instance) -> Verdict:
+    """Verify a winner on the task's call."""
+    failures: dict[Instance, Failure] = {}
+    sample = find_right_result(task, winner, failures)
+    try:
+        if winner in failures:
+            raise failures[winner]
+        task.timer.look_for_races(ready(task.compile(winner)).plan, task.timeout + 1).result()
+    except Failure as failure:
+        failure.__traceback__ = None  # its frames would keep the caller's tensors alive
+        failures[winner] = failure
+    check = passed_check(task, winner, sample.consensus)
+    assert check is not None
+    if (failed := failures.get(winner)) is None:
+        return Verdict(check)
+    _raise_if_all_fail_alike(task, sample, list(failures.values()))
+    return Verdict(check, failed.status, failed.reason, task.case.without_data(failed.reason))
 
 
 def find_right_result(task: Task, winner: Instance, failures: dict[Instance, Failure]) -> Sample:

@@ -8,6 +8,7 @@ from tuner.core.case import Case
 from tuner.core.family import Instance
 from tuner.errors import CopiesDoNotFit, LeftAlone
 from tuner.history.coverage import MOST_CHECKS, Coverage
+from tuner.history.exact import on_all_calls
 from tuner.measure.clock import spread
 from tuner.storage.records import Check
 from tuner.tuning.check import find_right_result, passed_check
@@ -28,15 +29,19 @@ class Contender:
     instance: Instance
     total_us: float  # on the calls that were timed
     incumbent_us: float  # the incumbent's total on the same calls, or 0 if there is none
-    same_bits: bool | None = None
+    compared: list[bool | None] = field(default_factory=list)  # whether it had the incumbent's bits, on each call
     checks: list[Check] = field(default_factory=list)  # one for each call that it has passed on
 
     def note_pass(self, task: Task, sample: Sample | None, incumbent: Instance | None) -> None:
         """Note that it was right on the task's call, and compare its bits there with the incumbent's."""
         if incumbent and task.case.checks.verify:
-            self.same_bits = self.same_bits is not False and has_same_bits(task, self.instance, incumbent)
+            self.compared.append(self.same_bits is not False and has_same_bits(task, self.instance, incumbent))
         if sample and sample.consensus and (check := passed_check(task, self.instance, sample.consensus)):
             self.checks.append(replace(check, same_bits=self.same_bits))
+
+    @property
+    def same_bits(self) -> bool | None:
+        return on_all_calls(self.compared)
 
     @property
     def comparison(self) -> Comparison | None:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tuner.core.names import family_of, short_name
+from tuner.core.names import LISTED, family_of
 from tuner.storage.records import Trial
 from tuner.text import printable
 
@@ -78,44 +78,62 @@ class SearchProgress:
 
 
 def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
-    """Print a table of figures for each operation and device, and then how each winner differs from its default."""
-    groups: dict[str, list[tuple[int, Mapping[str, Any]]]] = {}
-    for number, summary in enumerate(summaries, 1):
-        groups.setdefault(f"{summary['operation']} on {summary['device']} ({summary['toolchain']})", []).append(
-            (number, summary)
-        )
-    for title, group in groups.items():
-        table = compact_table("#", "problem")
-        table.columns[1].overflow = "fold"
-        for heading in ("time", "GB/s", "of ceiling", "vs default", "vs torch"):
-            table.add_column(heading, justify="right", no_wrap=True)
-        for number, summary in group:
-            table.add_row(
-                str(number),
-                summary["problem"] + (f" (stale: {summary['stale']})" if summary.get("stale") else ""),
-                _time(summary["time_us"]),
-                format(summary["gb_per_s"], ",.0f" if summary["gb_per_s"] >= 100 else ".3g"),
-                optional("{:.0%}", summary["share_of_ceiling"]),
-                optional("{:.2f}x", summary["speedup_over_default"]),
-                optional("{:.2f}x", summary["speedup_over_torch"]),
-            )
-        print_wrapped(out, title)
-        out.print(table, soft_wrap=False)
-        for number, summary in group:
-            name, default = summary["instance"], summary["default_instance"]
-            is_variant = default not in (None, name) and family_of(name) == family_of(default)
-            values = {default: summary["default_config"] or {}, name: summary["config"]}
-            changes = short_name(name, default, values.__getitem__)
-            print_wrapped(out, f"winner {number}: {'the default with ' * is_variant}{changes}")
-            if summary.get("invalid"):
-                print_wrapped(out, f"  the stored winner is invalid, and calls ignore it: {summary['invalid']}")
-            failures = summary.get("failures", ())
-            for status, count in Counter(failure["status"] for failure in failures).items():
-                reason = next(failure["reason"] for failure in failures if failure["status"] == status)
-                print_wrapped(out, f"  {count} failed as {status}, the first because: {reason}")
-        out.print()
+    """Print one table with a row for each winner. Under a row stands its whole config, on one line for copying."""
+    if not summaries:
+        return
+    names = _short_names({summary["operation"] for summary in summaries})
+    places = {(summary["device"], summary["toolchain"]) for summary in summaries}
+    columns = {heading: list(map(show, summaries)) for heading, show in _FIGURES.items()}
+    if all(family_of(summary["instance"]) == LISTED for summary in summaries):
+        columns["vs reference"] = columns.pop("vs torch")
+    columns = {heading: [heading, *texts] for heading, texts in columns.items() if set(texts) != {"-"}}
+    widths = [max(map(len, texts)) for texts in columns.values()]
+    heading, *figures = ("  ".join(map(str.rjust, row, widths)) for row in zip(*columns.values(), strict=True))
+    title = [*names] * (len(names) == 1) + ["{} ({})".format(*place) for place in places if len(places) == 1]
+    print_wrapped(out, " on ".join(title))
+    out.print(f"{heading}  {'name, ' * (len(names) > 1)}problem and config", style="bold")
+    for row, summary in zip(figures, summaries, strict=True):
+        words = [names[summary["operation"]]] * (len(names) > 1) + [summary["problem"]]
+        words += ["on {device} ({toolchain})".format(**summary)] * (len(places) > 1)
+        out.print(f"{row}  {' '.join([*words, *(f'({mark})' for mark in _marks(summary))])}")
+        out.print(f"    {summary['source']}")
+        if summary.get("invalid"):
+            print_wrapped(out, f"    the stored winner is invalid, and calls ignore it: {summary['invalid']}")
+        failures = summary.get("failures", ())
+        for status, count in Counter(failure["status"] for failure in failures).items():
+            reason = next(failure["reason"] for failure in failures if failure["status"] == status)
+            print_wrapped(out, f"    {count} failed as {status}, the first because: {reason}")
     if any(summary["interpreted"] for summary in summaries):
         out.print(INTERPRETER_NOTE)
+
+
+_FIGURES: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "time": lambda summary: _time(summary["time_us"]),
+    "GB/s": lambda summary: _rate(summary["gb_per_s"]),
+    "TFLOP/s": lambda summary: _rate(summary["gflop_per_s"] / 1000),
+    "of ceiling": lambda summary: optional("{:.0%}", summary["share_of_ceiling"]),
+    "vs default": lambda summary: optional("{:.2f}x", summary["speedup_over_default"]),
+    "vs torch": lambda summary: optional("{:.2f}x", summary["speedup_over_torch"]),
+}
+
+
+def _rate(value: float) -> str:
+    return format(value, ",.0f" if value >= 100 else ".3g") if value else "-"
+
+
+def _short_names(names: Collection[str]) -> dict[str, str]:
+    """Leave out each kernel's module, unless another kernel has the same name."""
+    counts = Counter(name.rpartition(".")[2] for name in names)
+    return {name: name if counts[last := name.rpartition(".")[2]] > 1 else last for name in names}
+
+
+def _marks(summary: Mapping[str, Any]) -> Iterator[str]:
+    if summary.get("version"):
+        yield summary["version"]
+    if summary.get("stale"):
+        yield f"stale: {summary['stale']}"
+    if summary["noisy"]:
+        yield f"noisy: the spread is {_time(summary['spread_us'])}"
 
 
 def print_wrapped(out: Console, text: str) -> None:

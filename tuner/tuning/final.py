@@ -2,10 +2,11 @@
 
 import statistics
 from collections import Counter
+from contextlib import suppress
 
 from tuner.core.family import Instance
 from tuner.core.target import TORCH
-from tuner.errors import FailedAlike, TuningError
+from tuner.errors import CopiesDoNotFit, FailedAlike, TuningError
 from tuner.history.winner import Result
 from tuner.measure.clock import spread
 from tuner.storage.records import Winner
@@ -13,6 +14,7 @@ from tuner.tuning.confirmation import Contender, confirm_winner
 from tuner.tuning.consensus import Sample, compare_sample
 from tuner.tuning.finalists import Samples, finalists, time_together
 from tuner.tuning.task import Task
+from tuner.workers.worker import Failure
 
 
 def hold_final(task: Task, sample: Sample | None) -> Contender | None:
@@ -23,10 +25,11 @@ def hold_final(task: Task, sample: Sample | None) -> Contender | None:
         previous = history.instance(best) if best else history.usable(rechecked[0]) if rechecked else None
         task.set_up(draw_again=True).result()
         samples = time_together(task, finalists(task, previous))
+        torch_us = _torch_time(task, samples)
         if (winner := confirm_winner(task, sample, samples, previous) if samples else None) or not samples:
             times = {instance: statistics.median(timings) for instance, timings in samples.items()}
             finals = {task.trial("final", instance, time): instance.values for instance, time in times.items()}
-            row = _winner(task, winner.instance, samples, timer.ceiling) if winner else None
+            row = _winner(task, winner.instance, samples, torch_us, timer.ceiling) if winner else None
             if history.store_winner(row, finals, alone=task.case.follows_author):
                 task.recorded += finals
                 task.read_history()
@@ -53,7 +56,16 @@ def stored_winner(task: Task) -> Result:
     raise TuningError(text)
 
 
-def _winner(task: Task, chosen: Instance, samples: Samples, ceiling: float | None) -> Winner:
+def _torch_time(task: Task, samples: Samples) -> float | None:
+    """Return the time of the winner's peer: an operation's torch candidate, or the user's reference."""
+    if TORCH in samples:
+        return statistics.median(samples[TORCH])
+    with suppress(Failure, CopiesDoNotFit):
+        return task.timer.reference_time(task.timeout).result() if samples and task.case.checks.reference else None
+    return None
+
+
+def _winner(task: Task, chosen: Instance, samples: Samples, torch_us: float | None, ceiling: float | None) -> Winner:
     times = {instance: statistics.median(timings) for instance, timings in samples.items()}
     return Winner(
         fingerprint=task.fingerprint(chosen),
@@ -61,7 +73,7 @@ def _winner(task: Task, chosen: Instance, samples: Samples, ceiling: float | Non
         time_us=times[chosen],
         spread_us=spread(samples[chosen]),
         default_us=times.get(task.default),
-        torch_us=times.get(TORCH),
+        torch_us=torch_us,
         ceiling_bytes_per_s=ceiling,
         default_instance=task.default.name if task.default in times else None,
         call_id=task.history.call_id,

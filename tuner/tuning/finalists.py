@@ -9,7 +9,7 @@ from tuner.tuning.task import Compiled, Task, ready
 from tuner.workers.worker import Failure
 
 FINALISTS = 4
-OTHER_BITS = "the faster configs change the bits"
+OTHER_BITS = "the faster configs change the bits, or the results are too small to rule that out"
 _MOST_RACE_SECONDS = 600  # caps the extra timeout of the race check, since a user's clock may report any time
 
 Samples = dict[Instance, list[float]]
@@ -63,7 +63,8 @@ def look_for_races(task: Task, compiled: Compiled, time_us: float) -> None:
     task.resources[compiled.instance] = task.timer.look_for_races(compiled.plan, task.timeout + allowance).result()
 
 
-def has_same_bits(task: Task, instance: Instance, other: Instance) -> bool:
+def has_same_bits(task: Task, instance: Instance, other: Instance) -> bool | None:
+    """Return whether two candidates give the very same bits, or None if the results are too small to tell."""
     plans = [ready(task.compile(candidate)).plan for candidate in (instance, other)]
     return instance == other or task.timer.same_bits(plans[0], plans[1], 2 * task.timeout).result()
 

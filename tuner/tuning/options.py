@@ -30,6 +30,7 @@ class Options:
     sampler: Any = SAMPLERS[0]  # a name, or an Optuna sampler
     force: bool = False
     timeout: float = TIMEOUT_SECONDS
+    exact: bool = False  # also choose the config for exact mode
 
     def __post_init__(self) -> None:
         if self.trials is not None and not (isinstance(self.trials, Integral) and self.trials >= 1):

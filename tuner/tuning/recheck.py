@@ -53,17 +53,11 @@ def recheck(
     """Yield a finding for each problem and device, first those that need no run. `workload` has saved inputs."""
     if update and database.read_only:
         database.begin([])  # raises the error that says that the database is read-only
-    recorded: dict[tuple[str, str], Case] = {}
-    for request in workload:
-        target, problem = request.target, request.case.problem
-        recorded |= {
-            (target.name, key): request.case for key in stored_keys(database, target, problem, target.key(problem))
-        }
+    recorded = by_stored_key(workload, database)
     waiting: dict[Device, list[tuple[Finding, Request]]] = defaultdict(list)
     for row in _checked_rows(database, inspector):
-        finding, needed = _examine(
-            row, recorded.get((row.key.operation, row.key.problem)), database, inspector, executor
-        )
+        request = recorded.get((row.key.operation, row.key.problem))
+        finding, needed = _examine(row, request.case if request else None, database, inspector, executor)
         if needed is None:
             yield finding
         else:
@@ -76,6 +70,15 @@ def recheck(
             for (finding, request), outcome in zip(pairs, outcomes, strict=True):
                 history = History(request.target, request.case.problem, device, results)
                 yield _with_verdict(finding, history, request, outcome, most_slowdown)
+
+
+def by_stored_key(workload: Sequence[Request], database: Database) -> dict[tuple[str, str], Request]:
+    """Return a workload's requests by the name and the key under which their results are stored."""
+    found: dict[tuple[str, str], Request] = {}
+    for request in workload:
+        target, problem = request.target, request.case.problem
+        found |= {(target.name, key): request for key in stored_keys(database, target, problem, target.key(problem))}
+    return found
 
 
 def _checked_rows(database: Database, inspector: Inspector) -> list[WinnerRow]:
@@ -113,7 +116,7 @@ def _examine(
     if row.runs and not row.displaced and not stale:
         return Finding(key, winner, None, "current", "its source and toolchain are those of this process"), None
     try:
-        case = _case_of(target, key, winner, recorded, database)
+        case = case_of(target, key, winner, recorded, database)
         if case is None or case.skip_reason:
             change = _CHANGES.get(stale or "", "it may be out of date")
             return unchecked(
@@ -147,7 +150,7 @@ def _examine(
     return finding, Request(target, case, recheck=list(names))
 
 
-def _case_of(target: Target, key: ProblemKey, winner: Winner, recorded: Case | None, database: Database) -> Case | None:
+def case_of(target: Target, key: ProblemKey, winner: Winner, recorded: Case | None, database: Database) -> Case | None:
     """Return the winner's own call if it can be rebuilt, since its time is compared, and else the recorded call."""
     if recorded and not recorded.skip_reason and winner.call_id in ("", target.call_id(recorded.problem)):
         return recorded

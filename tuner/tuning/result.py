@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from tuner.core.device import INTERPRETER
 from tuner.core.family import Instance
+from tuner.core.names import as_source
 from tuner.errors import TuningError
 from tuner.storage.records import ProblemKey, Trial, Values, Winner
+
+_NOISY = 0.25  # a spread above this share of a time makes the time unreliable
 
 
 class Comparison(NamedTuple):
@@ -81,6 +84,7 @@ def summarise(key: ProblemKey, winner: Winner) -> dict[str, Any]:
         "instance": winner.instance,
         "time_us": winner.time_us,
         "spread_us": winner.spread_us,
+        "noisy": winner.spread_us > _NOISY * winner.time_us,
         "gb_per_s": rate / 1e9,
         "gflop_per_s": key.flops / winner.time_us / 1e3,
         "share_of_ceiling": winner.ceiling_bytes_per_s and rate / winner.ceiling_bytes_per_s,
@@ -91,4 +95,5 @@ def summarise(key: ProblemKey, winner: Winner) -> dict[str, Any]:
 
 def describe_configs(winner: Winner, config: Values, default: Values | None) -> dict[str, Any]:
     """Return the fields of a summary that give the winner's values and the default's."""
-    return {"config": config, "default_instance": winner.default_instance, "default_config": default}
+    source = as_source(winner.instance, config, winner.default_instance)
+    return {"config": config, "source": source, "default_instance": winner.default_instance, "default_config": default}

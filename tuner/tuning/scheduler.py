@@ -15,6 +15,7 @@ from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
 from tuner.tuning.display import SearchProgress
+from tuner.tuning.exact import choose_exact
 from tuner.tuning.finalists import FINALISTS
 from tuner.tuning.options import SHORT_LIST, Options
 from tuner.tuning.result import Tuned
@@ -67,7 +68,7 @@ class Scheduler:
 
     def tune_in_order(self) -> None:
         """Tune each job to its end."""
-        self.compile_ahead([job for job in self.jobs if job.request.recheck])
+        self.compile_ahead([job for job in self.jobs if job.request.recheck or job.request.also])
 
         def tune(job: Job, task: Task) -> None:
             if len(self.jobs) > 1:
@@ -114,6 +115,8 @@ class Scheduler:
             job.awaited, searched = search.awaited if search else (), task.elapsed
             if not job.awaited:
                 job.outcome, self.has_outcome = finish(task, sample, job.new_trials), True
+                if self.options.exact and task.case.checks.verify and not task.case.follows_author:
+                    choose_exact(task)
         return task.elapsed - searched
 
     def stop(self) -> None:
@@ -137,9 +140,9 @@ class Scheduler:
         return {(key.operation, key.problem) for key in keys if (key.device, key.toolchain) == here}
 
     def compile_ahead(self, jobs: Sequence[Job]) -> None:
-        """Start compiling what these jobs are known to need: the default, and the candidates to recheck."""
+        """Start compiling what these jobs are known to need: the default, and the candidates that they name."""
         for job in jobs:
-            self._compile(job, job.request.recheck[:FINALISTS])
+            self._compile(job, [*job.request.recheck[:FINALISTS], *job.request.also])
 
     def compile_first_trials(self, job: Job) -> list[Compiling]:
         """Start compiling, once, the candidates that a job will try whatever their times, such as a short list."""

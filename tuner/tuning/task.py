@@ -22,6 +22,7 @@ from tuner.runtime.executable import Resources
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.storage.database import Database
 from tuner.storage.records import FAULTS, Trial
+from tuner.workers.executor import Executor
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
 
@@ -38,6 +39,7 @@ class Request:
     case: Case
     calls: int = 1
     recheck: Sequence[str] = ()
+    also: Sequence[str] = ()  # candidates to time in place of a search, before the final
     others: Sequence[Case] = ()  # further calls of the key, on which the winner must hold too
     gpu_us: float = 0  # what all calls of the key took in a profiled program
     # For a tuning in the background, the candidates that are compiled for it. It raises `Paused` for any other.
@@ -105,6 +107,8 @@ class Task:
 
     def floor_us(self) -> float:
         """Return the least possible time, or 0 with no ceiling. A stored winner's ceiling spares starting a worker."""
+        if not self.case.has_floor:
+            return 0
         stored = (winner.ceiling_bytes_per_s for _, winner in self.history.stored_winners)
         ceiling = None if self._set_up else next(stored, None)
         if ceiling is None and self.device.is_gpu:
@@ -199,6 +203,16 @@ class Task:
 
     def use_graphs(self, plans: Sequence[Any]) -> None:
         self.timer.use_graphs(plans, self.timeout * len(plans)).result()
+
+
+@contextmanager
+def lone_task(
+    request: Request, executor: Executor, location: torch.device, database: Database, timeout: float
+) -> Iterator[Task]:
+    """Provide a task for work that is no part of a tuning run."""
+    place = executor.device(location), location
+    with executor.pool([request.target]) as pool, Task(request, database, pool, place, timeout) as task:
+        yield task
 
 
 def awaited_binaries(compiled: Compiled | Failure) -> list[Compiling]:

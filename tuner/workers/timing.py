@@ -19,6 +19,7 @@ from tuner.measure.consensus import Consensus
 from tuner.measure.copies import InputCopies
 from tuner.measure.functions import FunctionInputs, Known
 from tuner.measure.runner import TrialRunner
+from tuner.measure.same_bits import same_bits
 from tuner.runtime.devices import gpu_id
 from tuner.runtime.executable import Resources
 from tuner.storage.records import KILLED
@@ -178,11 +179,14 @@ class CaseTimer:
     def look_for_races(self, plan: AnyPlan, timeout: float) -> Future[Resources]:
         return self._on_runner(timeout, TrialRunner.look_for_races, plan)
 
-    def same_bits(self, plan: AnyPlan, other: AnyPlan, timeout: float) -> Future[bool]:
-        return self._submit(partial(self._call, timeout, timing_jobs.on_inputs, InputCopies.same_bits, plan, other))
+    def same_bits(self, plan: AnyPlan, other: AnyPlan, timeout: float) -> Future[bool | None]:
+        return self._submit(partial(self._call, timeout, timing_jobs.on_inputs, same_bits, plan, other))
 
     def final(self, plans: Sequence[AnyPlan], timeout: float) -> Future[list[list[float]]]:
         return self._on_runner(timeout, TrialRunner.final, plans)
+
+    def reference_time(self, timeout: float) -> Future[float | None]:
+        return self._on_runner(timeout, TrialRunner.reference_time)
 
     def _on_runner(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Future[Result]:
         return self._submit(partial(self._call, timeout, timing_jobs.on_runner, method, *arguments))

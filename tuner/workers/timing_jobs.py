@@ -89,7 +89,7 @@ def set_up(
     state.runner = TrialRunner(problem, make_inputs(device, state.location), device, state.location)
     if device.is_gpu:
         torch.cuda.synchronize()
-    return state.runner.inputs.ceiling
+    return state.runner.inputs.ceiling(problem)
 
 
 def preload(state: TimingState) -> None:

@@ -39,8 +39,8 @@ class Failure(Exception):
 
 
 def worker_environment() -> dict[str, str]:
-    """Return a worker's environment. It names the caller's database, for tuned code that a job may call."""
-    return {**os.environ, "TUNER_DB": settings.named_database()}
+    """Return a worker's environment. It has the caller's database and mode, for tuned code that a job may call."""
+    return {**os.environ, "TUNER_DB": settings.named_database(), "TUNER_EXACT": str(settings.is_exact())}
 
 
 def once_more_if_killed(attempt: Callable[[], Result]) -> Result:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tuner import settings
 from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.problem import Problem
 from tuner.core.target import Target
-from tuner.dispatch.selection import configured_database, select
+from tuner.dispatch.selection import select
 from tuner.errors import ArgumentError
 from tuner.registry import kernels
 from tuner.runtime.devices import current_location, running_device
@@ -56,9 +57,8 @@ def warmup(workload: str | os.PathLike[str]) -> None:
     deadline, device = time.monotonic() + _ALONE_SECONDS, running_device(location)
     while left and time.monotonic() < deadline:
         left.popleft().load()
-    if left and device.is_gpu:
-        database = configured_database()
-        choices = [(target, problem, select(target, problem, device, database).instance) for target, problem, _ in left]
+    if left and device.is_gpu and not settings.is_disabled():
+        choices = [(target, problem, select(target, problem, device).instance) for target, problem, _ in left]
         compile_all(choices, device)
     for step in left:
         step.load()

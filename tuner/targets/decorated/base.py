@@ -4,7 +4,8 @@ import functools
 import pkgutil
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import triton
@@ -13,11 +14,12 @@ from tuner import settings
 from tuner.core.traits import tiles_of
 from tuner.dispatch.cache import LaunchCache, forget_choices
 from tuner.dispatch.policy import Choice
-from tuner.dispatch.selection import Selection
+from tuner.dispatch.selection import Selection, pinned
 from tuner.runtime.triton_api.autotuner import without_calls
 from tuner.targets.decorated.arguments import Arguments
 from tuner.targets.decorated.call import SavedCall
 from tuner.targets.decorated.choosing import ConfigChooser, fixed_selection
+from tuner.targets.decorated.configs import as_config
 from tuner.targets.decorated.kinds import TileClasses
 from tuner.targets.decorated.problem import CallCase
 from tuner.targets.decorated.recording import LaunchRecorder
@@ -44,9 +46,9 @@ class Decorated(Generic[Entry]):
         self._target, self._chooser = target, ConfigChooser(target, options)
         self._traced = TracedConfigs(self._chooser, self)
         self._triton_cache = TritonCache(autotuner)
-        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name, self._triton_cache.forget)
+        self._cache: LaunchCache[tuple[triton.Config, Entry]] = LaunchCache(target.name, self._on_forget)
         self._launches, self._classes = self._cache.launches, TileClasses()
-        self._variants: dict[Hashable, set[Hashable]] = {}  # the keys of the choices for each key's variants
+        self._variants: dict[Hashable, set[Hashable]] = {}  # the keys of the choices for each key's variants and traits
         all_decorated[id(self)] = self
 
     @property
@@ -83,6 +85,28 @@ class Decorated(Generic[Entry]):
         if (timings := self._chooser.timings()) is None:
             raise AttributeError(f"{self._target.name} has no configs_timings until a call has found a tuned key")
         return timings
+
+    @contextmanager
+    def pin(self, config: triton.Config | Mapping[str, Any]) -> Iterator[None]:
+        """Run this config, listed or not, in every call inside the block. Nothing is verified, tuned or stored.
+
+        It holds for all threads, so that it reaches a backward pass. A dict has the config's values and options.
+        """
+        chooser, outer = self._chooser, self._chooser.pinned
+        try:
+            self._use_pinned(chooser, pinned(fixed_selection(as_config(config), "").instance))
+            yield
+        finally:
+            self._use_pinned(chooser, outer)
+
+    def _use_pinned(self, chooser: ConfigChooser, selection: Selection | None) -> None:
+        chooser.pinned = selection
+        self._launches.clear()
+        self._traced.note_overrides()
+
+    def _on_forget(self) -> None:
+        self._triton_cache.forget()
+        self._traced.note_overrides()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._target.name}>"
@@ -141,12 +165,15 @@ class Decorated(Generic[Entry]):
         choice = Choice(given) if (given := self._given(key)) else self._verified_choice(arguments)
         arguments.refuse_conflicts([config := choice.selection.config])
         self.best_config = config
-        if len(self.configs) > 1 and not given and self._cache.is_first_call(key):
+        if len(self.configs) > 1 and given in (None, self._chooser.pinned) and self._cache.is_first_call(key):
             target.reset(arguments.given | arguments.values(config) | {"grid": arguments.grid, "warmup": False})
         self._publish(key, choice)
         return choice._replace(is_overruled=self._triton_cache.change_of(key))
 
     def _given(self, key: Hashable) -> Selection | None:
+        """Return the config that the program has chosen itself, if any."""
+        if self._chooser.pinned:
+            return self._chooser.pinned
         config = self._triton_cache.given(key) if len(self.configs) > 1 else None
         return config and fixed_selection(config, "the program has put it into .cache")
 
@@ -163,31 +190,44 @@ class Decorated(Generic[Entry]):
     def _verified_choice(self, arguments: Arguments) -> Choice:
         """Return the choice for a call's key, or for the variant of it that the call belongs to, after any check."""
         target, variant = self._target, ""
-        key = choice_key = self._key(arguments)
         while True:
             choose = functools.partial(self._chooser.choose, arguments, variant=variant)
-            choice = self._cache.choice(choice_key, target.place()[1], choose)
+            choice = self._cache.choice(choice_key := self._choice_key(arguments, variant), target.place()[1], choose)
             if not choice.checks:
                 return choice
             config = choice.selection.config
-            if self._classes.add(tiles_of(config.kwargs.values()), target.code.texts):
-                self._launches.clear()
+            self._sort_calls_by(tiles_of(config.kwargs.values()))
             traits = target.call_traits(arguments, config)
             if other := choice.checks.variant(traits):
-                variant, choice_key = other, (key, other)
-                self._variants.setdefault(key, set()).add(choice_key)
+                variant = other
             elif settled := self._chooser.review(choice, traits, arguments, variant):
                 return settled
             elif choice.checks.is_replaced:
                 self._launches.clear()
                 self._cache.choices.pop(choice_key, None)
 
+    def _choice_key(self, arguments: Arguments, variant: str = "") -> Hashable:
+        """Return the key of a call's choice. In exact mode, a choice holds only for calls with the same traits."""
+        key, target, traits = self._key(arguments), self._target, ""
+        if settings.is_exact():
+            self._sort_calls_by(target.all_tiles())
+            traits = repr(target.call_traits(arguments, self._chooser.pruned(arguments)[0], of_all_configs=True))
+        if not (variant or traits):
+            return key
+        self._variants.setdefault(key, set()).add(choice_key := (key, variant, traits))
+        return choice_key
+
+    def _sort_calls_by(self, tiles: Sequence[int]) -> None:
+        """Give calls different launches in the cache if these tiles cut their lengths differently."""
+        if self._classes.add(tiles, self._target.code.texts):
+            self._launches.clear()
+
     def _warm_up(self, case: CallCase) -> None:
         """Choose for a saved call, and load what a real call like it launches."""
         call = SavedCall(self._target, case, self._chooser.options)
         if call.device.backend != "cpu":
             choice = self._cache.choice(
-                self._key(call.arguments), call.location, lambda: self._chooser.choose(call.arguments, call)
+                self._choice_key(call.arguments), call.location, lambda: self._chooser.choose(call.arguments, call)
             )
             self._target.warm_up(call.arguments, case, choice.selection.config)
             self._publish(self._target.triton_cache_key(call.arguments), choice)

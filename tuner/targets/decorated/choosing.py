@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import triton
 
+from tuner import settings
 from tuner.core.device import Device
 from tuner.core.listed import ListedInstance
 from tuner.core.names import LISTED, listed_name
@@ -35,6 +36,7 @@ class ConfigChooser:
 
     def __init__(self, target: DecoratedTarget, options: Options) -> None:
         self.target, self.options = target, options
+        self.pinned: Selection | None = None  # what runs in the place of any choice
         self._timed: tuple[DecoratedProblem, Device] | None = None
         self._lock = ProcessLock()  # a call's pruning may add to the target's configs
 
@@ -51,6 +53,12 @@ class ConfigChooser:
     def select(self, arguments: Arguments) -> Selection:
         return self._stored_selection(arguments)[0]
 
+    def first_valid(self, arguments: Arguments) -> Selection:
+        """Return the first config that loads and is not known to be wrong. Nothing is tuned."""
+        with self._lock:
+            only = self._only_choice(arguments, configs := self.pruned(arguments))
+            return only or policy.first_valid(self._call(arguments, configs, self.options, self.variant(arguments)))
+
     def variant(self, arguments: Arguments) -> str:
         """Return the variant of its key that the stored checks assign a call to. For most calls it is empty."""
         return self._stored_selection(arguments)[1]
@@ -62,7 +70,7 @@ class ConfigChooser:
             variant = ""
             while True:
                 call = self._call(arguments, configs, self.options, variant)
-                selection = select(call.target, call.problem, call.device, configured_database())
+                selection = select(call.target, call.problem, call.device)
                 checks = WinnerChecks.of(call, selection)
                 if not (other := checks and checks.variant(self.target.call_traits(arguments, selection.config))):
                     return selection, variant
@@ -108,6 +116,8 @@ class ConfigChooser:
         return choice._replace(watch=checks.watch if checks.doubts(traits) else None)
 
     def tune(self, arguments: Arguments, trials: int | None, force: bool) -> Tuned:
+        if self.pinned:
+            raise ArgumentError(f"{self.target.name} cannot be tuned while a config is pinned")
         options = replace(self.options, trials=self.options.trials if trials is None else trials, force=force)
         with self._lock:
             call = self._call(arguments, self.pruned(arguments), options, self.variant(arguments))
@@ -139,13 +149,15 @@ class ConfigChooser:
         return DecoratedCall(self.target, arguments, problem, options)
 
     def _only_choice(self, arguments: Arguments, configs: list[triton.Config]) -> Selection | None:
-        """Select the first config where there is nothing to tune. That reads no code and no database."""
+        """Select the first config where there is nothing to tune. That reads no database."""
         if self.target.place()[0].backend == "cpu":
             reason = "there is no GPU, and TRITON_INTERPRET is not set"
         elif arguments.is_on_host:
             reason = "its tensors are on the CPU"
         elif len(configs) == 1 and not self.target.has_reference:
             reason = "it is the only config"
+        elif settings.is_exact() and (self.target.talks_to_other_ranks or not self.target.checks.verify):
+            reason = "exact mode is on, and the results of its configs cannot be compared"
         else:
             return None
         return fixed_selection(configs[0], reason)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -40,11 +40,18 @@ def configs(
     if not accepted:
         raise ArgumentError("where: it accepts no combination of the values")
     refuse_too_many(accepted)
-    options = [{name: kwargs.pop(name) for name in OPTIONS if name in kwargs} for kwargs in accepted]
-    return [
-        triton.Config(kwargs, pre_hook=pre_hook, **launch_options)
-        for kwargs, launch_options in zip(accepted, options, strict=True)
-    ]
+    return [as_config(values, pre_hook) for values in accepted]
+
+
+def as_config(config: Any, pre_hook: Callable[[dict[str, Any]], None] | None = None) -> triton.Config:
+    """Return a `triton.Config` as it is, or build one from a dict of a kernel's arguments and Triton's options."""
+    if isinstance(config, triton.Config):
+        return config
+    if not isinstance(config, Mapping):
+        raise ArgumentError(f"config: expected a triton.Config or a dict, got {config!r:.60}")
+    kwargs = dict(config)
+    options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
+    return triton.Config(kwargs, pre_hook=pre_hook, **options)
 
 
 def refuse_too_many(listed: Sequence[Any]) -> None:

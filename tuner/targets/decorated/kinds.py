@@ -12,6 +12,7 @@ from tuner.core.tensors import layout
 from tuner.core.traits import shape_lengths, tile_bits
 from tuner.dispatch.cache import remember
 from tuner.runtime.arguments import is_tensor_wrapper
+from tuner.runtime.torch_api import is_deterministic
 from tuner.targets.decorated.keys import Key
 
 UNSET = object()  # an argument that the call does not give
@@ -95,6 +96,7 @@ def exact(value: Any) -> Hashable:
 def generated_describer(source: str, name: str, key: Key, helpers: Mapping[str, Any]) -> Any:
     """Execute `source` and return its `describe` function, which sees the given and common helpers as `_t_NAME`."""
     common = {"layouts": Layouts(), "unset": UNSET, "bucket": partial(bucket, key) if callable(key) else None}
+    common["deterministic"] = is_deterministic
     scope: dict[str, Any] = {f"_t_{helper}": value for helper, value in {**common, **helpers}.items()}
     exec(source, scope)
     scope["describe"].__qualname__ = name  # for the error of a call with wrong arguments

@@ -41,8 +41,9 @@ class DecoratedProblem(Problem):
     arguments: Mapping[str, Any]  # with a `Buffer` for each tensor
     candidates: Mapping[str, Instance]  # the configs that pruning has left, by name and in order
     plan: Callable[[str], Plan]  # takes a candidate's name
-    traits: Callable[[Instance], Traits]
+    traits: Callable[[Instance, bool], Traits]  # see `Target.traits`
     title: str
+    operations: int = 0  # what the decorator's `flops` has counted
     autocast: Autocast = ()
     variant: str = ""  # names some of the key's calls, if the key's own winner has failed on them
 
@@ -60,7 +61,7 @@ class DecoratedProblem(Problem):
 
     @property
     def flops(self) -> int:
-        return 0
+        return self.operations
 
     @property
     def label(self) -> str:
@@ -83,7 +84,7 @@ class CallCase(Case):
     incumbent: str | None = None
     is_live: bool = False
     reads: Collection[Read] = ()
-    allocates = False
+    allocates = has_floor = False  # a kernel may read only a part of its tensors
 
     @property
     def needs_sample(self) -> bool:  # type: ignore[override]

@@ -43,6 +43,7 @@ from tuner.targets.decorated.configs import refuse_too_many
 from tuner.targets.decorated.host_state import HostState
 from tuner.targets.decorated.keys import PREFIX, VARIANT, Key, key_values, stored_lengths
 from tuner.targets.decorated.problem import CallCase, DecoratedProblem
+from tuner.targets.decorated.rates import counted_flops, on_fp32_units, on_tensor_cores
 from tuner.targets.decorated.saved_calls import has_grid, restored_call
 from tuner.targets.decorated.saved_values import check_values
 from tuner.text import one_line
@@ -74,8 +75,9 @@ class DecoratedTarget(Target):
         reference: Any = None,
         tolerance: float | None = None,
         verify: bool = True,
+        flops: Callable[[dict[str, Any]], float] | None = None,
     ) -> None:
-        self.autotuner, self.keyed_by, self.table = autotuner, key, table
+        self.autotuner, self.keyed_by, self.table, self._flops = autotuner, key, table, flops
         self.function = function = autotuner.base_fn
         default_name = f"{function.__module__}.{function.__qualname__}".replace(".<locals>", "")
         super().__init__(name or default_name, function.__code__)
@@ -84,13 +86,14 @@ class DecoratedTarget(Target):
         self._asked: dict[str, Any] = {"reference": reference, "tolerance": tolerance, "verify": verify}
         self.has_reference = reference is not None
         self._namer = Namer()
+        self._tiles: tuple[Hashable, list[int]] = None, []  # with the list of configs that they are of
         self.named: dict[str, Any] = {}  # the classes and functions in its saved calls that no import gives
         self._saved_candidates: dict[Any, dict[str, Instance]] = {}  # most saved calls have the same, and share them
 
     @property
     def settings(self) -> dict[str, Any]:
         """The keyword arguments that rebuild this target from its `autotuner`."""
-        return {"key": self.keyed_by, "name": self.name, "table": self.table, **self._asked}
+        return {"key": self.keyed_by, "name": self.name, "table": self.table, "flops": self._flops, **self._asked}
 
     def renamed(self, name: str) -> Self:
         """Return a copy of this target that stores its results under another name."""
@@ -116,6 +119,10 @@ class DecoratedTarget(Target):
     @abstractmethod
     def has_work(self, problem: DecoratedProblem) -> bool:
         """Return whether a call launches anything, and so can tell configs apart. Raise if the call has a mistake."""
+
+    @cached_property
+    def talks_to_other_ranks(self) -> bool:
+        return False
 
     def _case(self, **fields: Any) -> CallCase:
         return CallCase(**fields)
@@ -160,7 +167,7 @@ class DecoratedTarget(Target):
         pre_hook, post_hook = user_hooks(autotuner)
         return Checks(
             **self._asked,
-            multiplies=any(name.startswith("dot") or "mma" in name for name in code.triton_names),
+            multiplies=self._multiplies,
             atomics=frozenset(name for name in code.triton_names if name.startswith("atomic_")),
             loops=code.has_while,
             pre_hook=pre_hook,
@@ -168,7 +175,16 @@ class DecoratedTarget(Target):
             reset_to_zero=() if pre_hook else autotuner.reset_to_zero,  # as in Triton
             restored=autotuner.restore_value,
             do_bench=given_benchmark(autotuner),
+            arithmetic=self._flops and (on_tensor_cores if self.may_use_tensor_cores else on_fp32_units),
         )
+
+    @property
+    def _multiplies(self) -> bool:
+        return any(name.startswith("dot") or "mma" in name for name in self.code.triton_names)
+
+    @property
+    def may_use_tensor_cores(self) -> bool:
+        return self._multiplies
 
     # From a call to a problem
 
@@ -268,7 +284,8 @@ class DecoratedTarget(Target):
             arguments=portable,
             candidates=candidates,
             plan=plan,
-            traits=lambda instance: self.call_traits(arguments, instance.user_config),
+            traits=lambda instance, of_all_configs: self.call_traits(arguments, instance.user_config, of_all_configs),
+            operations=counted_flops(self._flops, arguments.arguments) if self._flops else 0,
             autocast=arguments.autocast,
             variant=variant,
         )
@@ -277,7 +294,7 @@ class DecoratedTarget(Target):
         """Describe a key for people, given its values as they are and as they are stored."""
         return " ".join(f"{name}={_shown(values[name], plain)}" for name, plain in key.items())
 
-    def call_traits(self, arguments: Arguments, config: triton.Config) -> Traits:
+    def call_traits(self, arguments: Arguments, config: triton.Config, of_all_configs: bool = False) -> Traits:
         """Describe what, beside its key, may make a config wrong on a call."""
         values = arguments.values(config)
         named = arguments.bound(arguments.named(config)) if self.heuristics else arguments.arguments
@@ -285,7 +302,14 @@ class DecoratedTarget(Target):
         constants = {name: self.plain(value) for name, value in self.constants(given).items()}
         variables = leaves({name: value for name, value in given.items() if name not in constants})
         constants |= {f"autocast {kind}": str(dtype) for kind, dtype in arguments.autocast}
-        return Traits.of(constants, variables, tiles_of(config.kwargs.values()))
+        return Traits.of(constants, variables, self.all_tiles() if of_all_configs else tiles_of(config.kwargs.values()))
+
+    def all_tiles(self) -> list[int]:
+        """Return the sizes that any of the configs may cut a length into."""
+        configs = self.autotuner.configs
+        if self._tiles[0] != (shape := (id(configs), len(configs))):
+            self._tiles = shape, sorted({tile for config in configs for tile in tiles_of(config.kwargs.values())})
+        return self._tiles[1]
 
     @cached_property
     def host_state(self) -> HostState:
@@ -365,8 +389,8 @@ class DecoratedTarget(Target):
         fields = {"tensors": problem.tensor_kinds, **{PREFIX + name: value for name, value in problem.key.items()}}
         return fields | {VARIANT: problem.variant} if problem.variant else fields
 
-    def traits(self, problem: Any, instance: Instance) -> Traits | None:
-        return problem.traits(instance)
+    def traits(self, problem: Any, instance: Instance, *, of_all_configs: bool = False) -> Traits | None:
+        return problem.traits(instance, of_all_configs)
 
     def split_key(self, key: str) -> tuple[Any, list[int]]:
         fields, constants, lengths = json.loads(key), constant_names(self.function), []

@@ -34,6 +34,12 @@ class TracedConfigs:
 
     def __init__(self, chooser: ConfigChooser, owner: Any) -> None:
         self.target, self._chooser, self._owner = chooser.target, chooser, owner
+        self.overrides = ""  # Dynamo guards on this text, so a graph is traced again when it changes
+
+    def note_overrides(self) -> None:
+        """Note the pinned config and exact mode, either of which overrides the config that a graph has."""
+        pinned = self._chooser.pinned
+        self.overrides = f"{pinned.instance.name if pinned else ''}{'exact' * settings.is_exact()}"
 
     def attribute_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """Choose a config for a traced call, and return its attribute's name, or None if no graph can hold it.
@@ -41,7 +47,7 @@ class TracedConfigs:
         The call has fake tensors and symbolic numbers.
         """
         target = self.target
-        configs = target.autotuner.configs
+        configs = [pinned.config] if (pinned := self._chooser.pinned) else target.autotuner.configs
         if any(config.pre_hook for config in configs) or target.traced(configs[0]) is None:
             return None
         if settings.record():
@@ -54,9 +60,12 @@ class TracedConfigs:
             example = map_leaves({"": tuple(args), **kwargs}, lambda _, leaf: _example(leaf))
             positional = tuple(map(_as_descriptor, example.pop("")))
             call = target.arguments(None, positional, {name: _as_descriptor(value) for name, value in example.items()})
-            choice = self._chooser.choose(call, variant=self._chooser.variant(call))
-            config = self._owner.best_config = choice.selection.config
-            if len(target.autotuner.configs) > 1:
+            if settings.is_exact() and not pinned:  # a graph may run on any lengths, for which no bits were compared
+                selection = self._chooser.first_valid(call)
+            else:
+                selection = pinned or self._chooser.choose(call, variant=self._chooser.variant(call)).selection
+            config = self._owner.best_config = selection.config
+            if len(configs) > 1:
                 _guard(target, traced, call, config)
         name = f"config_{id(config)}"
         if not hasattr(self, name):
@@ -89,6 +98,7 @@ def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, 
     """
     from torch._dynamo.comptime import comptime
 
+    overrides = configs.overrides  # noqa: F841
     comptime(_choose)
     if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(grid, *args, **kwargs)
@@ -99,6 +109,7 @@ def traced_call(configs: TracedConfigs, eager: Callable[..., Any], function: Any
     """Call a tuned function under Dynamo, which traces it with the values of the config chosen at trace time."""
     from torch._dynamo.comptime import comptime
 
+    overrides = configs.overrides  # noqa: F841
     comptime(_choose)
     if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(*args, **kwargs)
@@ -106,9 +117,9 @@ def traced_call(configs: TracedConfigs, eager: Callable[..., Any], function: Any
 
 
 def _choose(context: Any) -> None:
-    configs, args, kwargs = (
+    configs, args, kwargs, _ = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-        for name in ("configs", "args", "kwargs")
+        for name in ("configs", "args", "kwargs", "overrides")
     )
     named = {key.vt.as_python_constant(): _value(variable) for key, variable in kwargs.items.items()}
     _latest.name = configs.value.attribute_for(_value(args), named)
@@ -167,6 +178,8 @@ def _guard(target: DecoratedTarget, traced: Arguments, example: Arguments, confi
         positional = dict(zip(target.autotuner.arg_names, traced.args, strict=False))
         prune(target.autotuner.configs, positional, **traced.kwargs)
     if torch.compiler.is_exporting():  # an exported graph is never traced again, so a guard would only refuse lengths
+        return
+    if settings.is_exact() or settings.is_disabled():  # no winner runs
         return
     problem, device = target.problem(example, target.candidates([config])), target.place()[0]
     database = configured_database()

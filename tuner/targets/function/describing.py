@@ -26,7 +26,8 @@ def describer(function: Any, key: Key, configured: Collection[str], classes: Til
     `configured` parameters the call gives.
     """
     parameters, keys = parameters_of(function), () if callable(key) else key
-    header, parts, named, defaults = [], ["_t_device()", "_t_any_autocast() and _t_autocast()"], [], {}
+    header, named, defaults = [], [], {}
+    parts = ["_t_device()", "_t_deterministic()", "_t_any_autocast() and _t_autocast()"]
     for name, parameter in parameters.items():
         defaults[name] = UNSET if parameter.default is parameter.empty or name in configured else parameter.default
         if parameter.kind is parameter.VAR_KEYWORD:

@@ -121,6 +121,7 @@ def _specialisation(arguments: Arguments) -> tuple[Any, ...]:
 class FunctionTarget(DecoratedTarget):
     clock = "a graph's replay or the call, between events, with L2 flushed"
     owner: type | None = None  # the class, if the function is a method
+    may_use_tensor_cores = True  # through torch or a library, which its code does not show
     specialisation = staticmethod(_specialisation)
 
     def __init__(self, *args: Any, **settings: Any) -> None:

@@ -75,7 +75,8 @@ class TunedFunction(Decorated[Run], TunedMethod):
         """
         target, arguments = self._target, self._target.arguments(GRID, args, kwargs)
         if not all(has_storage(tensor) and not tensor.is_meta for tensor in arguments.tensors.values()):
-            return self._run_of(self._chooser.pruned(arguments)[0])(*args, **kwargs)
+            pinned = self._chooser.pinned
+            return self._run_of(pinned.config if pinned else self._chooser.pruned(arguments)[0])(*args, **kwargs)
         recorder = self._recorder(arguments)
         while True:
             choice, writes = self._choice(arguments), _Writes(target, arguments)
@@ -84,6 +85,8 @@ class TunedFunction(Decorated[Run], TunedMethod):
                 with watching_launches(writes.note):
                     result = run(*args, **kwargs)
             except Exception as error:
+                if self._given(target.triton_cache_key(arguments)):
+                    raise
                 problem = self._chooser.problem(arguments, self._chooser.variant(arguments))
                 failed = target.key(problem), choice.selection.instance.name
                 if not is_unfit(error) or failed in target.unfit or len(self.configs) == 1 or writes.any_before_last():

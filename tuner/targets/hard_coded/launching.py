@@ -60,7 +60,7 @@ class ChangedLaunches:
 
     def __init__(self, jit: Any) -> None:
         self._jit, self._target = jit, HardCodedTarget(jit)
-        self._changes: dict[Device, StoredChanges] = {}
+        self._changes: dict[tuple[Device, bool], StoredChanges] = {}  # by device and exact mode
         self._launches: dict[Hashable, Any] = {}
         self._by_sizes: dict[Hashable, dict[Hashable, Callable[..., Any]]] = {}  # for keys that vary a constexpr
         self.launch: Callable[..., Any] = self._launch
@@ -82,9 +82,9 @@ class ChangedLaunches:
 
     @outside_modes()
     def _stored(self) -> StoredChanges:
-        if (device := self._target.place()[0]) not in self._changes:
-            self._changes[device] = {} if device.backend == "cpu" else stored_changes(self._target)
-        return self._changes[device]
+        if (place := (self._target.place()[0], settings.is_exact())) not in self._changes:
+            self._changes[place] = {} if place[0].backend == "cpu" else stored_changes(self._target)
+        return self._changes[place]
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         call: Described | None

@@ -4,10 +4,13 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from tuner import settings
 from tuner.core.code import digest
+from tuner.core.names import AUTHORS
 from tuner.core.problem import key_text
 from tuner.dispatch.selection import configured_database
 from tuner.errors import TunerError
+from tuner.history.exact import keeps_bits
 from tuner.history.inspection import Inspector
 from tuner.history.listing import list_winners
 from tuner.runtime.torch_api import job_store
@@ -15,7 +18,7 @@ from tuner.runtime.triton_api.kernels import constant_names
 from tuner.storage.database import Database
 from tuner.targets.decorated.keys import PREFIX, VARIANT
 from tuner.targets.hard_coded.changes import OPTION_VALUES, Change
-from tuner.targets.hard_coded.target import AUTHORS, GRID, HardCodedTarget
+from tuner.targets.hard_coded.target import GRID, HardCodedTarget
 
 StoredChanges = dict[str, dict[str, Change]]  # by key, and then by variant. The key's own has the variant ""
 
@@ -25,13 +28,17 @@ def stored_changes(target: HardCodedTarget) -> StoredChanges:
 
     All ranks of a job get those of the first rank that asks, whatever their databases. None waits for another.
     """
+    if settings.is_disabled():
+        return {}
     try:
         changes = _read(target, configured_database())
     except TunerError as error:
         target.warn(f"it runs as its author wrote it, since the database cannot be read: {error}")
         changes = {}
     if store := job_store():
-        name = f"instance-tuner/{digest(repr((target.name, target.version, target.place()[0].name)))}"
+        name = (
+            f"instance-tuner/{digest(repr((target.name, target.version, target.place()[0].name, settings.is_exact())))}"
+        )
         with suppress(RuntimeError):
             return json.loads(store.compare_set(name, "", json.dumps(changes)))
     return changes
@@ -51,9 +58,11 @@ def _read(target: HardCodedTarget, database: Database) -> StoredChanges:
     changes: StoredChanges = {}
     values = database.overview.configs(target.name)
     for row, *_ in list_winners(database, Inspector({target.name: target}, {device: location}), target.name):
-        if row.runs and row.winner in winners and row.key.device == device.name:
+        if row.runs and row.winner and row.winner in winners and row.key.device == device.name:
             fields, change = json.loads(row.key.problem), values[target.name, row.winner.instance]
             variant = str(fields.pop(VARIANT, ""))
+            if settings.is_exact() and not keeps_bits(database, row.key, row.winner):
+                continue
             if all(_may_set(target, name, value, variant) for name, value in change.items()):
                 changes.setdefault(key_text(fields), {})[variant] = change
     return changes

@@ -14,7 +14,7 @@ import triton
 from tuner.core.code import digest
 from tuner.core.device import Device
 from tuner.core.family import Instance
-from tuner.core.names import LISTED, listed_name
+from tuner.core.names import AUTHORS
 from tuner.core.snapshot import Snapshot
 from tuner.core.tensors import dtype_name
 from tuner.errors import ArgumentError
@@ -39,7 +39,6 @@ from tuner.targets.hard_coded.changes import (
 from tuner.targets.hard_coded.hazards import hazard
 from tuner.targets.kernel.target import KernelTarget
 
-AUTHORS = listed_name(LISTED, {})  # the name of the candidate that changes nothing
 GRID = "grid"  # the value of a key that has the grid's buckets. No kernel can have a parameter of this name
 
 _SHOWN_LENGTHS = 4  # in a label

@@ -188,6 +188,7 @@ class Autotuned(Decorated[Entry], KernelInterface):
             job_store() is not None
             and len(self.configs) > 1
             and settings.on_miss(target.miss_policy) in TUNING
+            and not (settings.is_disabled() or settings.is_exact() or self._chooser.pinned)
             and target.triton_cache_key(arguments) not in target.autotuner.cache
             and target.talks_to_other_ranks
             and self._chooser.select(arguments).source not in MEASURED

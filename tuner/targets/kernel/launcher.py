@@ -45,7 +45,7 @@ _CONSTANT_STEP = """
     _t_value{at} = _t_kind{at} = {name}"""
 _DESCRIBER = """
 def describe({parameters}**_t_options):{steps}
-    return (_t_device(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
+    return (_t_device(), _t_deterministic(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
 
 
 def describer(jit: Any, key: Key, classes: TileClasses) -> Describer:

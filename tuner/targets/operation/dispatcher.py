@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from tuner.dispatch.call import tune_call
 from tuner.dispatch.policy import Choice, choose
 from tuner.dispatch.recording import recorder
 from tuner.dispatch.records import Record
-from tuner.dispatch.selection import Selection, configured_database, select
+from tuner.dispatch.selection import Selection, pinned, select
 from tuner.errors import ArgumentError, NotTunedError
 from tuner.runtime.executable import Run, Tensors, bind
 from tuner.runtime.native import native_module
-from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage
+from tuner.runtime.torch_api import PLAIN_TENSORS, has_storage, is_deterministic
 from tuner.targets.operation.call import OperationCall, parse_call
 from tuner.targets.operation.destinations import guard_destinations
 from tuner.targets.operation.on_torch import run_on_torch, without_autocast
@@ -55,6 +56,7 @@ class Dispatcher:
         self._cache: LaunchCache[Run] = LaunchCache(operation.name)
         self._launches = self._cache.launches
         self._native_key: Callable[..., Hashable] = lambda *_: None  # until it has run on a GPU
+        self._pinned: Instance | None = None
         all_dispatchers.append(self)
 
         signature = inspect.signature(operation.problem.from_call)
@@ -109,8 +111,8 @@ class Dispatcher:
         """Look these arguments up in the database again, and return the selection that the next such call runs."""
         call = parse_call(self._target, args, kwargs)
         self._launches.clear()  # any number of launches may have this problem
-        self._cache.choices.pop(call.key, None)
-        return select(self._target, call.problem, call.device, configured_database())
+        self._cache.choices.pop((call.key, settings.is_exact()), None)
+        return pinned(self._pinned) if self._pinned else select(self._target, call.problem, call.device)
 
     def tune(
         self,
@@ -131,6 +133,8 @@ class Dispatcher:
         """
         from tuner.tuning.display import console, print_winners  # a process which only dispatches needs no rich
 
+        if self._pinned:
+            raise ArgumentError(f"{self.operation.name} cannot be tuned while an instance is pinned")
         options = Options(trials=trials, seconds=seconds, seed=seed, sampler=sampler, force=force, timeout=timeout)
         try:
             tuned = tune_call(parse_call(self._target, args, kwargs), options, quiet=quiet)
@@ -140,15 +144,27 @@ class Dispatcher:
             print_winners(console(stderr=True), [tuned.summary()])
         return tuned
 
+    @contextmanager
+    def pin(self, instance: Instance | str) -> Iterator[None]:
+        """Run this instance in every call inside the block, on any thread, as if the call had `instance=`."""
+        outer, self._pinned = self._pinned, self._target.resolve(instance)
+        self._launches.clear()
+        try:
+            yield
+        finally:
+            self._pinned = outer
+            self._launches.clear()
+
     def __repr__(self) -> str:
         return f"<Dispatcher {self.operation.name}>"
 
     def _choice(self, call: OperationCall) -> Choice:
-        return self._cache.choice(call.key, call.location, lambda: choose(call))
+        return self._cache.choice((call.key, settings.is_exact()), call.location, lambda: choose(call))
 
     def _miss(self, call: OperationCall, forced: Instance | str | None) -> tuple[Run, Choice | None]:
         target, problem, device, choice = self._target, call.problem, call.device, None
-        count = (path := settings.record()) and recorder.counter(path, Record(target.name, target.key(problem)))
+        path, forced = None if self._pinned else settings.record(), self._pinned if forced is None else forced
+        count = path and recorder.counter(path, Record(target.name, target.key(problem)))
         if forced is None:
             try:
                 choice = self._choice(call)
@@ -175,7 +191,7 @@ def _key(
     args: tuple[Any, ...], kwargs: dict[str, Any], instance: Any, global_settings: Any, tensors: list[Tensor]
 ) -> Hashable:
     """Return a call's launch cache key, with all that can change the problem, and append its tensors to `tensors`."""
-    key = [instance, global_settings, *kwargs]
+    key = [instance, global_settings, is_deterministic(), *kwargs]
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             tensors.append(value)
