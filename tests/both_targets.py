@@ -68,6 +68,9 @@ class AsOperation:
             )
         )
 
+    def pin(self, block):
+        return self.function.pin(f"f:BLOCK={block}")
+
     def run(self, x):
         return self.function(x)
 
@@ -89,6 +92,9 @@ class AsKernel:
             configs, **keyed(["n"], prunes), reference=lambda a: {"y": expected(a["x"])}, name=name, **options
         )
         self.kernel = checked(kernel)
+
+    def pin(self, block):
+        return self.kernel.pin(triton.Config({"BLOCK": block}))
 
     def run(self, x):
         self.kernel[over(len(x))](x, y := torch.empty_like(x), len(x))
@@ -119,6 +125,9 @@ class AsFunction:
             return y
 
         self.run = function
+
+    def pin(self, block):
+        return self.run.pin({"BLOCK": block, "FAULT": RIGHT})
 
     def select(self, n=100):
         selection = self.run.select(vector(n))

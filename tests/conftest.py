@@ -13,6 +13,8 @@ os.environ["_TUNER_SHIPPED"] = ""  # tests that want the shipped tables ask for 
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+pytest_plugins = ["report_page"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -66,7 +68,8 @@ def db(tmp_path, monkeypatch):
 
     path = tmp_path / "tuner.db"
     monkeypatch.setenv("TUNER_DB", str(path))
-    monkeypatch.delenv("TUNER_ON_MISS", raising=False)
-    tuner.configure(db="", on_miss="")
+    for setting in ("TUNER_ON_MISS", "TUNER_EXACT", "TUNER_DISABLE"):
+        monkeypatch.delenv(setting, raising=False)
+    tuner.configure(db="", on_miss="", exact="")
     torch.manual_seed(0)
     return path

@@ -70,6 +70,10 @@ class Simulator:
         self.database, self.time, self.devices, self.cores = Database(str(db)), time, devices, cores
         self.timed, self.binaries, self.runs, self.free, self.set_up = [], set(), 0, 2**40, lambda case: None
 
+    def bits(self, problem, plan):
+        """Return a value that is equal for plans with the same bits. A sum has another order with other warps."""
+        return plan.launches[0].options.get("num_warps", 4)
+
     def tune(self, target, *problems, calls=None, devices=(GPU,), **options):
         self.timed, self.binaries, self.devices = [], set(), devices
         pairs = zip(problems, calls or [1] * len(problems), strict=True)
@@ -154,9 +158,7 @@ class _Timer:
         return done(lambda: USED)
 
     def same_bits(self, plan, other, timeout):
-        """As on a GPU, a sum has another order with another number of warps."""
-        warps = {each.launches[0].options.get("num_warps", 4) for each in (plan, other)}
-        return done(lambda: len(warps) == 1)
+        return done(lambda: self._simulator.bits(self._problem, plan) == self._simulator.bits(self._problem, other))
 
     def reference_time(self, timeout):
         return done(lambda: None)

@@ -129,7 +129,7 @@ def test_an_imported_operation_gets_the_commands_and_dispatch(own_directory, cap
     assert "the vector's length" in command("tune", "squared-norm", "--help")
     [tuned] = json.loads(command("tune", "squared_norm", "--length", "5000", "--dtype", "fp16", "--json"))
     assert tuned["trials"] == 4 and not tuned["failures"]
-    assert "winner 1: " in command("show") and tuned["instance"] in command("show", "--json")
+    assert 'instance="' in command("show") and tuned["instance"] in command("show", "--json")
     assert "--length --dtype" in command("list", "squared_norm")
     operation, x = sys.modules["squared_norm"].squared_norm, vector(5000).sin().half()
     assert operation.select(x).instance.name == tuned["instance"]

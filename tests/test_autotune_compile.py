@@ -74,6 +74,20 @@ def test_dynamo_sees_one_config_and_traces_again_only_for_a_key_with_another_win
     assert len(graphs) == 2 and len(trials(db)) == 6
 
 
+def test_dynamo_traces_again_for_a_pin_and_for_exact_mode(two_winners):
+    def backend(graph, inputs):
+        [config] = configs_in(graph)
+        return lambda *inputs: [config.kwargs["BLOCK"]]
+
+    compiled = torch.compile(wrapped(two_winners), backend=backend, fullgraph=True, dynamic=True)
+    blocks = [compiled(vector(60))]
+    with two_winners.pin({"BLOCK": 8}):
+        blocks.append(compiled(vector(60)))
+    blocks.append(compiled(vector(60)))
+    tuner.configure(exact=True)
+    assert [*blocks, compiled(vector(60))] == [64, 8, 64, 16]
+
+
 def test_on_the_interpreter_and_with_a_configs_hook_the_call_runs_between_graphs():
     kernel = tuned(blocks(32, 64, pre_hook=lambda args: None))
     tuner.configure(on_miss="predict")

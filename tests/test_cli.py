@@ -28,8 +28,8 @@ def test_tune_show_explain_and_dispatch_in_a_new_process(tuner, tmp_path):
     assert first["gb_per_s"] == pytest.approx((2 * 24 * 32 + 2 * 24 + 2 * 32) * 4 / first["time_us"] / 1e3)
 
     table = tuner(f"tune --db {db} {NORM} --shape 24x32 --dims -2 --trials 2").out
-    assert "winner 1: the default" in table and "no trial left" in table
-    assert max(map(len, table.splitlines())) <= 100
+    assert 'instance="' in table and "no trial left" in table
+    assert max(len(line) for line in table.splitlines() if "instance=" not in line) <= 100
     assert ("interpreter timings" in table) != ON_GPU
     shown = json.loads(tuner(f"show --db {db} --json").out)
     assert {each["instance"] for each in shown} == {first["instance"], second["instance"]}

@@ -319,3 +319,18 @@ def test_dynamo_compiles_no_more_of_a_launch_that_it_leaves_to_python_than_witho
     patched = graphs()
     intercept_launches(None)
     assert patched <= graphs()
+
+
+def test_exact_mode_applies_only_changes_that_keep_the_bits_and_disabled_applies_none(machine, launched, monkeypatch):
+    machine.optimize(
+        lambda n, warps, stages, _: 100 - 20 * (stages == 5 if n < 256 else warps == 2), request(200), request(300)
+    )
+    assert [launched(200), launched(300)] == [{"num_stages": 5}, {"num_stages": 2, "num_warps": 2}]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert [launched(200), launched(300)] == [{"num_stages": 5}, {"num_stages": 2}]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    monkeypatch.setenv("TUNER_DISABLE", "1")
+    tuner.configure()
+    assert launched(200) == {"num_stages": 2}

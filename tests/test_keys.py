@@ -137,7 +137,7 @@ def test_show_sums_up_a_long_list(run):
     launch(tuned(blocks(32, 128), name="short"))
     rows = [line.split() for line in run("show").out.splitlines()]
     assert len(rows) < 12 and [row[-4:] for row in rows if row[:1] == ["long"]] == [["51", "0", "0", "2.00x"]]
-    assert run("show long").out.count("winner ") == 51 and len(run.json("show")) == 52
+    assert run("show long").out.count("triton.Config(") == 51 and len(run.json("show")) == 52
     assert [each["speedup_over_default"] for each in run.json("show short")] == [4]
 
 

@@ -12,9 +12,7 @@ from support import ROOT
 from user_kernels import blocks, keys, tuned, vector
 
 from tuner.cli import main as cli
-from tuner.cli.main import main
-from tuner.compat.strings import values_in_name
-from tuner.core.names import short_name
+from tuner.core.names import as_source
 from tuner.files import write_text
 
 CODES = "\x1b]0;title\x07\x9b2J\r\u202e"
@@ -103,21 +101,49 @@ def test_ctrl_c_says_what_is_true_of_the_command(tuner, monkeypatch, line, words
 
 
 @pytest.mark.parametrize(
-    ("name", "default", "expected"),
+    ("name", "values", "default", "expected"),
     [
-        ("config:A=1,B=(2, 3),C=4", "config:A=1,B=(2, 4),C=4", "B=(2, 3)"),
-        ("config:A=1", "config:A=1,maxnreg=64", "maxnreg=None"),
-        ("config:A=1,B=2", None, "A=1, B=2"),
-        ("rows:a=1", "rows:a=1", "the default"),
-        ("split:a=1,b=2", "rows:a=1", "split: a=1, b=2"),
-        ("torch", "rows:a=1", "torch"),
+        (
+            "config:x",
+            {"A": [2], "B": "it's", "num_warps": 8},
+            None,
+            'triton.Config({"A": (2,), "B": "it\'s"}, num_warps=8)',
+        ),
+        (
+            "config:x",
+            {"T": "tl.float16", "pre_hook": "clear@0123abcd"},
+            None,
+            'triton.Config({"T": tl.float16}, pre_hook=clear)',
+        ),
+        ("config:x", {"BLOCK": 8, "num_stages": 5}, "config:", "BLOCK=8, num_stages=5"),
+        ("config:", {}, "config:", "as its author wrote it"),
+        ("split:a=1,b=2", {"a": 1, "b": 2}, "rows:a=1", 'instance="split:a=1,b=2"'),
     ],
 )
-def test_a_config_is_shown_by_what_differs_from_the_default(name, default, expected):
-    assert short_name(name, default, values_in_name) == expected
+def test_a_config_is_written_as_it_would_stand_in_the_code(name, values, default, expected):
+    assert as_source(name, values, default) == expected
 
 
-def test_show_names_what_differs_from_the_default_within_100_columns(db, capsys):
-    assert main(["show", "--db", str(ROOT / "instances/shipped/h100/conv2d_bwd_weight.json")]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert max(map(len, lines)) <= 100 and sum(": the default with " in line for line in lines) > 10
+def test_show_is_one_table_with_a_row_a_key_and_no_empty_column(tuner, db):
+    for at in range(12):
+        noisy = {"spread_us": 3.0} if at == 7 else {}
+        store(
+            db,
+            f"fla.ops.kernel_{at % 11}",
+            f"T={at}",
+            time_us=2.0,
+            flops=0,
+            winner={"ceiling_bytes_per_s": None} | noisy,
+        )
+    title, heading, *lines = tuner("show").out.splitlines()
+    assert title == "GPU (triton 1)" and heading.split() == ["time", "GB/s", "name,", "problem", "and", "config"]
+    assert len(lines) == 2 * 12 and {line.split()[3].rstrip("0123456789") for line in lines[::2]} == {"kernel_"}
+    assert [line.split(None, 4)[-1] for line in lines if "noisy" in line] == ["T=7 (noisy: the spread is 3.0 us)"]
+
+
+def test_problems_that_differ_have_labels_that_differ(tuner):
+    for name in ("layer_norm", "norm_bwd"):
+        table = f"--db {ROOT}/instances/shipped/h100/{name}.json"
+        for rows in (tuner.json(f"show {table}"), tuner.json(f"report {table}")["gains"]):
+            labels = [row["problem"] for row in rows]
+            assert len(set(labels)) == len(labels) and sum("128x7x7x768 bf16, " in label for label in labels) == 2

@@ -30,7 +30,9 @@ def test_the_report_of_a_real_run_agrees_with_the_run(tuner, simulator, db):
     report, explained = tuner.json("report"), tuner.json("explain reduce --shape 512x256 --dims 0 --dtype bf16")
     for tuned, gain, search in zip((small, large), report["gains"], report["searches"], strict=True):
         summary = tuned.summary()
-        assert gain == {name: summary.get(name) for name in gain} | {"id": gain["id"], "winner": tuned.instance.name}
+        summary |= {"winner": tuned.instance.name, "winner_source": summary["source"]}
+        summary |= {"id": gain["id"], "tflop_per_s": summary["gflop_per_s"] / 1000}
+        assert gain == {name: summary.get(name) for name in gain}
         times = [each.time_us for each in tuned.trials if each.stage == "search"]
         assert (search["trials"], search["first_us"], search["best_us"]) == (20, times[0], min(times))
     assert {row["bound"] for row in report["roofline"]} == {"memory"}
@@ -56,7 +58,7 @@ def test_rules_are_asked_without_the_gpu_and_for_a_bounded_number_of_problems(tu
 
 
 def test_gains_are_over_the_default_torch_and_the_ceiling(tuner, db):
-    store(db, label="a", time_us=2, winner={"default_us": 8, "torch_us": 3})
+    store(db, label="a", time_us=2, winner={"default_us": 8, "torch_us": 3, "instance": "rows:a=1"})
     store(db, label="b", time_us=4, winner={"default_us": 4})
     store(db, label="c", time_us=1, winner={"default_us": 1000, "ceiling_bytes_per_s": None}, device="interpreter")
     report = tuner.json("report")
@@ -85,16 +87,17 @@ def test_a_ceiling_far_under_the_memorys_is_one_of_arithmetic(tuner, db):
 
 
 def test_a_search_is_judged_by_when_it_last_gained(tuner, db):
-    times = {"early": [9, 4.02, 7, 8, 6, 5, 5, 4], "late": [9, 8, 8, 8, 8, 8, 8, 4], "limit": [9, 8, 8, 1.01]}
-    for label, own in times.items():
-        store(db, label=label, trials=[(f"config:n={at}", time) for at, time in enumerate(own)])
+    times = {"early": [9, 4.02, *[5] * 31, 4], "late": [9, 8, 8, 8, 8, 8, 8, 4], "limit": [9, 8, 8, 1.01]}
+    for label, own in (times | {"stopped": [9, 4.02, 7, 8, 6, 5, 5, 4]}).items():
+        store(db, label=label, trials=[(f"rows:n={at}", time) for at, time in enumerate(own)])
     store(db, label="none", trials=[("config:n=1", "timeout", "it hung")])
     alter(db, "update trials set elapsed_s = elapsed_s - 3 where problem_id = 2 and elapsed_s > 3")  # a second run
     assert pick(tuner.json("report")["searches"], "problem", "verdict", "found_at_trial", "found_at_s", "seconds") == [
-        ("early", "levelled off", 2, 1, 4),
+        ("early", "levelled off", 2, 1, 17),
         ("late", "gained late", 8, 4, 4),
         ("limit", "at the ceiling", 4, 2, 2),
         ("none", "all failed", None, None, 0.5),
+        ("stopped", "cut short", 2, 1, 4),
     ]
 
 

@@ -2,102 +2,18 @@
 
 import itertools
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
-from browser import offline_chromium
 from commanding import alter
-from made_up import CEILING, grid, store
+from made_up import grid, store
+from report_page import IMPORTED, boxes, each, emulate, filter_by, find, gains, texts
 from support import ROOT, eventually
-
-from tuner.cli.main import main
 
 page = pytest.importorskip("tuner.report.page", reason="needs plotly")
 
 ATTACK = '</script><script>document.title="run"</script><img src=x onerror=alert(1)><a href="x">y</a>'
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with offline_chromium(tmp_path_factory.mktemp("profile")) as driver:
-        yield driver
-
-
-def emulate(browser, width=1280, scheme="light"):
-    metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 600}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-    browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": width < 600})
-    features = [{"name": "prefers-color-scheme", "value": scheme}]
-    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-
-
-@pytest.fixture
-def opened(browser, tmp_path, tmp_path_factory):
-    shown = tmp_path_factory.getbasetemp() / "shown.html"  # at one address, Chromium compiles Plotly only once
-
-    def write_and_open(*flags, path=None, width=1280):
-        if path is None:
-            path = tmp_path / "report.html"
-            assert main(["report", "--out", str(path), *map(str, flags)]) == 0
-        emulate(browser, width)
-        browser.get("about:blank")
-        browser.get(shutil.copyfile(path, shown).as_uri())
-        return browser
-
-    yield write_and_open
-    assert browser.get_log("browser") == []
-    assert browser.execute_script("return performance.getEntriesByType('resource')") == []
-
-
-@pytest.fixture
-def committed(opened):
-    """Real results, with the page's present code."""
-    tables = ROOT / "instances/shipped/h100"
-    for name in ("conv2d_bwd_weight", "transfer"):
-        assert main(["import", str(tables / f"{name}.json")]) == 0
-    return lambda **options: opened("--bench", ROOT / "results/h100.csv", **options)
-
-
-@pytest.fixture
-def made_up(db):
-    store(db, "kernel", "slow", [(name, 100 * time) for name, time in grid()], winner={"default_us": 400})
-    store(db, "kernel", "fast", grid(("tile", "stages", "order"))[:12], winner={"default_us": 40}, min_bytes=10**6)
-    store(db, "reduce", "middle", time_us=20)
-    store(db, "reduce", "other GPU", time_us=1000.5, device="small GPU", winner={"default_us": 2001})
-    store(db, "z", "deep", time_us=9, flops=4e8, winner={"ceiling_bytes_per_s": CEILING / 4})
-
-
-def find(browser, selector):
-    return browser.find_elements("css selector", selector)
-
-
-def each(browser, selector, expression):
-    return browser.execute_script(
-        f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})", selector
-    )
-
-
-def texts(browser, selector):
-    return each(browser, selector, "e.textContent")
-
-
-def boxes(browser, selector):
-    return [box for box in each(browser, selector, "e.getBoundingClientRect().toJSON()") if box["width"]]
-
-
-def gains(browser):
-    return texts(browser, "#gains-table tbody tr:not([hidden]) th span")
-
-
-def filter_by(browser, words):
-    """The page draws again shortly after the last key."""
-    browser.execute_script("document.querySelector('#problem option')?.setAttribute('class', 'old')")
-    [box] = find(browser, "#filter")
-    box.send_keys("\ue009a\ue000", words)  # Ctrl-A first
-    eventually(lambda: not find(browser, "option.old") and browser.execute_script("return state.filter") == words, 10)
-    browser.execute_script("render()")
 
 
 def test_the_charts_are_drawn_and_the_tables_sort(opened, made_up):
@@ -113,7 +29,7 @@ def test_the_charts_are_drawn_and_the_tables_sort(opened, made_up):
     assert len(find(browser, "#searches .scatterlayer .point")) == 2 * 24
     assert texts(browser, "#parameters .ytitle") == ["warps"] and "100%" in texts(browser, ".heatmap-label")
     find(browser, 'option[value="3"]')[0].click()
-    assert texts(browser, "#searches figcaption") == ["#3 reduce middle on GPU has no timed trial."]
+    assert texts(browser, "#searches figcaption") == [f"#3 reduce middle on GPU {IMPORTED}"]
 
     [time], [gain] = (
         find(browser, f'#gains-table [data-name="{name}"]') for name in ("time_us", "speedup_over_default")
@@ -268,7 +184,7 @@ def test_300_kernels_with_200_keys_each_are_summed_up_by_kernel(opened, db, tmp_
     )
     browser = opened()
     assert (tmp_path / "report.html").stat().st_size < 15e6
-    rows = each(browser, "#names-table tbody tr", "[...e.cells].slice(1, 4).map(cell => cell.textContent)")
+    rows = each(browser, "#names-table tbody tr", "[...e.cells].slice(2, 5).map(cell => cell.textContent)")
     assert rows == [["200", "200", "2.00x"]] * 300
     assert "60,000" in texts(browser, "#sample")[0] and "c differs" in texts(browser, "#failures-table td")
 

@@ -33,7 +33,8 @@ def test_budgets_count_stored_trials_and_a_faster_instance_takes_over(db, capsys
     assert (first.new_trials, first.instance.config["effort"]) == (1, 6)
     printed = capsys.readouterr()
     assert printed.out == ""
-    assert all(words in printed.err for words in ("GB/s", "of ceiling", "vs default", "vs torch", "the default"))
+    assert all(words in printed.err for words in ("GB/s", "vs default", "instance="))
+    assert ("of ceiling" in printed.err) == torch.cuda.is_available()
 
     again = function.tune(*arguments, trials=1, quiet=True)
     assert (again.new_trials, again.time_us, len(again.trials)) == (0, first.time_us, len(first.trials))

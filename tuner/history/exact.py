@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from tuner.core.code import digest
 from tuner.core.family import Instance
+from tuner.core.space import ValidInstances
 from tuner.core.traits import Traits
 from tuner.forks import cached_property
 from tuner.history.coverage import MOST_CHECKS, stored_checks
@@ -26,7 +27,7 @@ class ExactConfigs:
         """Yield the candidates in the author's order. One that cannot run, or has been faulty elsewhere, comes last."""
         history, postponed = self._history, []
         failed, faulty, ranking = history.failed, history.faulty, Ranking([history])
-        for instance in self._target.in_default_order(self._problem, history.device):
+        for instance in self._in_order():
             if instance.name in faulty:
                 continue
             is_suspect = instance.name not in self.timed and ranking.is_suspect(instance)
@@ -35,6 +36,12 @@ class ExactConfigs:
             else:
                 yield instance
         yield from postponed
+
+    def _in_order(self) -> Iterator[Instance]:
+        target, problem, device = self._target, self._problem, self._history.device
+        yield from target.in_default_order(problem, device)
+        if not target.listed(problem):  # an operation whose defaults have failed
+            yield from ValidInstances(target, problem, device)
 
     @cached_property
     def first(self) -> Instance | None:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import triton.language as tl
+
 from tuner.core.names import LISTED, family_of
 from tuner.errors import DatabaseError
 from tuner.files import read_text, write_text
@@ -85,8 +87,14 @@ def _row(key: ProblemKey, config: Values, saved_call: str | None) -> dict[str, A
         "layouts": {name: " ".join(words).removesuffix("unaligned").strip() for name, _, *words in kinds},
         "unaligned": any(words[-1] == "unaligned" for words in kinds),
         "defaults": {name: _value(value) for name, value in call.get("defaults", {}).items()},
-        "config": config,
+        "config": {name: _as_text(value) for name, value in config.items()},
     }
+
+
+def _as_text(value: Any) -> Any:
+    """Return a config's value as the module compares it, which for a Triton dtype is its `str`."""
+    dtype = getattr(tl, value[3:], None) if isinstance(value, str) and value.startswith("tl.") else None
+    return str(dtype) if isinstance(dtype, tl.dtype) else value
 
 
 def _value(stored: Any) -> Any:
