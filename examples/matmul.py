@@ -25,7 +25,12 @@ CONFIGS = tuner.configs(
 )
 
 
-@tuner.autotune(CONFIGS, key=["M", "N", "K"], reference=lambda args: {"c": args["a"].float() @ args["b"].float()})
+@tuner.autotune(
+    CONFIGS,
+    key=["M", "N", "K"],
+    reference=lambda args: {"c": args["a"].float() @ args["b"].float()},
+    flops=lambda args: 2 * args["M"] * args["N"] * args["K"],
+)
 @triton.heuristics({"EVEN_K": lambda args: args["K"] % args["BLOCK_K"] == 0})
 @triton.jit
 def matmul_kernel(

@@ -35,7 +35,12 @@ CONFIGS = [
 ]
 
 
-@tuner.autotune(CONFIGS, key=["a", "b"], reference=lambda args: args["a"].double() @ args["b"].double())
+@tuner.autotune(
+    CONFIGS,
+    key=["a", "b"],
+    reference=lambda args: args["a"].double() @ args["b"].double(),
+    flops=lambda args: 2 * args["a"].numel() * args["b"].shape[1],
+)
 def matmul(a, b, *, USE, SPLIT=1, BLOCK_M=16, BLOCK_N=32, num_stages=3):
     """Both are contiguous, of a 16-bit dtype, and under 2^31 elements."""
     if USE == "torch":

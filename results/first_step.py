@@ -9,6 +9,7 @@ import csv
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from unittest.mock import patch
 
 import library_steps
 import torch
+from optimize import difference
 from triton.runtime.autotuner import Autotuner
 from triton.testing import do_bench
 
@@ -54,23 +56,27 @@ def tuned_keys():
     return len(Database(os.environ["TUNER_DB"]).winners())
 
 
-def stored_over_alone(step):
-    """Return each winner's stored time, over what `do_bench` gives for its plain launch with the same arguments."""
+def our_launches(step):
+    """Run a step. Returns its results, and each autotuned launch's kernel, config and plain call with no config."""
     from tuner.targets.kernel.autotuned import Autotuned
 
-    launches, launcher, ratios = {}, Autotuned.__getitem__, []
+    launches, launcher = [], Autotuned.__getitem__
 
     def launch(kernel, grid, /, *args, **kwargs):
         launcher(kernel, grid)(*args, **kwargs)
-        launches[kernel] = partial(kernel.fn[grid], *args, **kwargs, **kernel.best_config.all_kwargs())
+        launches.append((kernel, kernel.best_config, partial(kernel.fn[grid], *args, **kwargs)))
 
     with patch.object(Autotuned, "__getitem__", lambda kernel, grid: partial(launch, kernel, grid)):
-        step()
-    for kernel, plain in launches.items():
-        if hasattr(kernel, "configs_timings"):
-            ratios.append(kernel.configs_timings[kernel.best_config][0] / do_bench(plain, return_mode="median"))
-            print(f"{kernel.base_fn.__name__}: {ratios[-1]:.2f}", file=sys.stderr)
-    return ratios
+        return step(), launches
+
+
+def stored_over_alone(step):
+    """Return each winner's stored time, over what `do_bench` gives for its plain launch with the same arguments."""
+    return [
+        kernel.configs_timings[config][0] / do_bench(partial(plain, **config.all_kwargs()), return_mode="median")
+        for kernel, config, plain in {launch[0]: launch for launch in our_launches(step)[1]}.values()
+        if hasattr(kernel, "configs_timings")
+    ]
 
 
 def one_config(library, _):
@@ -103,13 +109,43 @@ def first_step(library, _, *, patched):
     return {"seconds": seconds_of(made(library, patched=patched))}
 
 
+def triton_picks(library, _):
+    """Let Triton tune, and save the step's results and the config of each launch beside the database."""
+    step, picks, run = made(library, patched=False), [], Autotuner.run
+
+    def noted(kernel, *args, **kwargs):
+        run(kernel, *args, **kwargs)
+        picks.append(kernel.best_config.all_kwargs())
+
+    found = {"seconds": seconds_of(step)}
+    with patch.object(Autotuner, "run", noted):
+        torch.save(([tensor.detach() for tensor in step()], picks), f"{os.environ['TUNER_DB']}.pt")
+    return found
+
+
+def beside_triton(library, _):
+    """Compare the results with Triton's, and time both configs in turns wherever it picked another."""
+    results, launches = our_launches(made(library, patched=True))
+    (expected, picks), ratios = torch.load(f"{os.environ['TUNER_DB']}.pt"), [1]
+    for (kernel, config, plain), pick in zip(launches, picks, strict=True):
+        if config.all_kwargs() != pick:
+            calls = [partial(plain, **settings) for settings in (config.all_kwargs(), pick)]
+            turns = [[do_bench(call, warmup=2, rep=10, return_mode="median") for call in calls] for _ in range(9)]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            ratios.append(ours / theirs)
+            print(f"{kernel.base_fn.__name__}: {1000 * ours:.1f} and {1000 * theirs:.1f} us", file=sys.stderr)
+    found = {"difference": difference([tensor.detach() for tensor in results], expected), "launches": len(picks)}
+    return found | {"other picks": len(ratios) - 1, "most time over Triton's": max(ratios)}
+
+
 # Each run's function, and the run whose compile cache and database it has.
 RUNS = {
     "one_config": (one_config, "one_config"),
     "tune": (tune, "tune"),
     "background": (background, "background"),
     "second_process": (partial(first_step, patched=True), "tune"),
-    "triton_with_our_binaries": (partial(first_step, patched=False), "tune"),
+    "triton_with_our_binaries": (triton_picks, "tune"),
+    "beside_triton": (beside_triton, "tune"),
     "triton_second_process": (partial(first_step, patched=False), "tune"),
 }
 
@@ -128,7 +164,7 @@ def main():
     arguments = parser.parse_args()
     with nullcontext(arguments.folder) if arguments.folder else tempfile.TemporaryDirectory() as folder:
         for library, run in itertools.product(arguments.libraries, arguments.only):
-            if run.startswith("triton") and library != "fla_delta":  # only fla has Triton keep its results
+            if run.endswith("second_process") and library != "fla_delta":  # only fla has Triton keep its results
                 continue
             place, keys = f"{folder}/{library}-{RUNS[run][1]}", read(arguments.out).get((library, "tune", "keys"), "0")
             settings = {"TRITON_CACHE_DIR": place, "TUNER_DB": f"{place}.db"}

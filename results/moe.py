@@ -1,104 +1,139 @@
-"""Measure `tuner moe` on vLLM's kernel from a cold cache: `python results/moe.py OUT.csv [--only STEP ...]`.
+"""Measure `tuner moe` on the installed engines from a cold cache: `python results/moe.py OUT.csv [RUN ...]`.
 
-The rows of the steps that are not run are kept.
+A new process then times the configs that it chose beside the engine's own. The rows of other runs are kept.
 """
 
-import argparse
 import csv
 import itertools
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import torch
+import triton
+
 QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "moe_intermediate_size": 768}
-DTYPES = {"bf16": ["--dtype", "bf16"], "fp8": ["--dtype", "fp8_w8a8", "--block-shape", "128,128"]}
-COLUMNS = "step", "tokens", "ours", "file", "default"
+SCHEMES = {"bf16": ["--dtype", "bf16"], "fp8": ["--dtype", "fp8_w8a8", "--block-shape", "128,128"]}
+RUNS = [*(f"{engine}-{scheme}" for engine in ("vllm", "sglang") for scheme in SCHEMES), "script"]
+COLUMNS = "run", "tokens", "ours", "file", "default", "device"
+TURNS = 7
 
 # What vLLM's benchmark_moe.py tries at each of 18 token counts.
 SCRIPT_SPACE = (16, 32, 64, 128, 256), (32, 64, 128, 256), (64, 128, 256), (1, 16, 32, 64), (4, 8), (2, 3, 4, 5)
 SAMPLED_CONFIGS, SAMPLED_TOKENS = 12, (8, 128, 1536)
 
 
-def tuned(dtype, folder):
-    (folder / "config.json").write_text(json.dumps(QWEN))
-    command = [sys.executable, "-m", "tuner", "moe", folder, "--for", "vllm", "--tp", "2", *DTYPES[dtype]]
-    start = time.perf_counter()
-    answer = subprocess.check_output([*command, "--out", folder / "out", "--db", folder / "moe.db", "--json"])
-    yield "seconds", f"{time.perf_counter() - start:.0f}", "", ""
-    for row in json.loads(answer)["tokens"]:
-        times = (row[name] for name in ("time_us", "installed_us", "default_us"))
-        yield row["tokens"], *(f"{each:.1f}" if each else "" for each in times)
+def words_of(run, folder):
+    engine, scheme = run.split("-")
+    return ["moe", folder, "--for", engine, "--tp", "2", *SCHEMES[scheme], "--out", f"{folder}/out", "--json"]
 
 
-def script_estimate():
-    """That script compiles each config in turn. At each count it replays a graph of 10 calls 25 times."""
-    import torch
-    import triton
+def engine_and_tuner(run, folder):
+    from tuner.cli.grammar import make_parsers
+    from tuner.cli.moe_layer import engine_of
+    from tuner.recipes.moe.tuning import MoeTuner
 
+    engine = engine_of(make_parsers()[0].parse_args(words_of(run, folder)))
+    return engine, MoeTuner(engine, None)
+
+
+def products(moe, layer, choice):
+    return [moe.launcher(layer, product, config) for product, config in enumerate(moe.launched(layer, choice))]
+
+
+def replayer(call, times=1):
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(times):
+            call()
+    return graph.replay
+
+
+def timed_again(run, folder):
+    """Time each side as a CUDA graph, by Triton's `do_bench`. Sides with the same configs are timed once."""
+    from tuner.cli.routing import uniform_routing
+    from tuner.recipes.moe.engine import nearest
+
+    engine, moe = engine_and_tuner(run, folder)
+    shipped = engine.installed()
+    for row in json.loads(Path(folder, "answer.json").read_text())["tokens"]:
+        count = row["tokens"]
+        choices = {"ours": tuple(row["configs"]), "default": (engine.default(count),)}
+        if row["installed_us"]:
+            choices["file"] = tuple(nearest(table or shipped[0], count) for table in shipped)
+        layer = moe.layer(uniform_routing(engine.model, count), choices.values())
+        names = {side: json.dumps(moe.launched(layer, choice), sort_keys=True) for side, choice in choices.items()}
+        calls = {names[side]: replayer(partial(products, moe, layer, choice)) for side, choice in choices.items()}
+        samples = {name: [] for name in calls}
+        for _, name in itertools.product(range(TURNS), calls):
+            samples[name].append(1000 * triton.testing.do_bench(calls[name], warmup=1, rep=6, return_mode="median"))
+        yield (
+            count,
+            *(f"{statistics.median(samples[names[side]]):.1f}" if side in names else "" for side in COLUMNS[2:5]),
+        )
+
+
+def script_estimate(folder):
+    """Estimate the seconds of vLLM's script, which compiles each config in turn and replays 10 calls 25 times."""
     from tuner.cli.moe import TOKENS
     from tuner.cli.routing import uniform_routing
-    from tuner.recipes.moe.engines import Vllm
-    from tuner.recipes.moe.launching import multiply
-    from tuner.recipes.moe.layer import draw_layer, draw_weights
-    from tuner.recipes.moe.model import model_of
     from tuner.recipes.moe.tuning import NAMES
 
-    model = model_of(QWEN, 2, "bf16", None)
-    kernel, weights = Vllm(model).kernel, draw_weights(model, "cuda")
-    routings = (uniform_routing(model, count).to("cuda", torch.int32) for count in SAMPLED_TOKENS)
-    layers = [draw_layer(model, weights, routing, SCRIPT_SPACE[0]) for routing in routings]
-    configs = [dict(zip(NAMES, each, strict=True)) for each in itertools.product(*SCRIPT_SPACE)]
-
-    def run(layer, config):
-        return [multiply(kernel, layer, product, config, False) for product in range(2)]
-
-    def replay(layer, config):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(10):
-                run(layer, config)
-        for _ in range(25):
-            graph.replay()
-        torch.cuda.synchronize()
-
-    def seconds(function, *arguments):
-        start = time.perf_counter()
-        try:
-            function(*arguments)
-        except (triton.OutOfResources, RuntimeError):  # too large, or it does not compile
-            return time.perf_counter() - start, False
-        return time.perf_counter() - start, True
-
-    run(layers[0], configs[0])  # builds Triton's launcher
+    engine, moe = engine_and_tuner("vllm-bf16", folder)
+    layers = [moe.layer(uniform_routing(engine.model, count), []) for count in SAMPLED_TOKENS]
+    choices = [(dict(zip(NAMES, values, strict=True)),) for values in itertools.product(*SCRIPT_SPACE)]
+    products(moe, layers[0], choices[0])  # builds Triton's launcher
     total = 0
-    for config in random.Random(0).sample(configs, SAMPLED_CONFIGS):
-        compiling, works = seconds(run, layers[0], config)
-        total += compiling
-        for layer in layers if works else ():
-            total += seconds(run, layer, config)[0]  # another specialisation is compiled once
-            total += seconds(replay, layer, config)[0] * len(TOKENS) / len(layers)
-    yield "seconds", f"{total * len(configs) / SAMPLED_CONFIGS:.0f}", "", ""
+    for choice in random.Random(0).sample(choices, SAMPLED_CONFIGS):
+        start, replaying = time.perf_counter(), 0
+        with suppress(triton.OutOfResources, RuntimeError):  # too large, or it does not compile
+            for call in (partial(products, moe, layer, choice) for layer in layers):
+                call()
+                compiled, replay = time.perf_counter(), replayer(call, 10)
+                for _ in range(25):
+                    replay()
+                torch.cuda.synchronize()
+                replaying += time.perf_counter() - compiled
+        total += time.perf_counter() - start + replaying * (len(TOKENS) / len(layers) - 1)
+    yield "seconds", f"{total * len(choices) / SAMPLED_CONFIGS:.0f}", "", ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", choices=[*DTYPES, "script"], default=[*DTYPES, "script"])
-    arguments = parser.parse_args()
-    rows = list(csv.reader(arguments.out.read_text().splitlines()))[1:] if arguments.out.exists() else []
-    for step in arguments.only:
+def measured(run, folder):
+    Path(folder, "config.json").write_text(json.dumps(QWEN))
+    output = partial(subprocess.check_output, env=os.environ | {"TRITON_CACHE_DIR": folder}, text=True)
+    rows = []
+    if run != "script":
+        start = time.perf_counter()
+        answer = output([sys.executable, "-m", "tuner", *words_of(run, folder), "--db", f"{folder}/moe.db"])
+        rows.append(("seconds", f"{time.perf_counter() - start:.0f}", "", ""))
+        Path(folder, "answer.json").write_text(answer)
+    found, device = json.loads(output([sys.executable, __file__, "--time", run, folder]))
+    return [(run, *row, device) for row in rows + found]
+
+
+def main(out, *runs):
+    path = Path(out)
+    rows = list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []
+    for run in runs or RUNS:
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["TRITON_CACHE_DIR"] = folder
-            found = [(step, *each) for each in (tuned(step, Path(folder)) if step in DTYPES else script_estimate())]
-        print(*found, sep="\n")
-        rows = [*(each for each in rows if each[0] != step), *found]
-        with arguments.out.open("w", newline="") as file:
+            found = measured(run, folder)
+        print(run, *("/".join(map(str, row[1:-1])) for row in found), flush=True)
+        rows = [*(row for row in rows if row[0] != run), *found]
+        with path.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1] == "--time":
+        times = script_estimate(sys.argv[3]) if sys.argv[2] == "script" else timed_again(*sys.argv[2:])
+        print(json.dumps([list(times), torch.cuda.get_device_name()]))
+    else:
+        main(*sys.argv[1:])

@@ -1,6 +1,7 @@
 """The command line, as a user meets it."""
 
 import json
+import re
 import sqlite3
 
 import pytest
@@ -50,7 +51,8 @@ print(ops.norm_bwd_gamma_beta.select(*arguments).instance)
         "update winners set fingerprint = 'old' where problem_id = 2"
     )
     table = tuner(f"show --db {db}").out
-    assert "[red]x[/] (stale: toolchain)" in table and "8x9 bf16 (stale: source)" in table
+    assert re.search(r"\[red]x\[/] on .*\(old\) \(stale: toolchain\)", table)
+    assert re.search(r"8x9 bf16 on .*\(earlier version.*\(stale: source\)", table)
     findings = tuner.json(f"check --update --max-slowdown inf --db {db}")
     assert [(each["stale"], each["verdict"]) for each in findings] == [("source", "ok"), ("toolchain", "ok")]
     assert "2 current" in tuner(f"check --db {db}").out
