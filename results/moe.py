@@ -46,7 +46,9 @@ def engine_and_tuner(run, folder):
 
 
 def products(moe, layer, choice):
-    return [moe.launcher(layer, product, config) for product, config in enumerate(moe.launched(layer, choice))]
+    """Return a call that runs a layer's two products."""
+    configs = moe.launched(layer, choice)
+    return lambda: [moe.launcher(layer, product, config) for product, config in enumerate(configs)]
 
 
 def replayer(call, times=1):
@@ -71,7 +73,7 @@ def timed_again(run, folder):
             choices["file"] = tuple(nearest(table or shipped[0], count) for table in shipped)
         layer = moe.layer(uniform_routing(engine.model, count), choices.values())
         names = {side: json.dumps(moe.launched(layer, choice), sort_keys=True) for side, choice in choices.items()}
-        calls = {names[side]: replayer(partial(products, moe, layer, choice)) for side, choice in choices.items()}
+        calls = {names[side]: replayer(products(moe, layer, choice)) for side, choice in choices.items()}
         samples = {name: [] for name in calls}
         for _, name in itertools.product(range(TURNS), calls):
             samples[name].append(1000 * triton.testing.do_bench(calls[name], warmup=1, rep=6, return_mode="median"))
@@ -90,12 +92,12 @@ def script_estimate(folder):
     engine, moe = engine_and_tuner("vllm-bf16", folder)
     layers = [moe.layer(uniform_routing(engine.model, count), []) for count in SAMPLED_TOKENS]
     choices = [(dict(zip(NAMES, values, strict=True)),) for values in itertools.product(*SCRIPT_SPACE)]
-    products(moe, layers[0], choices[0])  # builds Triton's launcher
+    products(moe, layers[0], choices[0])()  # builds Triton's launcher
     total = 0
     for choice in random.Random(0).sample(choices, SAMPLED_CONFIGS):
         start, replaying = time.perf_counter(), 0
         with suppress(triton.OutOfResources, RuntimeError):  # too large, or it does not compile
-            for call in (partial(products, moe, layer, choice) for layer in layers):
+            for call in (products(moe, layer, choice) for layer in layers):
                 call()
                 compiled, replay = time.perf_counter(), replayer(call, 10)
                 for _ in range(25):

@@ -33,8 +33,15 @@ def _reveal(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr, WIDE: tl.constexpr
     tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)
 
 
+def _reveal_for_inductor(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    """The Inductor of torch 2.11 cannot launch a kernel whose call leaves out an argument with a default."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n) + BLOCK, at < n)
+
+
 # Dynamo knows no interpreted kernel.
 reveal = triton.heuristics({"EVEN": lambda args: args["BLOCK"] > 16})(JITFunction(_reveal))
+reveal_for_inductor = triton.heuristics(reveal.values)(JITFunction(_reveal_for_inductor))
 
 
 def nearest_block():
@@ -105,7 +112,7 @@ def test_inductor_runs_the_stored_or_predicted_config_and_benchmarks_nothing(db,
 
     monkeypatch.setattr(CachingAutotuner, "bench", bench)
     monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
-    kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
+    kernel = tuned(blocks(16, 32, 64), reveal_for_inductor, **nearest_block())
     above = triton.heuristics({"n": lambda args: args["x"].shape[0]})(kernel)
     for n in (30, 60):
         wrapped(kernel)(vector(n))
@@ -125,7 +132,7 @@ def test_inductor_runs_the_stored_or_predicted_config_and_benchmarks_nothing(db,
 @pytest.mark.gpu
 def test_descriptors_and_triton_ops_are_traced(monkeypatch):
     monkeypatch.setattr(torch._inductor.config, "compile_threads", 1)
-    kernel = tuned(blocks(16, 32, 64), reveal, **nearest_block())
+    kernel = tuned(blocks(16, 32, 64), reveal_for_inductor, **nearest_block())
 
     @torch.library.triton_op("tuner_tests::reveal", mutates_args=())
     def operation(x: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,11 @@ imported on first use, so that the command line can answer without loading torch
 
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from tuner.gc_pause import without_garbage_collection
 
 if TYPE_CHECKING:
     from tuner.core.device import Device
@@ -71,11 +74,16 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("ops", "nn", "language"):
-        return import_module(f"tuner.{name}")
+        return _imported(f"tuner.{name}")
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"tuner.{module}"), name)
+            return getattr(_imported(f"tuner.{module}"), name)
     raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+
+
+def _imported(module: str) -> Any:
+    with nullcontext() if module in sys.modules else without_garbage_collection():
+        return import_module(module)
 
 
 def __dir__() -> list[str]:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 
-from tuner.cli.collector import without_garbage_collection
 from tuner.cli.grammar import PROGRAM_COMMANDS, make_parsers
 from tuner.errors import ArgumentError, ProgramFailed, TunerError, TuningError
+from tuner.gc_pause import without_garbage_collection
 from tuner.targets.patching import patch
 from tuner.text import printable
 from tuner.workers.helper import may_have_gpu, start_helpers

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tuner import settings
-from tuner.cli.collector import without_garbage_collection
 from tuner.cli.flags import problem_from_arguments
 from tuner.cli.shared import database_of, output_file, print_json, say
 from tuner.cli.spaces import FAMILY, TIME, write_space
 from tuner.core.target import Target
 from tuner.errors import ArgumentError, LeftAlone, NotReached, TuningError
+from tuner.gc_pause import without_garbage_collection
 from tuner.registry import target_named
 from tuner.storage.database import Database
 from tuner.tuning.display import console, print_winners

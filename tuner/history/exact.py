@@ -60,9 +60,8 @@ class ExactConfigs:
         """The candidates that are faster than the first valid one, the fastest first."""
         first, failed = self.first, self._history.failed
         names = itertools.takewhile(lambda name: first and name != first.name, self.timed)
-        return list(filter(None, (self._history.usable(name) for name in names if name not in failed)))[
-            :_MOST_CONTENDERS
-        ]
+        usable = filter(None, (self._history.usable(name) for name in names if name not in failed))
+        return list(itertools.islice(usable, _MOST_CONTENDERS))
 
     @property
     def chosen(self) -> Instance | None:

@@ -29,9 +29,8 @@ class WinnerRow(NamedTuple):
     @property
     def other_versions(self) -> int:
         """The number of other versions of the code for which the problem has a winner."""
-        return (
-            len({_code_of(winner) for winner in self.stored.winners if family_of(winner.instance) == LISTED} or [1]) - 1
-        )
+        codes = {_code_of(winner) for winner in self.stored.winners if family_of(winner.instance) == LISTED}
+        return max(len(codes) - 1, 0)
 
     @property
     def version_note(self) -> str:

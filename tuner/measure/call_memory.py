@@ -94,9 +94,8 @@ class CallMemory:
         other.start = self.start | self._small(other._original)
         other.start |= {name: self.start[name].clone() for name in self.borrowed.tensors}
         for name in names:
-            random = torch.Generator(self._location).manual_seed(
-                zlib.crc32(name.encode()) + draw
-            )  # alike in every worker
+            seed = zlib.crc32(name.encode()) + draw  # alike in every worker
+            random = torch.Generator(self._location).manual_seed(seed)
             values = torch.randn(other.start[name].shape, device=self._location, generator=random)
             values = spread_exponents(values, random) if draw else values
             other.start[name].copy_(values if signed else values.abs_())

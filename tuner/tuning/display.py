@@ -1,19 +1,16 @@
-"""The progress bar and the table of winners. Users' text is never read as markup."""
+"""The console and the table of winners. Users' text is never read as markup."""
 
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from tuner.core.names import LISTED, family_of
-from tuner.storage.records import Trial
 from tuner.text import printable
 
 COLUMNS = 100
@@ -33,48 +30,6 @@ def console(*, stderr: bool = False) -> Console:
 
 def compact_table(*headings: str) -> Table:
     return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-
-
-class SearchProgress:
-    """Shows progress as a bar on a terminal, or in a log as a line at the start of each problem."""
-
-    def __init__(self, problems: int, quiet: bool) -> None:
-        self._problems, self._quiet = problems, quiet
-        self._console = console(stderr=True)
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[best]}"),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            disable=quiet or not (self._console.is_terminal or self._console.is_jupyter),
-        )
-
-    @contextmanager
-    def showing(self, number: int, label: str, trials: Sequence[Trial], total: int) -> Iterator[Callable[..., None]]:
-        """Show a bar for each GPU's problem while it is searched. Yields a function to call with the trials so far."""
-        title = printable(f"[{number}/{self._problems}] {label}")
-        row = self._bar.add_task(title, total=total, best="")
-
-        def update(trials: Sequence[Trial]) -> None:
-            best = min((trial.time_us for trial in trials if trial.time_us), default=None)
-            self._bar.update(row, completed=len(trials), best=f"best {_time(best)}" if best else "")
-
-        update(trials)
-        self._bar.start()
-        if self._bar.disable and not self._quiet:
-            self._console.print(f"{title}: {len(trials)} trials stored, up to {total - len(trials)} to go")
-        try:
-            yield update
-        finally:
-            self._bar.remove_task(row)
-
-    def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
 
 
 def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
@@ -108,7 +63,7 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
 
 
 _FIGURES: dict[str, Callable[[Mapping[str, Any]], str]] = {
-    "time": lambda summary: _time(summary["time_us"]),
+    "time": lambda summary: duration_text(summary["time_us"]),
     "GB/s": lambda summary: _rate(summary["gb_per_s"]),
     "TFLOP/s": lambda summary: _rate(summary["gflop_per_s"] / 1000),
     "of ceiling": lambda summary: optional("{:.0%}", summary["share_of_ceiling"]),
@@ -133,7 +88,7 @@ def _marks(summary: Mapping[str, Any]) -> Iterator[str]:
     if summary.get("stale"):
         yield f"stale: {summary['stale']}"
     if summary["noisy"]:
-        yield f"noisy: the spread is {_time(summary['spread_us'])}"
+        yield f"noisy: the spread is {duration_text(summary['spread_us'])}"
 
 
 def print_wrapped(out: Console, text: str) -> None:
@@ -141,7 +96,7 @@ def print_wrapped(out: Console, text: str) -> None:
     out.print("\n".join(textwrap.wrap(printable(text), out.width, subsequent_indent="    ", break_on_hyphens=False)))
 
 
-def _time(microseconds: float) -> str:
+def duration_text(microseconds: float) -> str:
     return f"{microseconds:.1f} us" if microseconds < 10_000 else f"{microseconds / 1000:,.0f} ms"
 
 

@@ -10,13 +10,14 @@ from tuner import settings
 from tuner.core.case import DeviceMemory
 from tuner.core.device import Device
 from tuner.errors import CopiesDoNotFit, LeftAlone, NotReached, TuningError
+from tuner.forks import delaying_forks
 from tuner.history.evidence import add_missing_evidence
 from tuner.history.history import problem_key
 from tuner.storage.database import Database
 from tuner.tuning.budget import tune_within_budget
 from tuner.tuning.by_traffic import tune_by_traffic
-from tuner.tuning.display import SearchProgress
 from tuner.tuning.options import Options
+from tuner.tuning.progress import SearchProgress
 from tuner.tuning.result import Tuned
 from tuner.tuning.scheduler import Job, Scheduler, run_together
 from tuner.tuning.task import Place, Request
@@ -51,7 +52,7 @@ def tune(
     ]
     database.begin(forced, force=options.force)
     examples = {request.target: request.case.problem for request in requests}
-    with executor.pool(examples) as pool, closing(SearchProgress(len(requests), quiet)) as progress:
+    with executor.pool(examples) as pool, closing(SearchProgress() if quiet else _bar(len(requests))) as progress:
         schedulers = [Scheduler(jobs[device], pool, places[device], database, options, progress) for device in places]
         policy = _policy(requests, options)
         try:
@@ -67,6 +68,12 @@ def tune(
         for device in places if target.restore(target.key(problem)) else ():
             add_missing_evidence(database, target, device)
     return [job.outcome or NotReached(job.request.case.problem.label) for job in every_job]
+
+
+def _bar(problems: int) -> SearchProgress:
+    with delaying_forks():
+        from tuner.tuning.progress_bar import ProgressBar
+    return ProgressBar(problems)
 
 
 def _policy(requests: Sequence[Request], options: Options) -> Callable[[Scheduler], None]:

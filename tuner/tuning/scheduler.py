@@ -14,10 +14,10 @@ from tuner.forks import cached_property
 from tuner.runtime.devices import toolchain
 from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
-from tuner.tuning.display import SearchProgress
 from tuner.tuning.exact import choose_exact
 from tuner.tuning.finalists import FINALISTS
 from tuner.tuning.options import SHORT_LIST, Options
+from tuner.tuning.progress import SearchProgress
 from tuner.tuning.result import Tuned
 from tuner.tuning.steps import finish, start_search
 from tuner.tuning.task import Place, Request, Task
