@@ -127,6 +127,7 @@ def beside_triton(library, _):
     """Compare the results with Triton's, and time both configs in turns wherever it picked another."""
     results, launches = our_launches(made(library, patched=True))
     (expected, picks), ratios = torch.load(f"{os.environ['TUNER_DB']}.pt"), [1]
+    found = {"difference": difference([tensor.detach() for tensor in results], expected), "launches": len(picks)}
     for (kernel, config, plain), pick in zip(launches, picks, strict=True):
         if config.all_kwargs() != pick:
             calls = [partial(plain, **settings) for settings in (config.all_kwargs(), pick)]
@@ -134,7 +135,6 @@ def beside_triton(library, _):
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
             ratios.append(ours / theirs)
             print(f"{kernel.base_fn.__name__}: {1000 * ours:.1f} and {1000 * theirs:.1f} us", file=sys.stderr)
-    found = {"difference": difference([tensor.detach() for tensor in results], expected), "launches": len(picks)}
     return found | {"other picks": len(ratios) - 1, "most time over Triton's": max(ratios)}
 
 

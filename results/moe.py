@@ -7,13 +7,12 @@ import csv
 import itertools
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +21,9 @@ import triton
 
 QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "moe_intermediate_size": 768}
 SCHEMES = {"bf16": ["--dtype", "bf16"], "fp8": ["--dtype", "fp8_w8a8", "--block-shape", "128,128"]}
-RUNS = [*(f"{engine}-{scheme}" for engine in ("vllm", "sglang") for scheme in SCHEMES), "script"]
+RUNS = [f"{engine}-{scheme}" for engine in ("vllm", "sglang") for scheme in SCHEMES]
 COLUMNS = "run", "tokens", "ours", "file", "default", "device"
 TURNS = 7
-
-# What vLLM's benchmark_moe.py tries at each of 18 token counts.
-SCRIPT_SPACE = (16, 32, 64, 128, 256), (32, 64, 128, 256), (64, 128, 256), (1, 16, 32, 64), (4, 8), (2, 3, 4, 5)
-SAMPLED_CONFIGS, SAMPLED_TOKENS = 12, (8, 128, 1536)
 
 
 def words_of(run, folder):
@@ -36,35 +31,24 @@ def words_of(run, folder):
     return ["moe", folder, "--for", engine, "--tp", "2", *SCHEMES[scheme], "--out", f"{folder}/out", "--json"]
 
 
-def engine_and_tuner(run, folder):
-    from tuner.cli.grammar import make_parsers
-    from tuner.cli.moe_layer import engine_of
-    from tuner.recipes.moe.tuning import MoeTuner
-
-    engine = engine_of(make_parsers()[0].parse_args(words_of(run, folder)))
-    return engine, MoeTuner(engine, None)
-
-
-def products(moe, layer, choice):
-    """Return a call that runs a layer's two products."""
-    configs = moe.launched(layer, choice)
-    return lambda: [moe.launcher(layer, product, config) for product, config in enumerate(configs)]
-
-
-def replayer(call, times=1):
-    call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(times):
-            call()
+def replayer(moe, layer, choice):
+    """Return a call that replays a layer's two products as a CUDA graph."""
+    configs, graph = moe.launched(layer, choice), torch.cuda.CUDAGraph()
+    for context in (nullcontext(), torch.cuda.graph(graph)):
+        with context:
+            _ = [moe.launcher(layer, product, config) for product, config in enumerate(configs)]
     return graph.replay
 
 
 def timed_again(run, folder):
     """Time each side as a CUDA graph, by Triton's `do_bench`. Sides with the same configs are timed once."""
+    from tuner.cli.grammar import make_parsers
+    from tuner.cli.moe_layer import engine_of
     from tuner.cli.routing import uniform_routing
     from tuner.recipes.moe.engine import nearest
+    from tuner.recipes.moe.tuning import MoeTuner
 
-    engine, moe = engine_and_tuner(run, folder)
+    moe = MoeTuner(engine := engine_of(make_parsers()[0].parse_args(words_of(run, folder))), None)
     shipped = engine.installed()
     for row in json.loads(Path(folder, "answer.json").read_text())["tokens"]:
         count = row["tokens"]
@@ -73,7 +57,7 @@ def timed_again(run, folder):
             choices["file"] = tuple(nearest(table or shipped[0], count) for table in shipped)
         layer = moe.layer(uniform_routing(engine.model, count), choices.values())
         names = {side: json.dumps(moe.launched(layer, choice), sort_keys=True) for side, choice in choices.items()}
-        calls = {names[side]: replayer(products(moe, layer, choice)) for side, choice in choices.items()}
+        calls = {names[side]: replayer(moe, layer, choice) for side, choice in choices.items()}
         samples = {name: [] for name in calls}
         for _, name in itertools.product(range(TURNS), calls):
             samples[name].append(1000 * triton.testing.do_bench(calls[name], warmup=1, rep=6, return_mode="median"))
@@ -83,40 +67,13 @@ def timed_again(run, folder):
         )
 
 
-def script_estimate(folder):
-    """Estimate the seconds of vLLM's script, which compiles each config in turn and replays 10 calls 25 times."""
-    from tuner.cli.moe import TOKENS
-    from tuner.cli.routing import uniform_routing
-    from tuner.recipes.moe.tuning import NAMES
-
-    engine, moe = engine_and_tuner("vllm-bf16", folder)
-    layers = [moe.layer(uniform_routing(engine.model, count), []) for count in SAMPLED_TOKENS]
-    choices = [(dict(zip(NAMES, values, strict=True)),) for values in itertools.product(*SCRIPT_SPACE)]
-    products(moe, layers[0], choices[0])()  # builds Triton's launcher
-    total = 0
-    for choice in random.Random(0).sample(choices, SAMPLED_CONFIGS):
-        start, replaying = time.perf_counter(), 0
-        with suppress(triton.OutOfResources, RuntimeError):  # too large, or it does not compile
-            for call in (products(moe, layer, choice) for layer in layers):
-                call()
-                compiled, replay = time.perf_counter(), replayer(call, 10)
-                for _ in range(25):
-                    replay()
-                torch.cuda.synchronize()
-                replaying += time.perf_counter() - compiled
-        total += time.perf_counter() - start + replaying * (len(TOKENS) / len(layers) - 1)
-    yield "seconds", f"{total * len(choices) / SAMPLED_CONFIGS:.0f}", "", ""
-
-
 def measured(run, folder):
     Path(folder, "config.json").write_text(json.dumps(QWEN))
     output = partial(subprocess.check_output, env=os.environ | {"TRITON_CACHE_DIR": folder}, text=True)
-    rows = []
-    if run != "script":
-        start = time.perf_counter()
-        answer = output([sys.executable, "-m", "tuner", *words_of(run, folder), "--db", f"{folder}/moe.db"])
-        rows.append(("seconds", f"{time.perf_counter() - start:.0f}", "", ""))
-        Path(folder, "answer.json").write_text(answer)
+    start = time.perf_counter()
+    answer = output([sys.executable, "-m", "tuner", *words_of(run, folder), "--db", f"{folder}/moe.db"])
+    rows = [("seconds", f"{time.perf_counter() - start:.0f}", "", "")]
+    Path(folder, "answer.json").write_text(answer)
     found, device = json.loads(output([sys.executable, __file__, "--time", run, folder]))
     return [(run, *row, device) for row in rows + found]
 
@@ -135,7 +92,6 @@ def main(out, *runs):
 
 if __name__ == "__main__":
     if sys.argv[1] == "--time":
-        times = script_estimate(sys.argv[3]) if sys.argv[2] == "script" else timed_again(*sys.argv[2:])
-        print(json.dumps([list(times), torch.cuda.get_device_name()]))
+        print(json.dumps([list(timed_again(*sys.argv[2:])), torch.cuda.get_device_name()]))
     else:
         main(*sys.argv[1:])

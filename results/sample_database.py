@@ -13,14 +13,11 @@ import torch
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
+TUNER = (sys.executable, "-m", "tuner")
 SHAPES = {
     "matmul": [(4096, 4096, 4096), (2048, 768, 3072), (256, 4096, 4096), (128, 11008, 4096), (64, 14336, 4096)],
     "split_k": [(16, 32, 32768), (16, 128, 65536), (64, 64, 131072), (16, 4096, 4096)],
 }
-
-
-def tuner(*words):
-    subprocess.run([sys.executable, "-m", "tuner", *words], check=True)
 
 
 def call_examples():
@@ -33,9 +30,9 @@ def call_examples():
 
 def main(out):
     os.environ["TUNER_DB"] = out
-    tuner("optimize", HERE / "library_steps.py", "steps")
-    tuner("tune", "--workload", HERE / "workloads/search.csv")
-    call_examples()
+    subprocess.run([*TUNER, "optimize", HERE / "library_steps.py", "steps"], check=True)
+    with subprocess.Popen([*TUNER, "tune", "--workload", HERE / "workloads/search.csv"]):
+        call_examples()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
@@ -115,6 +116,7 @@ def test_calls_that_a_winner_fails_on_are_tuned_at_once():
 
 
 PROGRAM = """
+import threading
 import time
 from both_targets import AsKernel
 from tuner.workers import pool
@@ -137,3 +139,19 @@ def test_a_program_ends_without_waiting_for_its_compiles(monkeypatch):
         [sys.executable, "-c", PROGRAM], cwd=Path(__file__).parent, capture_output=True, text=True, timeout=100
     )
     assert (ended.returncode, ended.stderr) == (0, "") and time.time() - float(ended.stdout) < 20
+
+
+def test_a_waiting_call_starts_the_largest_compile_first_and_runs_the_others_meanwhile(compiles, monkeypatch):
+    ran = []
+
+    def verify(timer, plan, timeout):
+        ran.append(block_of(plan))
+        if len(ran) == 2:
+            threading.Timer(0.05, end, [compiles]).start()
+        return timer.load(plan)
+
+    monkeypatch.setattr("simulated._Timer.verify", verify)
+    monkeypatch.setattr("simulated._Timer.preload", lambda _: end({block: compiles[block] for block in (32, 64)}))
+    tuner.configure(on_miss="tune")
+    (own := AsKernel([32, 256, 64])).call()
+    assert list(compiles) == [256, 64, 32] and ran == [32, 64, 256] and own.select()[:2] == (256, "tuned")

@@ -3,6 +3,7 @@
 No timing has a part in choosing the sample, since a config that skips work tends to be fast.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tuner.errors import RECORD_REAL_CALLS, LeftAlone, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
-from tuner.tuning.task import Compiled, Task, awaited_binaries, ready
+from tuner.tuning.task import Compiled, Task, awaited_binaries, first_compiled, ready, wait_for_a_binary
 from tuner.workers.worker import Failure
 
 _SAMPLE, LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
@@ -123,24 +124,32 @@ def _working(
     task: Task, names: Sequence[str], on_failure: Callable[[Instance, Failure], None], meanwhile: Callable[[], object]
 ) -> list[Compiled]:
     """Return the candidates that compile and run once, since only those can be compared in one worker job."""
-    set_up, passed = task.set_up(), []
-    compiling = {
-        instance: task.compile(instance) for instance in map(task.target.listed(task.problem).__getitem__, names)
-    }
-    task.pause_for(compiling)
+    set_up, passed = task.set_up(), {}
+    instances = list(map(task.target.listed(task.problem).__getitem__, names))
+    started = {instance: task.compile(instance) for instance in sorted(instances, key=_compile_cost, reverse=True)}
+    task.pause_for(compiling := {instance: started[instance] for instance in instances})
     if task.case.checks.verify and any(map(awaited_binaries, compiling.values())):
         task.timer.preload()
     meanwhile()
     set_up.result()
-    for instance, pending in compiling.items():
+    while compiling:
+        if (instance := first_compiled(compiling)) is None:
+            wait_for_a_binary(compiling.values())
+            continue
         try:
-            compiled = ready(pending)
+            compiled = ready(compiling.pop(instance))
             task.timer.load(compiled.plan).result()
             task.timer.verify(compiled.plan, task.timeout).result()
-            passed.append(compiled)
+            passed[instance] = compiled
         except Failure as failure:
             on_failure(instance, failure)
-    return passed
+    return [passed[instance] for instance in instances if instance in passed]
+
+
+def _compile_cost(instance: Instance) -> int:
+    """Estimate a compile's time by a warp's share of the tiles. A sample waits for its slowest, which starts first."""
+    sizes = {name: value for name, value in instance.values.items() if type(value) is int and value > 0}
+    return math.prod(size for name, size in sizes.items() if not name.startswith("num_")) // sizes.get("num_warps", 1)
 
 
 def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:

@@ -1,8 +1,8 @@
 """The state of one case while it is tuned, which the consensus, the search and the final share."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -217,6 +217,17 @@ def lone_task(
 
 def awaited_binaries(compiled: Compiled | Failure) -> list[Compiling]:
     return [] if isinstance(compiled, Failure) else [binary for binary in compiled.binaries if not binary.done()]
+
+
+def first_compiled(compiling: Mapping[Instance, Compiled | Failure]) -> Instance | None:
+    """Return the first candidate that waits for no binary."""
+    return next((instance for instance, compiled in compiling.items() if not awaited_binaries(compiled)), None)
+
+
+def wait_for_a_binary(compiling: Iterable[Compiled | Failure], seconds: float = 1) -> None:
+    """Wait until one of these candidates gets a binary, unless one has all of them by now."""
+    if all(awaited := list(map(awaited_binaries, compiling))):
+        wait({binaries[0] for binaries in awaited}, seconds, FIRST_COMPLETED)
 
 
 def ready(compiled: Compiled | Failure) -> Compiled:

@@ -4,12 +4,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 
 from tuner.core.family import Instance
 from tuner.runtime.executable import Resources
 from tuner.storage.records import Trial
-from tuner.tuning.task import Compiled, Task, awaited_binaries, ready
+from tuner.tuning.task import Compiled, Task, first_compiled, ready, wait_for_a_binary
 from tuner.workers.worker import Failure
 
 _TIMING_QUEUE = 2  # enough that the GPU does not wait while a trial is stored
@@ -37,8 +37,7 @@ class Trials:
         timing: deque[tuple[Instance, Timing]] = deque()
         while self._compiling or timing:
             seconds = deadline - time.monotonic() if task.best_us else math.inf
-            awaited = {candidate: awaited_binaries(compiled) for candidate, compiled in self._compiling.items()}
-            instance = next((candidate for candidate, futures in awaited.items() if not futures), None)
+            instance = first_compiled(self._compiling)
             if instance is not None and seconds > 0 and len(timing) <= _TIMING_QUEUE:
                 timing.append((instance, self._submit(self._compiling.pop(instance))))
             elif timing:
@@ -47,7 +46,7 @@ class Trials:
             elif seconds <= 0 or len(self._compiling) <= left:
                 break
             else:
-                wait({futures[0] for futures in awaited.values()}, min(seconds, 1), FIRST_COMPLETED)
+                wait_for_a_binary(self._compiling.values(), min(seconds, 1))
         set_up.result()
         return ended
 
