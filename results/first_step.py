@@ -8,6 +8,7 @@ import argparse
 import csv
 import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -70,28 +71,47 @@ def our_launches(step):
         return step(), launches
 
 
-def stored_over_alone(step):
-    """Return each winner's stored time, over what `do_bench` gives for its plain launch with the same arguments."""
-    return [
-        kernel.configs_timings[config][0] / do_bench(partial(plain, **config.all_kwargs()), return_mode="median")
-        for kernel, config, plain in {launch[0]: launch for launch in our_launches(step)[1]}.values()
-        if hasattr(kernel, "configs_timings")
-    ]
+def stored_over_alone(launches):
+    """Return each winner's stored time, over what `do_bench` gives for its plain launch with the same arguments.
+
+    That is the least of several medians, since a host that falls behind the GPU makes one too long.
+    """
+    ratios = []
+    for kernel, config, plain in {launch[0]: launch for launch in launches}.values():
+        if hasattr(kernel, "configs_timings"):
+            alone = min(do_bench(partial(plain, **config.all_kwargs()), rep=20, return_mode="median") for _ in range(5))
+            ratios.append(kernel.configs_timings[config][0] / alone)
+            print(
+                f"{kernel.base_fn.__name__}: {1000 * alone * ratios[-1]:.1f} of {1000 * alone:.1f} us", file=sys.stderr
+            )
+    return ratios
+
+
+def as_graph(call):
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
 
 
 def one_config(library, _):
-    """Triton, with the first config of each pruned list and no timing."""
-    pruned = Autotuner.prune_configs
-    Autotuner.prune_configs, Autotuner._bench = lambda *args: pruned(*args)[:1], lambda *_, **__: [0, 0, 0]
+    """Triton, with the first config that runs of each pruned list, and no timing."""
+    bench, settled = Autotuner._bench, []
+
+    def first_that_runs(kernel, *args, **kwargs):
+        if settled and settled[-1] is kernel.nargs:
+            return [math.inf] * 3
+        kernel.do_bench = lambda call, quantiles: [call(), [0, 0, 0]][1]
+        if (times := bench(kernel, *args, **kwargs))[0] == 0:
+            settled[:] = [kernel.nargs]
+        return times
+
+    Autotuner._bench = first_that_runs
     return {"seconds": seconds_of(made(library, patched=False))}
 
 
 def tune(library, _):
-    found = {"seconds": seconds_of(step := made(library, patched=True)), "keys": tuned_keys(), "GPU us": gpu_us(step)}
-    if library == "fla_delta":  # it passes its own `do_bench`
-        ratios = stored_over_alone(step)
-        found |= {"least stored over alone": min(ratios), "most stored over alone": max(ratios)}
-    return found
+    return {"seconds": seconds_of(step := made(library, patched=True)), "keys": tuned_keys(), "GPU us": gpu_us(step)}
 
 
 def background(library, keys):
@@ -130,11 +150,14 @@ def beside_triton(library, _):
     found = {"difference": difference([tensor.detach() for tensor in results], expected), "launches": len(picks)}
     for (kernel, config, plain), pick in zip(launches, picks, strict=True):
         if config.all_kwargs() != pick:
-            calls = [partial(plain, **settings) for settings in (config.all_kwargs(), pick)]
+            calls = [as_graph(partial(plain, **settings)) for settings in (config.all_kwargs(), pick)]
             turns = [[do_bench(call, warmup=2, rep=10, return_mode="median") for call in calls] for _ in range(9)]
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
             ratios.append(ours / theirs)
             print(f"{kernel.base_fn.__name__}: {1000 * ours:.1f} and {1000 * theirs:.1f} us", file=sys.stderr)
+    if library == "fla_delta":  # it passes its own `do_bench`
+        stored = stored_over_alone(launches)
+        found |= {"least stored over alone": min(stored), "most stored over alone": max(stored)}
     return found | {"other picks": len(ratios) - 1, "most time over Triton's": max(ratios)}
 
 

@@ -81,17 +81,21 @@ A decoder that is built from vLLM's kernels serves {served["eager"]:.2f}x as man
 and {served["graphs"]:.2f}x with CUDA graphs."""
 
 
+def spread(ratios: pd.Series) -> str:
+    return f"{geometric_mean(ratios):.2f}x ({ratios.min():.2f}x to {ratios.max():.2f}x)"
+
+
 def programs() -> str:
-    titles = {"steps": "five steps", "others": "five further ones", "attention": "vLLM's attention, in one program"}
-    rows: list[Sequence[object]] = []
-    for part, title in titles.items():
-        times, gains, seconds = optimized(part, "all kernels"), step_gains(part), optimized(part, "seconds")
-        rows.append((f"**{title}**: {(seconds.after - seconds.before).item():.0f} s beyond the program's", *[""] * 4))
-        for step, row in times.iterrows():
-            difference = f"{optimized(part, 'difference').after[step]:.0e}".replace("0e+00", "0")
-            rows.append((step, f"{row.before:,.1f}", f"{row.after:,.1f}", f"{gains[step]:.2f}x", difference))
-        rows += [("geometric mean", "", "", f"{geometric_mean(gains):.2f}x", "")] * (part != "attention")
-    return table(["step", "before, µs", "after, µs", "gain", "difference"], rows)
+    titles = {"steps": "five steps", "others": "five further ones", "attention": "five calls of vLLM's attention"}
+    rows = [
+        (
+            *(title, spread(step_gains(part))),
+            f"{optimized(part, 'seconds').eval('after - before').item():.0f} s",
+            f"{optimized(part, 'difference').after.max():.0e}",
+        )
+        for part, title in titles.items()
+    ]
+    return table(["program", "gain", "tuning", "difference"], rows)
 
 
 def decoder() -> str:
@@ -136,42 +140,25 @@ def built_in() -> str:
 torch, and the training steps of {listed}."""
 
 
-def norms() -> str:
-    parts = []
-    for name, own in normalizations().groupby("operation", sort=False):
-        sides = [side for side in ("tuner", "eager", "compiled", "liger", "floor") if own[side].notna().any()]
-        rows = []
-        for passes, each in own.groupby("passes", sort=False):
-            rows.append((f"**{passes}**", *[""] * (len(sides) + 1)))
-            for row in each.to_dict("records"):
-                times = (f"{row[side]:,.1f}" for side in sides)
-                rows.append((row["problem"].replace(" bf16", ""), *times, f"{row['speedup']:.2f}x"))
-            liger = f", and {geometric_mean(each.over_liger):.2f}x over liger" if "liger" in sides else ""
-            rows.append(("geometric mean", *[""] * len(sides), f"{geometric_mean(each.speedup):.2f}x{liger}"))
-        parts.append(table([f"`{name}`", *sides, "speed-up"], rows))
-    return "\n\n".join(parts)
-
-
 def operations() -> str:
-    parts = []
-    for name, own in timed().items():
-        sides = [side for side in ("tuner", "eager", "compiled") if own[f"{side}_us"].notna().any()]
-        rows = [
-            (
-                *(row["problem"], f"{row['mib']:.0f}", f"`{row['instance'].partition(':')[0]}`"),
-                *(f"{row[f'{side}_us']:,.1f}" for side in sides),
-                *(f"{row['speedup_over_peers']:.2f}x", f"{row['share_of_ceiling']:.1%}"),
-            )
-            for row in own.to_dict("records")
-        ]
-        mean = "geometric mean", *[""] * (len(sides) + 2), f"{geometric_mean(own.speedup_over_peers):.2f}x", ""
-        parts.append(table([f"`{name}`", "MiB", "family", *sides, "speed-up", "of ceiling"], [*rows, mean]))
-    figures = read_figures(HERE / "h100.csv")
-    rate = {each.problem: each.value / 1e3 for each in figures if not each.operation}
+    norms = normalizations().groupby(["operation", "passes"], sort=False)
+    rows = [
+        (
+            *(f"`{name}`, {passes}", len(own), spread(own.speedup), ""),
+            f"{geometric_mean(own.over_liger):.2f}x" if own.liger.notna().all() else "",
+        )
+        for (name, passes), own in norms
+    ]
+    rows += [
+        (f"`{name}`", len(own), spread(own.speedup_over_peers), f"{own.share_of_ceiling.median():.0%}", "")
+        for name, own in timed().items()
+    ]
+    rate = {each.problem: each.value / 1e3 for each in read_figures(HERE / "h100.csv") if not each.operation}
     closing = """\
 The ceilings are {read:.2f} TB/s for a read, {copy:.2f} TB/s for a copy, {fp32:.0f} T fp32 \
 instructions/s and {bf16:.0f} TFLOP/s in bf16."""
-    return "\n\n".join([*parts, closing.format(**rate)])
+    headings = "operation", "shapes", "speed-up", "median share of the ceiling", "over liger"
+    return f"{table(headings, rows)}\n\n{closing.format(**rate)}"
 
 
 def pair(rows: pd.DataFrame | pd.Series, unit: str, digits: int) -> str:
@@ -202,37 +189,15 @@ def decorator() -> str:
     return table(["ours and `triton.autotune`", *columns], pd.DataFrame(columns).itertuples())
 
 
-def timeline() -> str:
-    steps = {
-        "`import tuner`, and the decorator": ["import and decoration"],
-        "the timing worker starts CUDA and copies the tensors": ["attach", "set_up"],
-        "meanwhile the compile workers compile": ["compile_in_process"],
-        "the configs are loaded, run and compared": ["load", "find_consensus"],
-        "each is timed": ["trial"],
-        "the finalists run again, to find races": ["look_for_races"],
-        "the final": ["final"],
-        "the whole call": ["the call"],
-    }
-    spans = beside_triton("timeline")
-    rows = [(text, f"{spans.ours[own].min():.2f}", f"{spans.peer[own].max():.2f}") for text, own in steps.items()]
-    return table(["step", "from, s", "to, s"], rows)
-
-
 def packages() -> str:
-    found = read("packages")
-    is_gems = found.package == "flag-gems"
-    found.loc[is_gems, "case"] = f"{found.case[is_gems].nunique()} operators"
     rows = [
         (
-            f"{package} {version}",
-            case,
-            own.kernel.nunique(),
-            own.refused.sum(),
-            f"{own.largest_relative_rms_difference.max():.0e}".replace("0e+00", "0"),
+            *(f"{package} {version}", own.case.nunique(), len(own[["case", "kernel"]].dropna().drop_duplicates())),
+            *(own.refused.sum(), f"{own.largest_relative_rms_difference.max():.0e}".replace("0e+00", "0")),
         )
-        for (package, version, case), own in found.groupby(["package", "version", "case"], sort=False)
+        for (package, version), own in read("packages").groupby(["package", "version"], sort=False)
     ]
-    return table(["package", "case", "kernels tuned", "configs refused", "difference"], rows)
+    return table(["package", "cases", "kernels tuned", "configs refused", "difference"], rows)
 
 
 def large_rows() -> str:
@@ -268,17 +233,30 @@ compiles and {tunings:.0f} tunings, and the longest takes {longest:.1f} ms.""".f
 
 
 def first_step() -> str:
-    found = read("first_step").set_index(["library", "run", "measure"]).value
+    found = read("first_step").pivot(index=["run", "measure"], columns="library", values="value")
+    found.loc[("background", "GPU time"), :] = found.loc[("background", "GPU us")] / found.loc[("tune", "GPU us")]
+    lines = {
+        "keys": ("tune", "keys", "{:.0f}"),
+        "the first step, under `tune`": ("tune", "seconds", "{:.1f} s"),
+        "its results' difference from Triton's": ("beside_triton", "difference", "{:.1g}"),
+        "the first step, under `background`": ("background", "seconds", "{:.1f} s"),
+        "Triton's first step with one config for each kernel": ("one_config", "seconds", "{:.1f} s"),
+        "under `background`: the longest later step": ("background", "longest later step", "{:.1f} s"),
+        "the time until all keys are tuned": ("background", "seconds until all are tuned", "{:.0f} s"),
+        "a step's GPU time then, over that under `tune`": ("background", "GPU time", "{:.3f}"),
+        "the first step of a second process": ("second_process", "seconds", "{:.2f} s"),
+        "the same for Triton, with its cache of results": ("triton_second_process", "seconds", "{:.2f} s"),
+    }
     rows = [
-        (f"`{name}`", f"{found[name, 'tune', 'keys']:.0f}", f"{found[name, 'tune', 'seconds']:.1f} s")
-        for name in ("fla_delta", "mamba2")
+        (text, *("" if pd.isna(value) else form.format(value) for value in found.loc[(run, measure)]))
+        for text, (run, measure, form) in lines.items()
     ]
-    least, most = (found["fla_delta", "tune", f"{end} stored over alone"] for end in ("least", "most"))
+    least, most = (found.fla_delta["beside_triton", f"{end} stored over alone"] for end in ("least", "most"))
     return f"""\
-{table(["step", "keys tuned", "the first step, under `tune`"], rows)}
+{table(["", *(f"`{name}`" for name in found.columns)], rows)}
 
-In a second process fla's first step takes {found["fla_delta", "second_process", "seconds"]:.2f} s. fla passes its own \
-`do_bench`, and each stored time is {least:.2f} to {most:.2f} times what that gives for the kernel alone."""
+fla passes its own `do_bench`, and each stored time is {least:.2f} to {most:.2f} times what that gives for the kernel \
+alone."""
 
 
 def large() -> str:
@@ -298,27 +276,35 @@ def large() -> str:
 def functions() -> str:
     found = read("functions")
     shapes, host = found[:-1], found.iloc[-1]
-    rows = [
-        (r.case, r.winner, f"{r.ours:.1f}", f"{r.peer:.1f}", f"{r.peer / r.ours:.2f}x") for r in shapes.itertuples()
-    ]
+    ours = shapes[shapes.winner == "triton"]
     return f"""\
-{table(["M x N x K", "winner", "ours, µs", "`torch.matmul`", "speed-up"], rows)}
+On {len(ours)} of {len(shapes)} shapes it chooses its own kernels, which are {spread(ours.peer / ours.ours)} as fast \
+as `torch.matmul`. A hit adds {host.ours - host.peer:.1f} µs of host time to a function of three tensors and a \
+number."""
 
-A hit adds {host.ours - host.peer:.1f} µs of host time to a function of three tensors and a number."""
+
+def shortlists() -> str:
+    found = read("shortlist").set_index(["kernel", "configs"])
+    rows = [
+        (
+            *(f"`{kernel}`", own["keys"].max()),
+            *(f"{row.mean_loss:.1%} ({row.worst_loss:.1%})" for row in own.itertuples()),
+            f"{own.mean_loss_to_best.iloc[-1]:.1%} ({own.worst_loss_to_best.iloc[-1]:.1%})",
+        )
+        for kernel, own in found.groupby("kernel")
+    ]
+    return table(["kernel", "keys", "1 config", "2", "4", "4, against the best of all configs"], rows)
 
 
 def moe() -> str:
-    found = read("moe").set_index(["step", "tokens"])
-    seconds = found.xs("seconds", level="tokens").ours
-    bf16, fp8 = (found.loc[name].drop("seconds") for name in ("bf16", "fp8"))
-    pairs = (bf16, "ours"), (bf16, "file"), (bf16, "default"), (fp8, "ours"), (fp8, "default")
-    rows = [(count, *(f"{own[side][count]:.1f}" for own, side in pairs)) for count in bf16.index]
-    rows.append(("time over ours", *(f"{geometric_mean(own[side] / own.ours):.3f}" for own, side in pairs)))
-    return f"""\
-{table(["tokens", "bf16: ours", "vLLM's file", "its default", "block fp8: ours", "its default"], rows)}
-
-From a cold cache, the command takes {seconds.bf16:.0f} s in bf16 and {seconds.fp8:.0f} s in fp8. \
-We estimate {seconds.script / 60:.0f} minutes for vLLM's own script in bf16."""
+    titles = {"vllm": "vLLM 0.36", "sglang": "SGLang 1.0.1", "bf16": "bf16", "fp8": "block fp8"}
+    rows = []
+    for run, own in read("moe").groupby("run"):
+        times = own[own.tokens != "seconds"]
+        gains = (spread(times[side] / times.ours) for side in ("default", "file"))
+        seconds = own.ours[own.tokens == "seconds"].item()
+        rows.append((", ".join(titles[word] for word in str(run).split("-")), *gains, f"{seconds:.0f} s"))
+    return table(["layer", "gain over the engine's default", "over the file that it ships", "the command"], rows)
 
 
 def search() -> str:
@@ -411,8 +397,8 @@ def chart() -> str:
 
 BLOCKS = (
     *(program_headline, programs, decoder),
-    *(headline, built_in, norms, operations, decorator, timeline, large_rows, packages, first_step, lengths, large),
-    *(functions, moe, search, replay, models, commands, scale),
+    *(headline, built_in, operations, decorator, large_rows, packages, first_step, lengths, large),
+    *(functions, shortlists, moe, search, replay, models, commands, scale),
 )
 
 

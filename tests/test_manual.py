@@ -22,7 +22,8 @@ from tuner.workloads.reading import read_workload
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))]
 GUIDES = [
-    f"docs/{name}.md" for name in ("programs", "autotune", "shapes", "functions", "shipping", "moe", "operations")
+    f"docs/{name}.md"
+    for name in ("programs", "autotune", "repeating", "shapes", "functions", "shipping", "moe", "operations")
 ]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 

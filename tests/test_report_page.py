@@ -41,12 +41,23 @@ def test_the_charts_are_drawn_and_the_tables_sort(opened, made_up):
     assert gains(browser) == ["fast", "other GPU", "slow", "deep", "middle"]  # the empty cells stay last
 
 
-def test_the_committed_report_leads_with_the_gain_over_the_faster_peer(opened):
+def test_the_committed_report_has_a_search_of_each_kind_of_target(opened):
     browser = opened(path=ROOT / "results/report.html")
-    benchmark, own = texts(browser, "#headline p")
+    benchmark, program, own = texts(browser, "#headline p")
     assert "1.49x as fast as the faster of eager torch and torch.compile" in benchmark
-    assert "The largest gain is 5.12x over torch.compile, for pairwise_distance" in benchmark
-    assert "the first config" in own and {"matmul.matmul_kernel", "__main__.matmul"} <= set(texts(browser, "th b"))
+    assert "what their authors wrote" in program and "the first config" in own
+    assert len(texts(browser, "#searches-table tbody tr")) == len(gains(browser))
+    for name in ("liger_kernel.ops.rope._triton_rope", "matmul.matmul_kernel", "split_k.matmul", "conv2d_bwd_weight"):
+        filter_by(browser, name)
+        assert find(browser, "#searches .scatterlayer .point")
+
+
+def test_a_long_name_breaks_only_after_a_dot_or_an_underscore(opened, db):
+    store(db, "my_package.layers.attention._forward_kernel_stage1", trials=grid())
+    browser = opened(width=390)
+    lines = """[...e.childNodes].filter(part => part.data).map(part => {
+        const range = new Range(); range.selectNode(part); return range.getClientRects().length })"""
+    assert each(browser, "#gains-table th b", lines) == [[1] * 8]
 
 
 def test_at_1280_px_no_column_is_off_the_edge(opened, db, tmp_path):

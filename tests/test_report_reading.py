@@ -72,7 +72,7 @@ def test_every_config_that_the_page_or_show_gives_launches_when_pasted(opened, s
         assert torch.equal(y, x + 1)
 
 
-def test_after_ten_edits_and_a_revert_the_current_version_is_shown_and_marked(opened, simulator, capsys, tmp_path):
+def test_after_ten_edits_and_a_revert_the_current_version_is_marked(opened, simulator, capsys, tmp_path, monkeypatch):
     def version(number):
         (path := tmp_path / f"edit_{number}.py").write_text(SOURCE.format(number))
         exec(compile(path.read_text(), path, "exec"), scope := {"triton": triton, "tl": tl, "__name__": "edits"})
@@ -83,6 +83,7 @@ def test_after_ten_edits_and_a_revert_the_current_version_is_shown_and_marked(op
     launch(version(9), vector(50))
     launch(version(0))
     assert simulator.runs == 11
+    monkeypatch.setattr("tuner.targets.decorated.base.all_decorated", {})  # as in a command that imports nothing
     shown = Terminal(capsys).json("show")
     assert [(row["problem"], row["config"]["BLOCK"]) for row in shown] == [("n=50 fp32", 128), ("n=100 fp32", 64)]
     assert re.fullmatch(r"earlier version, of 20\d\d-\d\d-\d\d \d\d:\d\d", shown[0]["version"])

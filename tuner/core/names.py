@@ -13,6 +13,7 @@ from tuner.core.fingerprint import named_files
 
 LISTED = "config"  # the family of a decorated kernel's or function's candidates
 AUTHORS = f"{LISTED}:"  # the name of a hard-coded launch's candidate that changes nothing
+UNCHANGED = "as its author wrote it"  # what is shown for that candidate
 _OF_CONFIG = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")  # `triton.Config`'s keywords
 _NAMED = re.compile(r"((?:tl|torch)\.\w+)|([A-Za-z_]\w*)@[0-9a-f]{8}", re.ASCII)
 _RESERVED = ("none", "None", "True", "False")  # texts that stand for other values in a name
@@ -112,7 +113,7 @@ def as_source(name: str, values: Mapping[str, Any], default: str | None = None) 
     if family_of(name) != LISTED:
         return f"instance={json.dumps(name)}"
     if default == AUTHORS:
-        return ", ".join(f"{key}={_source(value)}" for key, value in values.items()) or "as its author wrote it"
+        return ", ".join(f"{key}={_source(value)}" for key, value in values.items()) or UNCHANGED
     kwargs = ", ".join(f"{json.dumps(key)}: {_source(value)}" for key, value in values.items() if key not in _OF_CONFIG)
     options = (f", {key}={_source(values[key])}" for key in _OF_CONFIG if key in values)
     return f"triton.Config({{{kwargs}}}{''.join(options)})"

@@ -42,7 +42,7 @@ _COLUMNS = {
     "speedup_over_default": Column("over default", _ratio, f"The default's time over the winner's. {_DEFAULT}"),
     "largest_speedup": Column("at most", _ratio, "The largest gain over the default."),
     "speedup_over_torch": Column(
-        "over torch", _ratio, "The time of eager torch, or of your reference, over the winner's."
+        "over reference", _ratio, "The time of your reference, or for an operation of eager torch, over the winner's."
     ),
     "speedup_over_peers": Column("speed-up", _ratio, "The faster of eager and compiled, over our time."),
     "share_of_ceiling": Column(

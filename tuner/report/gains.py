@@ -97,7 +97,7 @@ def headline(stored: Stored, measured: Rows) -> list[str]:
 
 def _gain(rows: pd.DataFrame, column: str, place: str, peer: str, peers: pd.Series | None = None) -> str:
     best = rows.loc[index := rows[column].idxmax()]
-    problem, mean = f"{best.operation} at {best.problem}", geometric_mean(rows[column]) or 0
+    problem, mean = f"{best.operation.rpartition('.')[2]} at {best.problem}", geometric_mean(rows[column]) or 0
     if len(rows) == 1:
         return f"{place}, {problem} is {mean:.2f}x as fast as {peer}."
     return (

@@ -11,6 +11,7 @@ import jinja2
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
+from tuner.core.names import UNCHANGED
 from tuner.report.columns import HIDDEN, Column, column
 from tuner.report.frames import Stored
 from tuner.report.gains import by_name
@@ -111,7 +112,7 @@ def _table(name: str, frame: pd.DataFrame, listed: Mapping[int, Row]) -> dict[st
 
 def _cell(name: str, kind: Column, value: Any) -> tuple[str | list[str], str | None]:
     """Return a cell's text, or the parts of a config, and for a number a more precise value to sort by."""
-    if name in _CONFIGS and value:
+    if name in _CONFIGS and value and value != UNCHANGED:
         return _WORD.findall(_cut(value, _MOST_SOURCE)), None
     return _cut(kind.text(value)), f"{value:.6g}" if value is not None and kind.is_number else None
 

@@ -39,7 +39,7 @@ def print_winners(out: Console, summaries: Sequence[Mapping[str, Any]]) -> None:
     names = _short_names({summary["operation"] for summary in summaries})
     places = {(summary["device"], summary["toolchain"]) for summary in summaries}
     columns = {heading: list(map(show, summaries)) for heading, show in _FIGURES.items()}
-    if all(family_of(summary["instance"]) == LISTED for summary in summaries):
+    if any(family_of(summary["instance"]) == LISTED and summary["speedup_over_torch"] for summary in summaries):
         columns["vs reference"] = columns.pop("vs torch")
     columns = {heading: [heading, *texts] for heading, texts in columns.items() if set(texts) != {"-"}}
     widths = [max(map(len, texts)) for texts in columns.values()]
