@@ -39,7 +39,7 @@ from tuner.measure.functions import first_missing_binary
 from tuner.measure.snapshot import large_bytes
 from tuner.runtime.triton_api.shared_memory import TooLarge
 from tuner.workers.pool import WorkerPool
-from tuner.workers.timing_jobs import Needed
+from tuner.workers.timing_jobs import MissingBinary
 from tuner.workers.transport import dumps
 from tuner.workers.worker import Failure
 
@@ -288,7 +288,7 @@ def test_a_function_is_stopped_before_a_launch_with_no_binary_which_another_work
 
     def missing_binary(plan, known, timeout):
         asked.append(plan.name)
-        future, needed = Future(), [Needed("shared", sent), Needed(plan.name, b"no source")]
+        future, needed = Future(), [MissingBinary("shared", sent), MissingBinary(plan.name, b"no source")]
         if plan.name == "crashes":
             future.set_exception(Failure("crash", "planted"))
         else:

@@ -203,10 +203,10 @@ def test_it_keeps_no_reference(driver):
 def test_a_constant_tuple_is_passed_item_by_item(driver):
     compiled = driver.through_triton()
     compiled.src.signature = {"x": "*fp32", "pairs": (("i32", "constexpr"), (), ("i64",)), "rest": "*fp32"}
-    values = {"x": native.Given(2, torch.Tensor), "pairs": ((5, 1), (), (-(2**40),)), "rest": 0}
+    values = {"x": native.CallArgument(2, torch.Tensor), "pairs": ((5, 1), (), (-(2**40),)), "rest": 0}
     words = struct.unpack("16q", native.native_launch(compiled, values, (3, 4)))
     assert words == (7, 64, 64, 1, 3, 4, 1, 4, 2, 0, -1, 5, -1, -(2**40), -1, 0)
-    assert native.native_launch(compiled, values | {"pairs": native.Given(1, tuple)}) is None
+    assert native.native_launch(compiled, values | {"pairs": native.CallArgument(1, tuple)}) is None
 
 
 def test_an_operations_key_holds_all_that_can_change_its_problem(driver):

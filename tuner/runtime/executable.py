@@ -13,7 +13,7 @@ from tuner.core.plan import Buffer, Launch, Plan, TorchPlan
 from tuner.core.problem import Problem, destinations
 from tuner.core.tensors import TensorSpec
 from tuner.runtime.arguments import with_tensors
-from tuner.runtime.native import Given, native_launch, native_module
+from tuner.runtime.native import CallArgument, native_launch, native_module
 from tuner.runtime.torch_api import current_device, current_stream, empty_on_current_device
 from tuner.runtime.triton_api.binary import Binary
 from tuner.runtime.triton_api.interpreter import check_static_asserts, interpret
@@ -140,8 +140,8 @@ class CompiledLaunches(Launches):
         self._launch_all = native_module().launch_all if self._native_steps else lambda *_: 0
 
     def _native_step(self, launch: Launch, device: Device) -> bytes | None:
-        def source(buffer: Buffer) -> Given | int:
-            return Given(self._names.index(buffer.name), torch.Tensor) if buffer.name in self._names else 0
+        def source(buffer: Buffer) -> CallArgument | int:
+            return CallArgument(self._names.index(buffer.name), torch.Tensor) if buffer.name in self._names else 0
 
         values = {name: source(value) if isinstance(value, Buffer) else value for name, value in launch.args.items()}
         compiled = Binary(launch, self._specs, device).loaded(self._location.index)

@@ -22,7 +22,7 @@ _lock = ProcessLock()
 _built: list[Any] = []
 
 
-class Given(NamedTuple):
+class CallArgument(NamedTuple):
     """A kernel parameter whose value each call supplies at this position, always with this type."""
 
     position: int
@@ -54,7 +54,7 @@ def connected(launch: int | None, device: Callable[[], int], stream: Callable[[i
 def native_launch(compiled: Any, values: Mapping[str, Any], grid: Sequence[int] = ()) -> bytes | None:
     """Pack a `Launch` struct of native.c, or return None if the launch needs Triton's launcher.
 
-    Each of the `values` is a `Given` or a constant.
+    Each of the `values` is a `CallArgument` or a constant.
     """
     if (launch := plain_launch(compiled)) is None:
         return None
@@ -68,7 +68,7 @@ def native_launch(compiled: Any, values: Mapping[str, Any], grid: Sequence[int] 
 def _passed(kind: Any, value: Any) -> Iterator[tuple[int, int] | None]:
     """Yield (position, constant) for each parameter that an argument becomes, or None if native.c cannot pass it."""
     if isinstance(kind, tuple):
-        is_constant = isinstance(value, tuple) and not isinstance(value, Given)
+        is_constant = isinstance(value, tuple) and not isinstance(value, CallArgument)
         yield from (
             (parameter for pair in zip(kind, value, strict=True) for parameter in _passed(*pair))
             if is_constant
@@ -76,7 +76,7 @@ def _passed(kind: Any, value: Any) -> Iterator[tuple[int, int] | None]:
         )
     elif kind != "constexpr":
         fitting = PLAIN_TENSORS if kind.startswith("*") else (_SCALARS.get(kind),)
-        if isinstance(value, Given):
+        if isinstance(value, CallArgument):
             yield (value.position, 0) if value.kind in fitting else None
         else:
             yield (-1, _bits(value)) if type(value) in ((int,) if kind.startswith("*") else fitting) else None

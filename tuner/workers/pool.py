@@ -26,7 +26,7 @@ from tuner.storage.records import KILLED
 from tuner.workers.helper import compile_helper, helper
 from tuner.workers.jobs import Sent, WorkerState, build_launcher, compile_in_process, compile_in_thread, use_idle_cores
 from tuner.workers.timing import CaseTimer, TimingWorker
-from tuner.workers.timing_jobs import Needed, TimingState
+from tuner.workers.timing_jobs import MissingBinary, TimingState
 from tuner.workers.worker import Failure, InProcessWorker, Worker, once_more_if_killed
 
 _COMPILE_SECONDS = 120.0
@@ -98,7 +98,7 @@ class WorkerPool:
         def find() -> None:
             then(timer.missing_binary(plan, dict(known), timeout), start)
 
-        def start(found: Future[Needed | None]) -> None:
+        def start(found: Future[MissingBinary | None]) -> None:
             if (needed := found.result()) is None or next(steps) == _MOST_BINARIES:
                 return done.set_result(None)
             with self._lock:

@@ -53,7 +53,7 @@ class TimingState(WorkerState):
         return super().classify(error)
 
 
-class Needed(NamedTuple):
+class MissingBinary(NamedTuple):
     """A binary that a function launches. One with no source is compiled where it is launched."""
 
     name: str
@@ -61,14 +61,14 @@ class Needed(NamedTuple):
     launcher_key: Hashable = None
 
 
-def missing_binary(state: TimingState, plan: FunctionPlan, known: Known, isolated: bool) -> Needed | None:
+def missing_binary(state: TimingState, plan: FunctionPlan, known: Known, isolated: bool) -> MissingBinary | None:
     if (binary := on_inputs(state, FunctionInputs.missing_binary, plan, known)) is None:
         return None
     try:
         source = binary.source
-        return Needed(binary.name, dumps(source) if isolated else source, source.launcher_key)
+        return MissingBinary(binary.name, dumps(source) if isolated else source, source.launcher_key)
     except Exception:
-        return Needed(binary.name)
+        return MissingBinary(binary.name)
 
 
 def attach(state: TimingState, gpu: str) -> None:

@@ -23,8 +23,8 @@ _watchers_lock = ProcessLock()
 _unwatched: dict[Any, Callable[..., Any]] = {}
 
 
-def launch_watchers(kernel: JITFunction) -> Callable[[], Any]:
-    """Return a check that is true while launches are watched, or a setting that selects the binary has changed."""
+def direct_launch_guard(kernel: JITFunction) -> Callable[[], Any]:
+    """Return a check that is true while a launch must go through Triton, for a hook or for a changed setting."""
     runtime, compilation, pre_run_hooks = triton.knobs.runtime, triton.knobs.compilation, kernel.pre_run_hooks
     debug, kernel_debug, mode = runtime.debug, kernel.debug, compilation.instrumentation_mode
     stages = runtime.add_stages_inspection_hook

@@ -10,7 +10,7 @@ from tuner.dispatch.cache import remember
 from tuner.runtime.arguments import is_tensor_wrapper, leaves
 from tuner.runtime.torch_api import current_device, current_stream
 from tuner.runtime.triton_api.kernels import constant_names, defaults_of, is_interpreted, parameters_of
-from tuner.runtime.triton_api.launching import direct_launch, launch_watchers, through_triton
+from tuner.runtime.triton_api.launching import direct_launch, direct_launch_guard, through_triton
 from tuner.targets.decorated.arguments import Heuristics
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, TileClasses, argument_kind, exact, generated_describer
@@ -101,7 +101,7 @@ def entry_for(
     supplied = {name: added.get(name, parameters[name].default) for name in unset}
     # The launcher reads no constant, so any value may hold its place.
     filled = [(at, supplied[name]) for at, name in enumerate(parameters) if name in supplied and name not in constants]
-    (run, fixed), index, watched = direct_launch(compiled), current_device(), launch_watchers(jit)
+    (run, fixed), index, watched = direct_launch(compiled), current_device(), direct_launch_guard(jit)
 
     def direct(grid: Any, args: Sequence[Any], kwargs: dict[str, Any], values: list[Any], named: dict[str, Any]) -> Any:
         nonlocal register

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import triton
 
 from tuner.dispatch.cache import remember
-from tuner.runtime.native import Given, native_launch
+from tuner.runtime.native import CallArgument, native_launch
 from tuner.runtime.triton_api.kernels import constant_names, defaults_of, parameters_of
-from tuner.runtime.triton_api.launching import launch_watchers
+from tuner.runtime.triton_api.launching import direct_launch_guard
 from tuner.targets.decorated.keys import Key
 from tuner.targets.decorated.kinds import UNSET, bucket
 
@@ -92,7 +92,7 @@ class NativeHits:
         """
         table = self._table
         given = dict(zip(table.names, args, strict=False)) | dict(kwargs)
-        values = {name: Given(table.positions.get(name, 0), type(value)) for name, value in given.items()}
+        values = {name: CallArgument(table.positions.get(name, 0), type(value)) for name, value in given.items()}
         launch = native_launch(compiled, values | dict(supplied))
         if not launch:
             return False
@@ -113,5 +113,5 @@ class NativeHits:
 
     def _is_watched(self, is_due: Callable[[], bool] | None) -> Callable[[], Any]:
         """Return a check that is true for a call that must take the Python path."""
-        by_triton = launch_watchers(self._jit)
+        by_triton = direct_launch_guard(self._jit)
         return (lambda: is_due() or by_triton()) if is_due else by_triton
