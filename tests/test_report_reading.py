@@ -180,3 +180,12 @@ def test_an_opened_row_and_a_config_on_a_phone_keep_their_words_whole(opened, db
         if left > 200:
             assert all(heading["right"] <= box["left"] and box["right"] <= 390 for box in cells)
         assert len(cells) >= 5 and len({round(box["height"]) for box in cells}) == 1
+
+
+def test_the_filter_finds_a_wrong_result_of_the_benchmark(opened, made_up, tmp_path):
+    lines = (ROOT / "results/h100.csv").read_text().splitlines()
+    timed = next(line for line in lines if line.startswith("reduce,") and ",tuner,time_us," in line)
+    (tmp_path / "bench.csv").write_text("\n".join([*lines, timed.replace(",time_us,", ",wrong,")]))
+    browser = opened("--bench", tmp_path / "bench.csv")
+    filter_by(browser, "wrong")
+    assert texts(browser, "#benchmark-table tbody tr:not([hidden]) th span") == [timed.split(",")[1]]

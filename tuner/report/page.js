@@ -13,7 +13,7 @@ let state = { filter: "", problem: first };
 function wordsOf(row) {
   const headings = row.closest("table").tHead.rows[0].cells;
   // A mark is found by its column's name, as in "stale". Figures are not searched, and a config is by its stored name.
-  const text = (cell, at) => (["stale", "interpreted", "noisy"].includes(headings[at].dataset.name) && cell.textContent ? `${headings[at].dataset.name} ` : "") + cell.textContent;
+  const text = (cell, at) => (["stale", "interpreted", "noisy", "wrong"].includes(headings[at].dataset.name) && cell.textContent ? `${headings[at].dataset.name} ` : "") + cell.textContent;
   return (row.words ??= [...row.cells].map((cell, at) => ("v" in cell.dataset || cell.matches(".config") ? "" : text(cell, at))).join(" ").toLowerCase());
 }
 
