@@ -21,6 +21,7 @@ from unittest.mock import patch
 import torch
 import triton
 import triton.language as tl
+from wall_clock import seconds_of
 
 SHAPES = [(4096, 4096, 4096), (2048, 768, 3072), (256, 4096, 4096), (128, 11008, 4096), (64, 14336, 4096)]
 FOUR = [(128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 128, 4, 4)]
@@ -84,7 +85,7 @@ def large_rows(side, count):
         x = torch.randn(rows, 8192, device="cuda", dtype=torch.bfloat16)
         launch = functools.partial(kernel[(rows,)], x, torch.empty_like(x), rows, 8192)
         with watched_jobs() if side == "tuner" else contextlib.nullcontext({}) as jobs:
-            seconds.append(timed(launch))
+            seconds.append(seconds_of(launch))
         timelines.append(jobs)
     return {"seconds": [imported + seconds[0], *seconds[1:]], "timeline": timelines[0], "last": timelines[-1]}
 
@@ -99,14 +100,6 @@ def decorated(side, configs):
     return importlib.import_module(side).autotune(configs, key=["M", "N", "K"])(example.matmul_kernel)
 
 
-def timed(call):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def tuning(side, count, shapes=5, starts_cuda=False, only=None):
     """The seconds of each shape's first call, and the positions of the winners. The first includes the import."""
     if starts_cuda:
@@ -116,7 +109,7 @@ def tuning(side, count, shapes=5, starts_cuda=False, only=None):
     imported, seconds, winners = time.perf_counter() - start, [], []
     for number, (a, b) in enumerate(map(operands, SHAPES[:shapes])):
         with watched_jobs() if side == "tuner" else contextlib.nullcontext({}) as jobs:
-            seconds.append(timed(functools.partial(example.matmul, a, b, kernel)))
+            seconds.append(seconds_of(functools.partial(example.matmul, a, b, kernel)))
         if not number:
             timeline = {"import and decoration": [-imported, 0], **jobs, "the call": [0, seconds[0]]}
         winners.append(configs.index(kernel.best_config))
@@ -149,7 +142,7 @@ def operation():
     imported = time.perf_counter() - start
     x, statistic = torch.randn(16384, 1024, device="cuda").bfloat16(), torch.rand(16384, 1, device="cuda")
     with watched_jobs() as jobs:
-        seconds = timed(lambda: function.tune(x, x.clone(), statistic, statistic.clone(), (0,), quiet=True))
+        seconds = seconds_of(lambda: function.tune(x, x.clone(), statistic, statistic.clone(), (0,), quiet=True))
     return {"seconds": [imported + seconds], "timeline": jobs}
 
 

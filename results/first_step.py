@@ -25,17 +25,10 @@ import torch
 from optimize import difference
 from triton.runtime.autotuner import Autotuner
 from triton.testing import do_bench
+from wall_clock import seconds_of
 
 LIBRARIES = "fla_delta", "mamba2"
 MOST_SECONDS = 120  # for all keys to be tuned in the background
-
-
-def seconds_of(step):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def made(library, *, patched):

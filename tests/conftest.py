@@ -13,7 +13,7 @@ os.environ["_TUNER_SHIPPED"] = ""  # tests that want the shipped tables ask for 
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-pytest_plugins = ["report_page"]
+pytest_plugins = ["each_target", "report_page"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

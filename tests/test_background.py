@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from both_targets import AsFunction, AsKernel, AsOperation, block_of
-from support import DEVICE
+from each_target import with_largest_block_fastest
 from test_winner_checks import launch, scale_groups, tuned
 from user_kernels import DOUBLED
 
@@ -37,7 +37,7 @@ def compiles(simulator, monkeypatch):
         return replace(compiled, binaries=simulator.compile(task.problem, compiled.plan, task.device))
 
     monkeypatch.setattr(Task, "compile", compile_on_any_device)
-    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1000 / block_of(plan)
+    with_largest_block_fastest(simulator)
     simulator.compile = lambda problem, plan, device: [started.setdefault(block_of(plan), Future())]
     yield started
     end(started)

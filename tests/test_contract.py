@@ -15,39 +15,25 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from both_targets import AsFunction, AsKernel, AsOperation, block_of
+from both_targets import AsOperation, block_of
 from commanding import alter
-from support import DEVICE, ON_GPU
+from each_target import with_largest_block_fastest
+from support import ON_GPU
 from user_kernels import DOUBLED, ILLEGAL, LAZY, REFUSES, add_one, vector
 
 import tuner
 from tuner import registry
 from tuner.cli.main import main
 from tuner.workers.executor import local_executor
-from tuner.workers.worker import Failure
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add.* (configs were refused|a stale winner)")
 
 UPGRADE = "update problems set toolchain = 'triton 2'"
 
 
-@pytest.fixture(params=[AsOperation, AsKernel, AsFunction], ids=["operation", "kernel", "function"])
-def target(request):
-    tuner.configure(on_miss="tune")
-    return request.param
-
-
 @pytest.fixture
 def simulator(simulator):
-    """The largest block is the fastest. `failures` makes a block fail."""
-
-    def time(problem, plan, device):
-        if failure := simulator.failures.get(block := block_of(plan)):
-            raise Failure(failure, "planted")
-        return 1000 / block
-
-    simulator.devices, simulator.time, simulator.failures = [DEVICE], time, {}
-    return simulator
+    return with_largest_block_fastest(simulator)
 
 
 def stored(db, stage="search"):

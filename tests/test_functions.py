@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from both_targets import block_of
 from commanding import Terminal
+from each_target import with_largest_block_fastest
 from forked_python import forked_python
 from support import DEVICE, H100, in_compiling_worker
 from triton.runtime import JITFunction
@@ -178,8 +178,7 @@ def test_it_gets_the_options_that_it_has_parameters_for_and_lacking_one_is_an_er
 
 @pytest.fixture
 def simulator(simulator):
-    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1000 / block_of(plan)
-    return simulator
+    return with_largest_block_fastest(simulator)
 
 
 def test_the_key_has_the_named_values_and_each_tensors_kind(simulator, db):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from both_targets import AsFunction, AsKernel, AsOperation, block_of
+from both_targets import AsKernel, block_of
 from support import DEVICE, ON_GPU
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,12 +23,6 @@ from tuner.workers.executor import local_executor
 
 # An output is fresh from torch.empty, and may hold anything.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*y holds an address")
-
-
-@pytest.fixture(params=[AsOperation, AsKernel, AsFunction], ids=["operation", "kernel", "function"])
-def target(request):
-    tuner.configure(on_miss="tune")
-    return request.param
 
 
 class Operators(TorchDispatchMode):

@@ -7,36 +7,23 @@ import pytest
 import torch
 from both_targets import AsFunction, AsKernel, AsOperation, block_of
 from commanding import alter
+from each_target import with_largest_block_fastest
 from forked_python import forked_python
-from support import DEVICE, ROOT
+from support import ROOT
 from user_kernels import REFUSES
 
 import tuner
 from tuner.cli.main import main
 from tuner.runtime.triton_api.launching import watching_launches
-from tuner.workers.worker import Failure
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:add.* (configs were refused|a stale winner)")
 
 
-@pytest.fixture(params=[AsOperation, AsKernel, AsFunction], ids=["operation", "kernel", "function"])
-def target(request):
-    tuner.configure(on_miss="tune")
-    return request.param
-
-
 @pytest.fixture
 def simulator(simulator):
-    """The largest block is the fastest, and blocks from 128 up have other bits than smaller ones."""
-
-    def time(problem, plan, device):
-        if failure := simulator.failures.get(block := block_of(plan)):
-            raise Failure(failure, "planted")
-        return 1000 / block
-
-    simulator.devices, simulator.time, simulator.failures = [DEVICE], time, {}
+    """Blocks from 128 up have other bits than smaller ones."""
     simulator.bits = lambda problem, plan: block_of(plan) >= 128
-    return simulator
+    return with_largest_block_fastest(simulator)
 
 
 def block_run(own, n=100):

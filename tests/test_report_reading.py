@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from both_targets import AsFunction, AsOperation, block_of
 from commanding import Terminal
+from each_target import with_largest_block_fastest
 from made_up import grid, store
 from report_page import IMPORTED, boxes, each, filter_by, find, gains, texts
-from support import DEVICE, ROOT
+from support import ROOT
 from user_kernels import blocks, launch, over, tuned, vector
 
 import tuner
@@ -26,8 +27,7 @@ def grouped(x, y, n, BLOCK: tl.constexpr, GROUP: tl.constexpr, TYPE: tl.constexp
 
 @pytest.fixture
 def simulator(simulator):
-    simulator.devices, simulator.time = [DEVICE], lambda problem, plan, device: 1000 / block_of(plan)
-    return simulator
+    return with_largest_block_fastest(simulator)
 
 
 def pasted(browser, button):

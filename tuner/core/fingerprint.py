@@ -49,6 +49,11 @@ def version_of(text: str) -> str:
     return ":".join(text.split(":")[:2])
 
 
+def code_of(text: str) -> str:
+    """Return the code's digest in a stored fingerprint."""
+    return text.partition(":")[0]
+
+
 def named_files(options: Mapping[str, Any]) -> dict[str, str]:
     """Return a digest of the files' contents for each Triton option that names files to compile."""
     if options.keys().isdisjoint(("ir_override", "extern_libs")):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from tuner.core.fingerprint import version_of
+from tuner.core.fingerprint import code_of, version_of
 from tuner.core.traits import Traits
 from tuner.storage.database import Database
 from tuner.storage.records import Check, ProblemKey
@@ -77,7 +77,7 @@ def stored_checks(
 
     def holds(toolchain: str, check: Check) -> bool:
         if any_version:
-            return check.fingerprint.partition(":")[0] == fingerprint.partition(":")[0]
+            return code_of(check.fingerprint) == code_of(fingerprint)
         return version_of(check.fingerprint) == version_of(fingerprint) and (
             toolchain == key.toolchain or not check.passed
         )

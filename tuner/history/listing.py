@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from tuner.core.fingerprint import version_of
+from tuner.core.fingerprint import code_of, version_of
 from tuner.core.names import LISTED, family_of
 from tuner.history.inspection import Inspector
 from tuner.history.loading import translate
@@ -29,7 +29,7 @@ class WinnerRow(NamedTuple):
     @property
     def other_versions(self) -> int:
         """The number of other versions of the code for which the problem has a winner."""
-        codes = {_code_of(winner) for winner in self.stored.winners if family_of(winner.instance) == LISTED}
+        codes = {code_of(won.fingerprint) for won in self.stored.winners if family_of(won.instance) == LISTED}
         return max(len(codes) - 1, 0)
 
     @property
@@ -64,10 +64,6 @@ def list_winners(database: Database, inspector: Inspector, operation: str | None
     return [rows[name] for name in groups]
 
 
-def _code_of(winner: Winner) -> str:
-    return winner.fingerprint.partition(":")[0]
-
-
 def _has_one_winner(group: Sequence[StoredProblem]) -> bool:
     winners, lists = group[0].winners, group[0].lists
     return len(group) == len(winners) == 1 and all(searched.call_id == winners[0].call_id for searched in lists)
@@ -80,7 +76,7 @@ class _Lister:
         self._database, self._inspector = database, inspector
         self._read_list, self._dates = functools.cache(database.config_list), database.overview.dates(operation)
         names = {stored.id: stored.key.operation for stored in problems}
-        self._newest_code = {names.get(number): text.partition(":")[0] for number, text in reversed(self._dates)}
+        self._newest_code = {names.get(number): code_of(text) for number, text in reversed(self._dates)}
 
     def rows(self, group: list[StoredProblem]) -> list[WinnerRow]:
         """Return the rows of one problem on one device. For a GPU that is not here, the newest toolchain counts."""
@@ -100,7 +96,7 @@ class _Lister:
             return row
         is_current = self._inspector.is_current(row.key, row.winner)
         if is_current is None and family_of(row.winner.instance) == LISTED:
-            is_current = _code_of(row.winner) == self._newest_code.get(row.key.operation)
+            is_current = code_of(row.winner.fingerprint) == self._newest_code.get(row.key.operation)
         elif is_current is False:  # other checks leave the code as it is
             is_current = self._inspector.staleness(row.key, row.winner) != "source"
         tuned = self._dates.get((row.stored.id or 0, row.winner.fingerprint))
