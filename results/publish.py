@@ -81,7 +81,7 @@ A decoder that is built from vLLM's kernels serves {served["eager"]:.2f}x as man
 and {served["graphs"]:.2f}x with CUDA graphs."""
 
 
-def spread(ratios: pd.Series) -> str:
+def mean_and_range(ratios: pd.Series) -> str:
     return f"{geometric_mean(ratios):.2f}x ({ratios.min():.2f}x to {ratios.max():.2f}x)"
 
 
@@ -89,7 +89,7 @@ def programs() -> str:
     titles = {"steps": "five steps", "others": "five further ones", "attention": "five calls of vLLM's attention"}
     rows = [
         (
-            *(title, spread(step_gains(part))),
+            *(title, mean_and_range(step_gains(part))),
             f"{optimized(part, 'seconds').eval('after - before').item():.0f} s",
             f"{optimized(part, 'difference').after.max():.0e}",
         )
@@ -144,13 +144,13 @@ def operations() -> str:
     norms = normalizations().groupby(["operation", "passes"], sort=False)
     rows = [
         (
-            *(f"`{name}`, {passes}", len(own), spread(own.speedup), ""),
+            *(f"`{name}`, {passes}", len(own), mean_and_range(own.speedup), ""),
             f"{geometric_mean(own.over_liger):.2f}x" if own.liger.notna().all() else "",
         )
         for (name, passes), own in norms
     ]
     rows += [
-        (f"`{name}`", len(own), spread(own.speedup_over_peers), f"{own.share_of_ceiling.median():.0%}", "")
+        (f"`{name}`", len(own), mean_and_range(own.speedup_over_peers), f"{own.share_of_ceiling.median():.0%}", "")
         for name, own in timed().items()
     ]
     rate = {each.problem: each.value / 1e3 for each in read_figures(HERE / "h100.csv") if not each.operation}
@@ -278,9 +278,9 @@ def functions() -> str:
     shapes, host = found[:-1], found.iloc[-1]
     ours = shapes[shapes.winner == "triton"]
     return f"""\
-On {len(ours)} of {len(shapes)} shapes it chooses its own kernels, which are {spread(ours.peer / ours.ours)} as fast \
-as `torch.matmul`. A hit adds {host.ours - host.peer:.1f} µs of host time to a function of three tensors and a \
-number."""
+On {len(ours)} of {len(shapes)} shapes it chooses its own kernels, which are \
+{mean_and_range(ours.peer / ours.ours)} as fast as `torch.matmul`. A hit adds {host.ours - host.peer:.1f} µs of host \
+time to a function of three tensors and a number."""
 
 
 def shortlists() -> str:
@@ -301,7 +301,7 @@ def moe() -> str:
     rows = []
     for run, own in read("moe").groupby("run"):
         times = own[own.tokens != "seconds"]
-        gains = (spread(times[side] / times.ours) for side in ("default", "file"))
+        gains = (mean_and_range(times[side] / times.ours) for side in ("default", "file"))
         seconds = own.ours[own.tokens == "seconds"].item()
         rows.append((", ".join(titles[word] for word in str(run).split("-")), *gains, f"{seconds:.0f} s"))
     return table(["layer", "gain over the engine's default", "over the file that it ships", "the command"], rows)

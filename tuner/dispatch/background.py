@@ -15,7 +15,6 @@ from typing import Any
 
 from tuner import settings
 from tuner.dispatch.call import Call
-from tuner.dispatch.checking import Watch
 from tuner.dispatch.selection import Lookup
 from tuner.errors import Paused
 from tuner.forks import delaying_forks
@@ -27,7 +26,7 @@ _pending: dict[ProblemKey, "Pending"] = {}
 _next_turn = -math.inf  # the time from which a call may tune again
 
 
-class Pending(Watch):
+class Pending:
     """A key that is not tuned yet, because its configs are compiling or its next call has yet to come."""
 
     def __init__(self, key: ProblemKey) -> None:

@@ -1,6 +1,5 @@
 """A live call as the miss policy sees it, and its tuning: in the workers, or in this process if it cannot be sent."""
 
-import functools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -111,7 +110,7 @@ def tune_call(
         return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
 
     # One who asks for a tuning into a named database must hear that it cannot be stored. The miss policy goes on.
-    run, database = functools.partial(_run_case, call, tune_on), configured_database()
+    run, database = partial(_run_case, call, tune_on), configured_database()
     call.report(tuned := database.or_in_memory(run) if database.is_default else run())
     return tuned
 
@@ -132,12 +131,12 @@ def choose_exact_for(call: Call) -> None:
 
 @outside_modes()
 def _run_task(call: Call, work: "Callable[[Task], Result]") -> Result:
-    from tuner.tuning.task import Request, lone_task
+    from tuner.tuning.task import Request, standalone_task
 
     def work_on(executor: "Executor", case: Case) -> Result | TuningError:
         request, timeout = Request(call.target, case), call.options.timeout
         try:
-            with lone_task(request, executor, call.location, configured_database(), timeout) as task:
+            with standalone_task(request, executor, call.location, configured_database(), timeout) as task:
                 return work(task)
         except TuningError as error:
             return error

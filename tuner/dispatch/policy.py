@@ -1,14 +1,13 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tuner import settings
-from tuner.dispatch.background import may_wait, pending_tuning
+from tuner.dispatch.background import Pending, may_wait, pending_tuning
 from tuner.dispatch.call import Call, choose_exact_for, key_lock, tune_call
 from tuner.dispatch.checking import Watch, WinnerChecks
 from tuner.dispatch.ranks import shared_choice
@@ -26,7 +25,8 @@ class Choice(NamedTuple):
     selection: Selection
     provisional: bool = False  # a later call with this key may be able to tune, or to check the winner
     checks: WinnerChecks | None = None  # for a winner whose key does not say all that it was verified for
-    watch: Watch | None = None  # says which later calls choose again: to look at their values, or to go on tuning
+    # Says which later calls choose again: to look at their values, or to go on with a tuning in the background.
+    watch: Watch | Pending | None = None
     is_overruled: Callable[[], bool] | None = None  # says when the program has changed the key's entry in `.cache`
     seconds: float | None = None  # of the tuning that this call has waited for
 
@@ -102,7 +102,7 @@ def _with_exact_bits(call: Call, choice: Choice) -> Choice:
     return choice._replace(selection=_first_that_loads(call, lookup))
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _note_current_code(database: Database, name: str, code: str) -> None:
     with suppress(DatabaseError):  # a hit needs no write
         database.note_current_code(name, code)

@@ -115,4 +115,5 @@ def keeps_bits(database: Database, key: ProblemKey, winner: Winner) -> bool | No
 
 
 def on_all_calls(same_bits: Collection[bool | None]) -> bool | None:
+    """Return True if the bits were equal on every call, False if they differed on one, and else None."""
     return False if False in same_bits else None if None in same_bits or not same_bits else True

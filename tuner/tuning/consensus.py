@@ -147,7 +147,7 @@ def _working(
 
 
 def _compile_cost(instance: Instance) -> int:
-    """Estimate a compile's time by a warp's share of the tiles. A sample waits for its slowest, which starts first."""
+    """Estimate how long a config compiles, by a warp's share of its tiles, so that the slowest can start first."""
     sizes = {name: value for name, value in instance.values.items() if type(value) is int and value > 0}
     return math.prod(size for name, size in sizes.items() if not name.startswith("num_")) // sizes.get("num_warps", 1)
 

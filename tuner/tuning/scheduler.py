@@ -68,7 +68,7 @@ class Scheduler:
 
     def tune_in_order(self) -> None:
         """Tune each job to its end."""
-        self.compile_ahead([job for job in self.jobs if job.request.recheck or job.request.also])
+        self.compile_ahead([job for job in self.jobs if job.request.recheck or job.request.to_time])
 
         def tune(job: Job, task: Task) -> None:
             if len(self.jobs) > 1:
@@ -142,7 +142,7 @@ class Scheduler:
     def compile_ahead(self, jobs: Sequence[Job]) -> None:
         """Start compiling what these jobs are known to need: the default, and the candidates that they name."""
         for job in jobs:
-            self._compile(job, [*job.request.recheck[:FINALISTS], *job.request.also])
+            self._compile(job, [*job.request.recheck[:FINALISTS], *job.request.to_time])
 
     def compile_first_trials(self, job: Job) -> list[Compiling]:
         """Start compiling, once, the candidates that a job will try whatever their times, such as a short list."""

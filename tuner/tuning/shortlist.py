@@ -60,8 +60,8 @@ def shortlist(
     names, slowdowns, weights = measured()
     wanted, lacking = worth_timing(slowdowns, weights), []
     for request, row in zip(requests, slowdowns, strict=True):
-        if (also := [names[at] for at in wanted if np.isnan(row[at])]) and not request.case.skip_reason:
-            lacking.append(replace(request, also=also))
+        if (untimed := [names[at] for at in wanted if np.isnan(row[at])]) and not request.case.skip_reason:
+            lacking.append(replace(request, to_time=untimed))
     outcomes = tune(lacking, executor, [location], database, Options(), quiet=False) if lacking else []
     names, slowdowns, weights = measured()
     # A pasted config runs on every key, so it must have been verified wherever that was possible.

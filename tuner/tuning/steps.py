@@ -30,8 +30,8 @@ def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearc
     added = shuffled(name for name in task.history.added if name not in tried)[: options.trials or SHORT_LIST]
     run_trials(task, [listed[name] for name in added])
     run_trials(task, _paused_round(task, sample))
-    run_trials(task, _untried(task, task.request.also))
-    if task.request.recheck or task.request.also or (sample and not sample.instances):
+    run_trials(task, _untried(task, task.request.to_time))
+    if task.request.recheck or task.request.to_time or (sample and not sample.instances):
         return sample, None
     return sample, resume_search(task, _search_options(task, options), sample.instances if sample else ())
 
@@ -84,7 +84,7 @@ def _untried(task: Task, names: Iterable[str]) -> list[Instance]:
 
 def _is_done(task: Task, options: Options) -> bool:
     """Return whether a workload that is tuned again can skip this case. A live call may have new values, so cannot."""
-    if task.request.recheck or task.request.also or task.case.is_live or not task.history.is_final:
+    if task.request.recheck or task.request.to_time or task.case.is_live or not task.history.is_final:
         return False
     if _has_new_traits(task, task.case) or _has_new_calls(task):
         return False

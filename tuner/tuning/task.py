@@ -26,7 +26,8 @@ from tuner.workers.executor import Executor
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
 
-_PAUSE_SECONDS = 0.1  # that a tuning in the background waits for compiles, since they may only read Triton's cache
+# A tuning in the background waits this long for compiles before it pauses, since they may only read Triton's cache.
+_PAUSE_SECONDS = 0.1
 
 Place = tuple[Device, torch.device]
 
@@ -39,7 +40,7 @@ class Request:
     case: Case
     calls: int = 1
     recheck: Sequence[str] = ()
-    also: Sequence[str] = ()  # candidates to time in place of a search, before the final
+    to_time: Sequence[str] = ()  # candidates to time in place of a search, before the final
     others: Sequence[Case] = ()  # further calls of the key, on which the winner must hold too
     gpu_us: float = 0  # what all calls of the key took in a profiled program
     # For a tuning in the background, the candidates that are compiled for it. It raises `Paused` for any other.
@@ -206,7 +207,7 @@ class Task:
 
 
 @contextmanager
-def lone_task(
+def standalone_task(
     request: Request, executor: Executor, location: torch.device, database: Database, timeout: float
 ) -> Iterator[Task]:
     """Provide a task for work that is no part of a tuning run."""

@@ -43,7 +43,7 @@ class DecoratedProblem(Problem):
     plan: Callable[[str], Plan]  # takes a candidate's name
     traits: Callable[[Instance, bool], Traits]  # see `Target.traits`
     title: str
-    operations: int = 0  # what the decorator's `flops` has counted
+    counted_flops: int = 0  # by the decorator's `flops`
     autocast: Autocast = ()
     variant: str = ""  # names some of the key's calls, if the key's own winner has failed on them
 
@@ -61,7 +61,7 @@ class DecoratedProblem(Problem):
 
     @property
     def flops(self) -> int:
-        return self.operations
+        return self.counted_flops
 
     @property
     def label(self) -> str:

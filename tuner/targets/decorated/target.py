@@ -285,7 +285,7 @@ class DecoratedTarget(Target):
             candidates=candidates,
             plan=plan,
             traits=lambda instance, of_all_configs: self.call_traits(arguments, instance.user_config, of_all_configs),
-            operations=counted_flops(self._flops, arguments.arguments) if self._flops else 0,
+            counted_flops=counted_flops(self._flops, arguments.arguments) if self._flops else 0,
             autocast=arguments.autocast,
             variant=variant,
         )

@@ -98,7 +98,7 @@ def traced_launch(configs: TracedConfigs, eager: Callable[..., Any], grid: Any, 
     """
     from torch._dynamo.comptime import comptime
 
-    overrides = configs.overrides  # noqa: F841
+    overrides = configs.overrides  # noqa: F841 (`_choose` reads it, so that Dynamo guards on it)
     comptime(_choose)
     if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(grid, *args, **kwargs)
@@ -109,7 +109,7 @@ def traced_call(configs: TracedConfigs, eager: Callable[..., Any], function: Any
     """Call a tuned function under Dynamo, which traces it with the values of the config chosen at trace time."""
     from torch._dynamo.comptime import comptime
 
-    overrides = configs.overrides  # noqa: F841
+    overrides = configs.overrides  # noqa: F841 (`_choose` reads it, so that Dynamo guards on it)
     comptime(_choose)
     if (name := _chosen()) is None:
         return torch.compiler.disable(eager)(*args, **kwargs)

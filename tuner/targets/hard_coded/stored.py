@@ -36,9 +36,8 @@ def stored_changes(target: HardCodedTarget) -> StoredChanges:
         target.warn(f"it runs as its author wrote it, since the database cannot be read: {error}")
         changes = {}
     if store := job_store():
-        name = (
-            f"instance-tuner/{digest(repr((target.name, target.version, target.place()[0].name, settings.is_exact())))}"
-        )
+        identity = target.name, target.version, target.place()[0].name, settings.is_exact()
+        name = f"instance-tuner/{digest(repr(identity))}"
         with suppress(RuntimeError):
             return json.loads(store.compare_set(name, "", json.dumps(changes)))
     return changes

@@ -163,7 +163,8 @@ class Dispatcher:
 
     def _miss(self, call: OperationCall, forced: Instance | str | None) -> tuple[Run, Choice | None]:
         target, problem, device, choice = self._target, call.problem, call.device, None
-        path, forced = None if self._pinned else settings.record(), self._pinned if forced is None else forced
+        forced = self._pinned if forced is None else forced
+        path = None if self._pinned else settings.record()
         count = path and recorder.counter(path, Record(target.name, target.key(problem)))
         if forced is None:
             try:
