@@ -4,7 +4,6 @@ Where code lives and what it is called do not count. Neither does state that the
 memo dict, nor the inside of torch, Triton, NumPy, the standard library and our own pipeline.
 """
 
-import ast
 import dataclasses
 import enum
 import functools
@@ -19,7 +18,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from tuner.core.syntax import MISSING, Source, outer_names, tree_of
+from tuner.core.function_trees import tree_of
+from tuner.core.syntax import MISSING, Source, outer_names
 
 _LIBRARIES = ("torch", "triton", "numpy", "tuner")
 _FOLLOWED = ("tuner.recipes.", "tuner.instances.", "tuner.kernels.")
@@ -222,8 +222,8 @@ class _Reader:
             self.code.triton_names.update(function.__code__.co_names if on_device else ())
             text = self._bytecode(function.__code__, outer_names(function))
         else:
-            text = Source(function, self, on_device=on_device).text(tree)
-            self.code.has_while |= on_device and any(isinstance(node, ast.While) for node in ast.walk(tree))
+            text = (source := Source(function, self, on_device=on_device)).text(tree)
+            self.code.has_while |= on_device and source.has_while
         return text + self.describe([function.__defaults__, function.__kwdefaults__])
 
     def _bytecode(self, code: CodeType, outer: Mapping[str, Any]) -> str:

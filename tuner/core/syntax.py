@@ -5,25 +5,24 @@ Each name from outside is replaced by a description of what it refers to.
 """
 
 import ast
-import functools
 import importlib
-import linecache
-import os
 import sys
-import time
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, Protocol
 
-from tuner.processes import START_TIME, stat_fields
+from tuner.core.function_trees import FUNCTIONS
 
 MISSING = object()
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = {*FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef}
+_DECLARATIONS = {ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal}
+# The nodes whose text is more than their type and fields.
+_SPECIAL = {*FUNCTIONS, *_COMPREHENSIONS, ast.JoinedStr, ast.AnnAssign, ast.While}
 _MUTATORS = frozenset(
     ("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "remove")
 ) | {"move_to_end", "setdefault", "update"}
@@ -50,64 +49,6 @@ def outer_names(function: FunctionType) -> ChainMap[str, Any]:
     return ChainMap(cells, function.__globals__)
 
 
-def tree_of(function: FunctionType) -> Any:
-    """Return a function's syntax tree, or None if no file has the source of the code that runs."""
-    code = function.__code__
-    if code.co_filename == "<string>" or is_edited(function):
-        return None
-    linecache.checkcache(code.co_filename)
-    try:
-        by_line = _functions_by_line("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    except SyntaxError:  # the file is being edited
-        return None
-    nodes = [node for node in by_line.get(code.co_firstlineno, ()) if getattr(node, "name", "<lambda>") == code.co_name]
-    if len(nodes) > 1:  # lambdas that share a line. If they are nested, the inner one comes later
-        nodes = [node for node in nodes if _has_instructions(node.body, code)][-1:]
-    return nodes[0] if nodes else None
-
-
-def is_edited(function: FunctionType) -> bool:
-    """Return whether a function's file has been edited since its import, so that it now defines another function."""
-    code = function.__code__
-    try:
-        file = Path(code.co_filename)
-        return file.stat().st_mtime > _process_start() and code not in _code_objects(file.read_bytes())
-    except OSError:  # it has no file, as in a notebook
-        return False
-    except (SyntaxError, ValueError):
-        return True
-
-
-@functools.cache
-def _process_start() -> float:
-    ticks = int(stat_fields(Path("/proc/self/stat"))[START_TIME])
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK") - 1
-
-
-@functools.lru_cache(maxsize=64)
-def _code_objects(source: bytes) -> list[CodeType]:
-    found = [compile(source, "<edited>", "exec", dont_inherit=True)]
-    for code in found:
-        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return found
-
-
-@functools.lru_cache(maxsize=64)
-def _functions_by_line(source: str) -> dict[int, list[Any]]:
-    found: dict[int, list[Any]] = {}
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, _FUNCTIONS):
-            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-            found.setdefault(first, []).append(node)
-    return found
-
-
-def _has_instructions(body: Any, code: CodeType) -> bool:
-    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    spans = (((line, left), (last, right)) for line, last, left, right in code.co_positions() if right)
-    return any(start <= first and final <= end for first, final in spans)
-
-
 @dataclass
 class _Local:
     is_parameter: bool = False
@@ -122,8 +63,10 @@ class Source:
     def __init__(self, function: FunctionType, resolver: Resolver, *, on_device: bool) -> None:
         self._function, self._resolver, self._on_device = function, resolver, on_device
         self._outer, self._numbered = outer_names(function), 0
-        self._scope: ChainMap[str, _Local | None] = ChainMap()  # None for a name that is declared global
+        self._scope: dict[str, _Local | None] = {}  # None for a name that is declared global
+        self._names: dict[tuple[str | bool, ...], str] = {}  # the texts of the names that this scope has used so far
         self._rebound: set[str] = set()  # outer names that the function assigns to
+        self.has_while = False
 
     def text(self, tree: Any) -> str:
         function, arguments = self._function, tree.args
@@ -140,19 +83,23 @@ class Source:
         kinds = self._dump([param.annotation for param in parameters]) if self._on_device else ""
         body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
         given = {param.arg: _Local(True, defaults.get(param.arg, MISSING)) for param in parameters}
-        self._scope = self._scope.new_child(self._bindings(body) | given)
-        for local in given.values():
-            self._number(local)
-        text = f"{[[param.arg for param in group if param] for group in groups]}{kinds}{self._dump(body)}"
-        self._scope = self._scope.parents
-        return text
+        with self._inner_scope(self._bindings(body) | given):
+            for local in given.values():
+                self._number(local)
+            return f"{[[param.arg for param in group if param] for group in groups]}{kinds}{self._dump(body)}"
+
+    @contextmanager
+    def _inner_scope(self, bindings: dict[str, _Local | None]) -> Iterator[None]:
+        outer, self._scope, self._names = self._scope, self._scope | bindings, {}
+        yield
+        self._scope, self._names = outer, {}
 
     def _bindings(self, nodes: Sequence[ast.AST]) -> dict[str, _Local | None]:
         bound: dict[str, _Local | None] = {}
         imported: dict[str, _Local | None] = {}
         declared: dict[str, _Local | None] = {}
-        for node in _in_scope(nodes):
-            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        for node in _binding_nodes(nodes, []):
+            if isinstance(node, ast.Name):
                 bound[node.id] = _Local()
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 bound[node.name] = _Local()
@@ -186,53 +133,67 @@ class Source:
         return local.number
 
     def _dump(self, node: Any, *, called: bool = False) -> str:
-        if isinstance(node, list):
-            return f"[{','.join(self._dump(item) for item in node if not _does_nothing(item))}]"
+        """Return the text of a node, a list or a field's value. The commonest kinds go first, for speed."""
+        kind = type(node)
+        if kind is ast.Name:
+            return self._names.get((node.id, called)) or self._name(node.id, [], called=called)
+        if kind is list:
+            return f"[{','.join([self._dump(item) for item in node if not _does_nothing(item)])}]"
+        if kind is ast.Constant:
+            return self._resolver.constant(node.value)
         if not isinstance(node, ast.AST):
             return ascii(node)
-        if isinstance(node, ast.Constant):
-            return self._resolver.constant(node.value)
-        if isinstance(node, ast.JoinedStr):  # some versions pad an f-string with empty pieces
-            return f"f{self._dump([part for part in node.values if getattr(part, 'value', None) != ''])}"
         if not self._on_device:
             self._note_change(node)
-        if isinstance(node, ast.Name | ast.Attribute):
-            return self._path(*_path_of(node), called=called)
+        if kind is ast.Attribute:
+            root, attributes = _path_of(node)
+            if isinstance(root, ast.Name):
+                return self._names.get((root.id, *attributes, called)) or self._name(root.id, attributes, called=called)
+            return ".".join([self._dump(root), *map(self._resolver.attribute, attributes)])
         if isinstance(node, ast.Call):
             return f"Call({self._dump(node.func, called=True)},{self._dump([*node.args, *node.keywords])})"
-        if isinstance(node, _FUNCTIONS):
+        return self._special(node) if kind in _SPECIAL else self._fields(node)
+
+    def _special(self, node: ast.AST) -> str:
+        if isinstance(node, ast.JoinedStr):  # some versions pad an f-string with empty pieces
+            return f"f{self._dump([part for part in node.values if getattr(part, 'value', None) != ''])}"
+        if isinstance(node, FUNCTIONS):
             name = "" if isinstance(node, ast.Lambda) else self._dump(ast.Name(node.name, ast.Store()))
             outside = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
             return f"Function({name},{self._dump(outside)},{self._definition(node, {})})"
         if isinstance(node, _COMPREHENSIONS):
             first = self._dump(node.generators[0].iter)  # only the first iterable belongs to the outer scope
-            self._scope = self._scope.new_child(self._bindings([generator.target for generator in node.generators]))
-            text = first + self._fields(node)
-            self._scope = self._scope.parents
-            return text
+            with self._inner_scope(self._bindings([generator.target for generator in node.generators])):
+                return first + self._fields(node)
         if isinstance(node, ast.AnnAssign) and node.value and not self._on_device:
             node = ast.Assign([node.target], node.value)
+        self.has_while |= isinstance(node, ast.While)
         return self._fields(node)
 
     def _fields(self, node: ast.AST) -> str:
-        # Fields that newer versions add are empty in code that older versions can run.
-        parts = [f"{name}={self._dump(value)}" for name, value in ast.iter_fields(node) if value not in (None, [])]
+        parts = []
+        for name in node._fields:
+            # Fields that newer versions add are empty in code that older versions can run.
+            if (value := getattr(node, name, None)) is not None and value != []:
+                parts.append(f"{name}={self._dump(value)}")
         return f"{type(node).__name__}({','.join(parts)})"
 
-    def _path(self, root: ast.AST, attributes: list[str], *, called: bool) -> str:
-        if not isinstance(root, ast.Name):
-            start = self._dump(root)
-        elif (local := self._scope.get(root.id)) and local.imported is MISSING:
+    def _name(self, name: str, attributes: list[str], *, called: bool) -> str:
+        text = self._names[name, *attributes, called] = self._resolved(name, attributes, called=called)
+        return text
+
+    def _resolved(self, name: str, attributes: list[str], *, called: bool) -> str:
+        if (local := self._scope.get(name)) and local.imported is MISSING:
             start = f"${self._number(local)}"
             # Unlike Python, Triton reads a global until the kernel has assigned to its name.
             if self._on_device and not local.is_parameter:
-                start += self._resolver.shadowed(self._outer.get(root.id, MISSING), called=called and not attributes)
-        elif (value := self._value(root.id)) is not MISSING and root.id not in self._rebound:
-            if not local and root.id not in self._function.__code__.co_freevars:
-                self._resolver.reads(sys.modules.get(self._function.__module__), root.id, by=self._function)
+                start += self._resolver.shadowed(self._outer.get(name, MISSING), called=called and not attributes)
+        elif (value := self._value(name)) is not MISSING and name not in self._rebound:
+            if not local and name not in self._function.__code__.co_freevars:
+                self._resolver.reads(sys.modules.get(self._function.__module__), name, by=self._function)
             return self._resolver.reference(value, attributes)
         else:
-            start = root.id
+            start = name
         return ".".join([start, *map(self._resolver.attribute, attributes)])
 
     def _value(self, name: str) -> Any:
@@ -255,12 +216,19 @@ class Source:
             self._resolver.changes(self._value(root.id) if isinstance(root, ast.Name) else MISSING, attributes)
 
 
-def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """Yield the nodes and their descendants, without entering nested scopes."""
+def _binding_nodes(nodes: Sequence[Any], found: list[ast.AST]) -> list[ast.AST]:
+    """Add to `found` the nodes that bind or declare a name, without entering nested scopes."""
     for node in nodes:
-        yield node
-        if not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
-            yield from _in_scope(list(ast.iter_child_nodes(node)))
+        if (kind := type(node)) is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                found.append(node)
+        elif kind is list:
+            _binding_nodes(node, found)
+        elif kind in _SCOPES or kind in _DECLARATIONS:
+            found.append(node)
+        elif kind is not ast.Constant and isinstance(node, ast.AST) and node._fields:
+            _binding_nodes([getattr(node, name, None) for name in node._fields], found)
+    return found
 
 
 def _path_of(node: ast.AST) -> tuple[ast.AST, list[str]]:
@@ -272,5 +240,4 @@ def _path_of(node: ast.AST) -> tuple[ast.AST, list[str]]:
 
 
 def _does_nothing(node: Any) -> bool:
-    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_text or isinstance(node, ast.Import | ast.ImportFrom | ast.Global | ast.Nonlocal)
+    return type(node) in _DECLARATIONS or (type(node) is ast.Expr and type(node.value) is ast.Constant)

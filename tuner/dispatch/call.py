@@ -29,6 +29,7 @@ from tuner.errors import (
     TuningError,
 )
 from tuner.forks import delaying_forks
+from tuner.history.history import History
 from tuner.measure.host_lock import host_lock
 from tuner.runtime.ipc import stop_copying
 from tuner.runtime.torch_api import outside_modes
@@ -55,6 +56,7 @@ class Call(ABC):
     device: Device
     location: torch.device
     options: Options = Options()  # used when a miss is tuned
+    history: History | None = None  # what the miss policy has last read of its key
 
     @abstractmethod
     def load(self, instance: Instance) -> None:

@@ -113,7 +113,9 @@ def _can_tune_now(call: Call) -> bool:
 
 
 def _lookup(call: Call, database: Database, *, any_call: bool = False) -> Lookup:
-    return Lookup(call.target, call.problem, call.device, database, any_call=any_call)
+    lookup = Lookup(call.target, call.problem, call.device, database, any_call=any_call)
+    call.history = lookup.history
+    return lookup
 
 
 def _after_tuning(call: Call, lookup: Lookup) -> Selection:

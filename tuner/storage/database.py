@@ -52,6 +52,10 @@ Result = TypeVar("Result")
 _SAME_PROBLEM = [problems.c[column] == bindparam(column) for column in KEY[:3]]
 _IS_KNOWN = select(schema_version.c.version, select(problems.c.id).where(*_SAME_PROBLEM).exists().label("known"))
 _CHECKS = select(problems.c.toolchain, checks).join_from(problems, checks).where(*_SAME_PROBLEM).order_by(checks.c.id)
+_OF_TARGET = winners.c.problem_id.in_(select(problems.c.id).where(problems.c.operation == bindparam("operation")))
+_OF_CODE = winners.c.fingerprint.startswith(bindparam("prefix"))
+_IS_CURRENT = select(schema_version.c.version).scalar_subquery() == VERSION
+_NEWEST_IS_OF_CODE = select(_OF_CODE).where(_OF_TARGET, _IS_CURRENT).order_by(winners.c.created.desc()).limit(1)
 _REVISIONS = select(*(select(func.max(column)).scalar_subquery() for column in (evidence.c.revision, trials.c.id)))
 
 
@@ -259,15 +263,10 @@ class Database:
 
         Commands that cannot import the code take the newest winner's for the current one.
         """
-        own = winners.c.problem_id.in_(select(problems.c.id).where(problems.c.operation == operation))
-        same = winners.c.fingerprint.startswith(f"{code}:")
-        with self._connector.reading(since=VERSION) as connection:
-            newest = connection and connection.scalar(
-                select(same).where(own).order_by(winners.c.created.desc()).limit(1)
-            )
-        if newest is not None and not newest:
+        chosen = {"operation": operation, "prefix": f"{code}:"}
+        if (newest := self._connector.first_row(_NEWEST_IS_OF_CODE, chosen)) and not newest[0]:
             with self._connector.writing() as connection:
-                connection.execute(update(winners).where(own, same).values(created=_now(connection)))
+                connection.execute(update(winners).where(_OF_TARGET, _OF_CODE).values(created=_now(connection)), chosen)
 
     def withdraw(self, keys: Sequence[ProblemKey]) -> None:
         """Delete the winners and the finalists of these keys. The trials of their searches, and their faults, stay."""

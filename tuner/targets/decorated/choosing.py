@@ -8,7 +8,6 @@ from dataclasses import replace
 import triton
 
 from tuner import settings
-from tuner.core.device import Device
 from tuner.core.listed import ListedInstance
 from tuner.core.names import LISTED, listed_name
 from tuner.core.traits import Traits
@@ -37,7 +36,7 @@ class ConfigChooser:
     def __init__(self, target: DecoratedTarget, options: Options) -> None:
         self.target, self.options = target, options
         self.pinned: Selection | None = None  # what runs in the place of any choice
-        self._timed: tuple[DecoratedProblem, Device] | None = None
+        self._timed: History | None = None
         self._lock = ProcessLock()  # a call's pruning may add to the target's configs
 
     def pruned(self, arguments: Arguments) -> list[triton.Config]:
@@ -85,7 +84,7 @@ class ConfigChooser:
             if choice.selection.stale and not choice.provisional:
                 self.target.warn(f"a stale winner runs, until it is tuned again: {choice.selection.reason}", "stale")
             if choice.selection.source == "tuned":
-                self._timed = call.problem, call.device
+                self._timed = call.history
             if choice.watch:  # its tuning goes on in the background, and until then it runs as under `predict`
                 return choice
             with outside_modes():
@@ -124,15 +123,14 @@ class ConfigChooser:
             if not call.can_be_tuned():
                 raise ArgumentError("grid: expected one that launches at least one program")
             tuned = tune_call(call, options)
-            self._timed = call.problem, call.device
+            self._timed = History(self.target, call.problem, call.device, configured_database())
             return tuned
 
     def timings(self) -> dict[triton.Config, list[float]] | None:
         """Return the times of the last key that had a winner of its own, in Triton's form."""
-        if self._timed is None:
+        if (history := self._timed) is None:
             return None
-        history = History(self.target, *self._timed, configured_database())
-        best, candidates = history.best, self._timed[0].candidates
+        best, candidates = history.best, self.target.listed(history.problem)
         times = {best.name: best.time_us} if best else {}
         trials, least = (history.trials_on(best.row.call_id), best.time_us) if best else (history.trials, 0)
         # The final has ruled on the winner, whatever a short sample of another config said.

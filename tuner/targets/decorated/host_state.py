@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.code import Code, Read, read_code
+from tuner.core.function_trees import is_edited
 from tuner.core.source_files import source_files, sources_digest
-from tuner.core.syntax import is_edited
 from tuner.forks import cached_property
 
 

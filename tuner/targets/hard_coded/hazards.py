@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from tuner.core.code import Code
-from tuner.core.syntax import tree_of
+from tuner.core.function_trees import tree_of
 from tuner.runtime.triton_api.kernels import is_gluon
 from tuner.targets.kernel.other_ranks import talks_to_other_ranks
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from types import FunctionType
 
-from tuner.core.syntax import tree_of
+from tuner.core.function_trees import tree_of
 
 _OTHER_RANKS = re.compile(r"multimem|nvshmem|\.sys\b|scope='sys'")
 
