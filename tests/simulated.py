@@ -163,6 +163,15 @@ class _Timer:
     def reference_time(self, timeout):
         return done(lambda: None)
 
+    def findings(self):
+        return done(lambda: None)
+
+    def take_over(self, findings, sample, consensus, timeout):
+        return done(lambda: True)
+
+    def compare_clocks(self, timeout):
+        return done(lambda: False)
+
     def find_consensus(self, sample, probed, timeout):
         return done(lambda: Consensus(baseline=0))
 

@@ -52,10 +52,10 @@ class NotReached(TuningError):
 
 
 class Paused(TuningError):
-    """A tuning in the background has stopped for the compiles of these candidates. A later call goes on with it."""
+    """A tuning in the background has stopped, perhaps for these candidates' compiles. A later call goes on with it."""
 
     def __init__(self, names: Sequence[str], binaries: Sequence[Any]) -> None:
-        super().__init__("it waits for compiles")
+        super().__init__("it goes on in a later call")
         self.names, self.binaries = names, binaries
 
 

@@ -19,8 +19,9 @@ from tuner.dispatch.selection import Lookup
 from tuner.errors import Paused
 from tuner.forks import delaying_forks
 from tuner.storage.records import ProblemKey
+from tuner.tuning.turns import Turns
 
-_MOST_PAUSES = 16  # of one key. Calls of ever new sizes could otherwise keep its search from ending
+_MOST_PAUSES = 16  # of one key, that keep no progress. Calls of ever new sizes could keep its search from ending
 
 _pending: dict[ProblemKey, "Pending"] = {}
 _next_turn = -math.inf  # the time from which a call may tune again
@@ -31,12 +32,12 @@ class Pending:
 
     def __init__(self, key: ProblemKey) -> None:
         self._key, self._is_compiling, self._pauses = key, False, 0
-        self._compiled: dict[str, None] = {}
+        self._turns = Turns()
 
     @property
-    def compiled_configs(self) -> Sequence[str] | None:
-        """The configs that have been compiled for this key, or None once its tuning may no longer pause."""
-        return list(self._compiled) if self._pauses < _MOST_PAUSES else None
+    def turns(self) -> Turns | None:
+        """What the key's tuning keeps between calls, or None once it may no longer pause."""
+        return self._turns if self._pauses < _MOST_PAUSES else None
 
     @property
     def has_ended(self) -> bool:
@@ -51,10 +52,11 @@ class Pending:
         """Let a call tune, until it pauses or ends. The program then runs for as long before any call tunes again."""
         global _next_turn
         started = time.monotonic()
+        self._turns.begin()
         try:
             yield
         except Paused as paused:
-            self._pauses += 1
+            self._pauses += not self._turns.progress
             with _workers(call) as (_, release):
                 self._await(paused.names, paused.binaries, release.pop_all())
         else:
@@ -65,11 +67,11 @@ class Pending:
     def start(self, call: Call) -> None:
         """Start the timing worker, and the compiles that a tuning would begin with."""
         with delaying_forks():  # a process that only dispatches never imports the pipeline
-            from tuner.tuning.consensus import first_sample
+            from tuner.tuning.consensus import first_sample, slowest_first
 
         target, problem, device = call.target, call.problem, call.device
         listed = target.listed(problem)
-        instances = [listed[name] for name in first_sample(list(listed), call.options.trials)]
+        instances = slowest_first(listed[name] for name in first_sample(list(listed), call.options.trials))
         plans = {
             new.name: target.try_plan(problem, new, device) for new in instances or [target.default(problem, device)]
         }
@@ -87,7 +89,7 @@ class Pending:
                 wait(binaries)
             self._is_compiling = False
 
-        self._compiled |= dict.fromkeys(names)
+        self._turns.compiled |= dict.fromkeys(names)
         self._is_compiling = bool(binaries)
         threading.Thread(target=wait_for_binaries, name="tuner-background", daemon=True).start()
 

@@ -37,6 +37,7 @@ from tuner.storage.database import Database
 from tuner.storage.records import ProblemKey
 from tuner.tuning.options import Options
 from tuner.tuning.result import Tuned
+from tuner.tuning.turns import Turns
 
 if TYPE_CHECKING:
     from tuner.tuning.check import Verdict
@@ -96,7 +97,7 @@ def tune_call(
     options: Options,
     *,
     recheck: Sequence[str] = (),
-    compiled: Sequence[str] | None = None,
+    turns: Turns | None = None,
     quiet: bool = True,
 ) -> Tuned:
     """Tune now, ignoring the miss policy. A case that does not fit raises `NotEnoughMemory`, and blames no config."""
@@ -108,7 +109,7 @@ def tune_call(
     options = replace(options, exact=settings.is_exact())
 
     def tune_on(executor: "Executor", case: Case) -> Tuned | TuningError:
-        request = Request(call.target, case, recheck=recheck, compiled=compiled)
+        request = Request(call.target, case, recheck=recheck, turns=turns)
         return tune([request], executor, [call.location], configured_database(), options, quiet=quiet)[0]
 
     # One who asks for a tuning into a named database must hear that it cannot be stored. The miss policy goes on.

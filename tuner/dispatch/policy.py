@@ -1,7 +1,7 @@
 """The miss policy, which chooses the config for a call that this process has not seen."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from tuner.runtime.devices import is_capturing
 from tuner.runtime.torch_api import outside_modes
 from tuner.runtime.triton_api.errors import UNFIT, error_summary
 from tuner.storage.database import Database
+from tuner.tuning.turns import Turns
 from tuner.workers.jobs import in_timing_thread
 
 
@@ -72,7 +73,7 @@ def _by_policy(call: Call, lookup: Lookup) -> Choice:
         if is_due:
             call.wait_for_inputs()
             with pending.turn(call):
-                database.or_in_memory(partial(_tune_once, call, lookup, database, pending.compiled_configs))
+                database.or_in_memory(partial(_tune_once, call, lookup, database, pending.turns))
             lookup = _lookup(call, database)
         if not pending.has_ended:
             return Choice(_first_that_loads(call, lookup), provisional=True, watch=pending)
@@ -135,7 +136,7 @@ def _loads(call: Call, selection: Selection) -> bool:
     return True
 
 
-def _tune_once(call: Call, lookup: Lookup, database: Database, compiled: Sequence[str] | None = None) -> bool:
+def _tune_once(call: Call, lookup: Lookup, database: Database, turns: Turns | None = None) -> bool:
     """Tune under a lock, so that only the first of a host's processes does it while the others wait.
 
     Return False if another process has tuned the problem, or if the case does not fit in memory.
@@ -149,13 +150,13 @@ def _tune_once(call: Call, lookup: Lookup, database: Database, compiled: Sequenc
             if best and best.stale == "toolchain":
                 finalists = list(dict.fromkeys(result.name for result in lookup.history.results()))
                 try:
-                    tune_call(call, call.options, recheck=finalists, compiled=compiled)
+                    tune_call(call, call.options, recheck=finalists, turns=turns)
                     return True
                 except (CopiesDoNotFit, Paused):
                     raise
                 except TuningError:
                     pass  # none of them works any more, so the search starts again
-            tune_call(call, call.options, compiled=compiled)
+            tune_call(call, call.options, turns=turns)
             return True
         except NotEnoughMemory as error:
             call.target.warn(f"a miss is predicted and not tuned: {error}", topic="memory")

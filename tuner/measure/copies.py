@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,9 @@ from tuner.measure.clock import Call, Clock, ColdClock, StoredClock, WallClock
 from tuner.measure.compare import Difference
 from tuner.measure.comparer import Comparer
 from tuner.measure.consensus import Consensus, Expected, find_consensus
+from tuner.measure.dummy_values import work_digest
 from tuner.measure.execution import Execution
-from tuner.measure.given_clock import GivenClock
+from tuner.measure.given_clock import ClockTimes, GivenClock
 from tuner.measure.inputs import CheckedRun, Inputs, Inspect, Mismatch, Results, verify
 from tuner.measure.outcomes import Roles, Runs
 from tuner.measure.roles import probed_plans
@@ -27,6 +28,11 @@ _OWN_SAMPLES = 5  # for a time that is compared with a user's `do_bench`
 _SLOW_REFERENCE_US = 5000.0
 _FLUSHES = 5  # times the size of L2
 _FLUSH_US = 150.0  # about what a launch's reset and flush add to it
+
+
+class Findings(NamedTuple):
+    values: object  # describes the call's values, as far as they decide its work or what a comparison can show
+    times: ClockTimes | None
 
 
 class InputCopies(Inputs):
@@ -44,8 +50,8 @@ class InputCopies(Inputs):
     ) -> None:
         self._execution, self._checks, self._device = execution(snapshot, checks, device, location), checks, device
         self._expected: list[Expected] = []  # for the call's values, and for drawn ones
+        self._consensus = Consensus(baseline=None)
         self._drawn_names: Sequence[str] = ()
-        self._probed: Sequence[str] = ()  # the tensors that may be given other values
         self._right_plans: Sequence[Any] = ()  # those of the sample that have given the right result
         self._given = checks.do_bench and GivenClock(checks.do_bench, self._own_time, self._benchmarked)
         self.has_large_tensors = bool(self._execution.memory.regions)
@@ -82,13 +88,29 @@ class InputCopies(Inputs):
         self._expect(Comparer(self._execution, sample), consensus)
 
     def _expect(self, comparer: Comparer, consensus: Consensus) -> None:
-        self._expected, self._probed = [Expected(comparer, comparer.sample, consensus)], consensus.probed
+        self._expected, self._consensus = [Expected(comparer, comparer.sample, consensus)], consensus
         if drawn := consensus.drawn:
             second, self._drawn_names = comparer.with_drawn(drawn.names, drawn.signed), drawn.names
             self._expected.append(Expected(second, comparer.sample, drawn.consensus))
         self.sets = len(self._expected)
         wrong = {*consensus.mismatches, *(drawn.consensus.mismatches if drawn else ())}
         self._right_plans = [plan for at, plan in enumerate(comparer.sample) if at not in wrong]
+
+    # From one call to the next, for a tuning in the background
+
+    def findings(self) -> Findings:
+        memory, outputs = self._execution.memory, self._consensus.roles.outputs
+        doubts = add_doubts(self._consensus, self._expected) if self._expected else self._consensus
+        memory.reset()
+        tensors = memory.tensors.items()
+        integers = {name: tensor for name, tensor in tensors if not tensor.is_floating_point() and name not in outputs}
+        values = work_digest(integers, {}), len(memory.snapshot.regions), doubts.dummies, doubts.blank
+        return Findings(values, self._given.known if self._given else None)
+
+    def take_over(self, findings: Findings) -> bool:
+        if (is_alike := findings.values == self.findings().values) and self._given and findings.times:
+            self._given.known = findings.times
+        return is_alike
 
     # Verifying
 
@@ -121,7 +143,7 @@ class InputCopies(Inputs):
 
     def results(self, plans: Sequence[Any], draw: int) -> list[Results]:
         """Partial sums count as they are, since the caller may add them in any order. Scratch does not count."""
-        execution, roles, probed = self._execution, self._expected[0].comparer.roles, self._probed
+        execution, roles, probed = self._execution, self._expected[0].comparer.roles, self._consensus.probed
         floats = [name for name, tensor in execution.memory.small.items() if tensor.is_floating_point()]
         drawn = [name for name in floats if name in probed and name not in self._checks.reset_to_zero]
         # Every second draw is positive, for code that takes a logarithm or a root.
@@ -173,6 +195,9 @@ class InputCopies(Inputs):
         if self._given:
             return StoredClock(self._given.times(plan, self._right_plans))
         return self._own_clock(calls[0], 1 + int(duration / 2 / (once + _FLUSH_US)))
+
+    def compare_clocks(self) -> bool:
+        return bool(self._given and self._given.compare_clocks(self._right_plans))
 
     def _own_clock(self, call: Call, launches: int) -> Clock:
         self._execution.memory.reset()

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.measure.clock import Call
@@ -12,6 +13,15 @@ _LONGEST_US = 1e15  # stands for an inf or a NaN from a user's clock. It loses t
 _SLOW_SECONDS, _SLOW_CALLS = 0.02, 10
 _LEAST_TIMED = 3  # of the configs that are fastest by the tuner's own clock
 _NOISE = 1.03  # of that clock
+
+
+@dataclass
+class ClockTimes:
+    """What both clocks have given so far, by config."""
+
+    is_slow: bool | None = None
+    own: dict[str, float] = field(default_factory=dict)
+    given: dict[str, list[float]] = field(default_factory=dict)
 
 
 class GivenClock:
@@ -25,48 +35,51 @@ class GivenClock:
         self, do_bench: Callable[..., Any], own_time: Callable[[Any], float], call_of: Callable[[Any], Call]
     ) -> None:
         self._do_bench, self._own_time, self._call_of = do_bench, own_time, call_of
-        self._is_slow: bool | None = None
-        self._own: dict[str, float] = {}
-        self._given: dict[str, list[float]] = {}
+        self.known = ClockTimes()
 
     def times(self, plan: Any, sample: Sequence[Any]) -> list[float]:
         """Return a plan's median and outer quantiles in microseconds. `sample` has the plans that are known to work."""
-        if plan.name in self._given and self._is_slow:
-            return self._given[plan.name]
-        if not self._is_slow:
-            times = self._measure(plan)
-            if self._is_slow:
-                self._compare_clocks([plan, *sample])
-            return times
-        if len(self._given) > _LEAST_TIMED and (estimate := self._losing_time(plan)):
+        known = self.known
+        if not known.is_slow:
+            self._measure(plan)
+        while self.compare_clocks(sample):
+            pass
+        if plan.name in known.given:
+            return known.given[plan.name]
+        if len(known.given) > _LEAST_TIMED and (estimate := self._losing_time(plan)):
             return [estimate] * 3
         return self._measure(plan)
 
-    def _compare_clocks(self, plans: Sequence[Any]) -> None:
-        """Time the plans that the tuner's clock finds fastest, and the slowest one."""
-        ranked = sorted({plan.name: plan for plan in plans}.values(), key=self._own_of)
-        for plan in (*ranked[:_LEAST_TIMED], ranked[-1]):
-            if plan.name not in self._given:
-                self._measure(plan)
+    def compare_clocks(self, sample: Sequence[Any]) -> bool:
+        """Time one more of the plans that our clock finds fastest, or the slowest. Return False if none is left."""
+        if self.known.is_slow:
+            ranked = sorted(sample, key=self._own_of)
+            wanted = [*ranked[:_LEAST_TIMED], *ranked[-1:]]
+        else:
+            wanted = list(sample[:1]) if self.known.is_slow is None else []
+        if plan := next((plan for plan in wanted if plan.name not in self.known.given), None):
+            self._measure(plan)
+        return plan is not None
 
     def _losing_time(self, plan: Any) -> float | None:
         """Return the time that a plan would probably get, or None if it might win."""
-        ratios = [times[0] / self._own[name] for name, times in self._given.items()]
-        best, own = min(times[0] for times in self._given.values()), self._own_of(plan)
+        given = self.known.given
+        ratios = [times[0] / self.known.own[name] for name, times in given.items()]
+        best, own = min(times[0] for times in given.values()), self._own_of(plan)
         return own * statistics.median(ratios) if own * min(ratios) ** 2 / max(ratios) > _NOISE * best else None
 
     def _own_of(self, plan: Any) -> float:
-        if plan.name not in self._own:
-            self._own[plan.name] = self._own_time(plan)
-        return self._own[plan.name]
+        if plan.name not in self.known.own:
+            self.known.own[plan.name] = self._own_time(plan)
+        return self.known.own[plan.name]
 
     def _measure(self, plan: Any) -> list[float]:
-        call, started = self._call_of(plan), time.monotonic()
+        known, call, started = self.known, self._call_of(plan), time.monotonic()
         result = self._do_bench(call, quantiles=(0.5, 0.2, 0.8))
-        if self._is_slow is None:
-            self._is_slow = time.monotonic() - started > max(_SLOW_SECONDS, _SLOW_CALLS * self._own_of(plan) / 1e6)
+        if known.is_slow is None:
+            known.is_slow = time.monotonic() - started > max(_SLOW_SECONDS, _SLOW_CALLS * self._own_of(plan) / 1e6)
         times = (1000 * float(value) for value in (result if isinstance(result, Iterable) else [result]))
-        self._given[plan.name] = [max(value, 1e-3) if abs(value) < _LONGEST_US else _LONGEST_US for value in times]
-        if self._is_slow:
+        known.given[plan.name] = [max(value, 1e-3) if abs(value) < _LONGEST_US else _LONGEST_US for value in times]
+        if known.is_slow:
             self._own_of(plan)
-        return self._given[plan.name]
+        return known.given[plan.name]

@@ -76,6 +76,18 @@ class Inputs(ABC):
         """Time the reference, if it is the user's own way to compute the result."""
         return None
 
+    def compare_clocks(self) -> bool:
+        """Take one step of comparing a user's clock with the tuner's, and return False if none was left."""
+        return False
+
+    def findings(self) -> Any:
+        """Return what has been found on these inputs and would hold on those of a like call, apart from a consensus."""
+        return None
+
+    def take_over(self, findings: Any) -> bool:
+        """Adopt an earlier call's `findings`. Return False if the values of the two calls are too unlike for that."""
+        return True
+
     def end_job(self) -> None:  # noqa: B027
         """Undo what a job has changed in memory that belongs to the program."""
 

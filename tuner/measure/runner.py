@@ -60,6 +60,15 @@ class TrialRunner:
     def reference_time(self) -> float | None:
         return self.inputs.reference_time()
 
+    def compare_clocks(self) -> bool:
+        return self.inputs.compare_clocks()
+
+    def findings(self) -> Any:
+        return self.inputs.findings()
+
+    def take_over(self, findings: Any) -> bool:
+        return self.inputs.take_over(findings)
+
     def _time(self, plan: Any, calls: list[Call]) -> tuple[float, bool]:
         once = self.inputs.time_once(calls[0])
         if once > _VERY_SLOW * self._best_us + LAUNCH_US:

@@ -7,8 +7,8 @@ from tuner.core.family import Instance
 from tuner.errors import FailedAlike
 from tuner.measure.consensus import Consensus
 from tuner.storage.records import Check
-from tuner.tuning.consensus import LEAST_SAMPLE, Sample, find_agreement, run_authors_launch, shuffled
-from tuner.tuning.task import Task, ready
+from tuner.tuning.consensus import LEAST_SAMPLE, find_agreement, run_authors_launch, shuffled
+from tuner.tuning.task import Sample, Task, ready
 from tuner.workers.worker import Failure
 
 

@@ -12,10 +12,9 @@ from tuner.history.exact import on_all_calls
 from tuner.measure.clock import spread
 from tuner.storage.records import Check
 from tuner.tuning.check import find_right_result, passed_check
-from tuner.tuning.consensus import Sample
 from tuner.tuning.finalists import OTHER_BITS, Samples, has_same_bits, look_for_races, time_together
 from tuner.tuning.result import Comparison
-from tuner.tuning.task import Task, ready
+from tuner.tuning.task import Sample, Task, ready
 from tuner.workers.worker import Failure
 
 LEAST_GAIN, MOST_LOSS = 0.03, 0.02  # as shares of the incumbent's time

@@ -6,15 +6,14 @@ No timing has a part in choosing the sample, since a config that skips work tend
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from tuner.core.family import Instance
 from tuner.errors import RECORD_REAL_CALLS, LeftAlone, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
-from tuner.tuning.task import Compiled, Task, awaited_binaries, first_compiled, ready, wait_for_a_binary
+from tuner.tuning.pausing import pause_for_compiles
+from tuner.tuning.task import Compiled, Sample, Task, awaited_binaries, first_compiled, ready, wait_for_a_binary
 from tuner.workers.worker import Failure
 
 _SAMPLE, LEAST_SAMPLE, _MOST_SAMPLE = 16, 5, 64
@@ -22,27 +21,8 @@ _CLEAR_SHARE = 0.75  # a smaller majority in a sample may be a minority among al
 _PROBES = 8  # the comparison may take this many timeouts, plus one for each candidate
 
 
-@dataclass(frozen=True)
-class Sample:
-    """The sampled candidates that compile and run, and the result that they agree on. An empty sample has none."""
-
-    instances: Sequence[Instance]
-    plans: Sequence[Any]
-    consensus: Consensus | None
-
-    @property
-    def parts(self) -> list[Consensus]:
-        """The consensus on the call's values, and that on drawn ones if there is one."""
-        drawn = self.consensus and self.consensus.drawn
-        return [part for part in (self.consensus, drawn and drawn.consensus) if part]
-
-    @property
-    def mismatches(self) -> list[Instance]:
-        return [self.instances[at] for part in self.parts for at in part.mismatches]
-
-
-def compare_sample(task: Task, trials: int | None) -> Sample:
-    """Run a sample of the candidates and find the result that they agree on.
+def compare_sample(task: Task, trials: int | None, resumed: Sample | None = None) -> Sample:
+    """Run a sample of the candidates and find the result that they agree on, unless a `resumed` sample has it.
 
     From then on the task's timing worker verifies each candidate against that result, and times all configs of a
     function with the same clock.
@@ -56,7 +36,7 @@ def compare_sample(task: Task, trials: int | None) -> Sample:
     if task.case.follows_author:
         return run_authors_launch(task)
     names = [name for name in task.target.listed(task.problem) if name not in broken]
-    sample = find_agreement(task, names, trials, record, meanwhile=load_optuna)
+    sample = resumed or find_agreement(task, names, trials, record, meanwhile=load_optuna)
     if sample.plans and task.device.is_gpu:
         task.case.choose_clock(task, sample.plans)
     return sample
@@ -126,8 +106,8 @@ def _working(
     """Return the candidates that compile and run once, since only those can be compared in one worker job."""
     set_up, passed = task.set_up(), {}
     instances = list(map(task.target.listed(task.problem).__getitem__, names))
-    started = {instance: task.compile(instance) for instance in sorted(instances, key=_compile_cost, reverse=True)}
-    task.pause_for(compiling := {instance: started[instance] for instance in instances})
+    started = {instance: task.compile(instance) for instance in slowest_first(instances)}
+    pause_for_compiles(task, compiling := {instance: started[instance] for instance in instances})
     if task.case.checks.verify and any(map(awaited_binaries, compiling.values())):
         task.timer.preload()
     meanwhile()
@@ -146,10 +126,15 @@ def _working(
     return [passed[instance] for instance in instances if instance in passed]
 
 
-def _compile_cost(instance: Instance) -> int:
-    """Estimate how long a config compiles, by a warp's share of its tiles, so that the slowest can start first."""
-    sizes = {name: value for name, value in instance.values.items() if type(value) is int and value > 0}
-    return math.prod(size for name, size in sizes.items() if not name.startswith("num_")) // sizes.get("num_warps", 1)
+def slowest_first(instances: Iterable[Instance]) -> list[Instance]:
+    """Put configs in the order in which to compile them. A compile takes longer with a warp's share of the tiles."""
+
+    def share(instance: Instance) -> int:
+        sizes = {name: value for name, value in instance.values.items() if type(value) is int and value > 0}
+        tile = math.prod(size for name, size in sizes.items() if not name.startswith("num_"))
+        return tile // sizes.get("num_warps", 1)
+
+    return sorted(instances, key=share, reverse=True)
 
 
 def _consensus(task: Task, sample: Sequence[Compiled]) -> Consensus:

@@ -5,9 +5,8 @@ from contextlib import suppress
 from tuner.core.family import Instance
 from tuner.history.exact import ExactConfigs
 from tuner.tuning.check import find_right_result, passed_check
-from tuner.tuning.consensus import Sample
 from tuner.tuning.finalists import has_same_bits, look_for_races
-from tuner.tuning.task import Task, ready
+from tuner.tuning.task import Sample, Task, ready
 from tuner.workers.worker import Failure
 
 

@@ -11,9 +11,10 @@ from tuner.history.winner import Result
 from tuner.measure.clock import spread
 from tuner.storage.records import Winner
 from tuner.tuning.confirmation import Contender, confirm_winner
-from tuner.tuning.consensus import Sample, compare_sample
+from tuner.tuning.consensus import compare_sample
 from tuner.tuning.finalists import Samples, finalists, time_together
-from tuner.tuning.task import Task
+from tuner.tuning.pausing import pause_if_disputed
+from tuner.tuning.task import Sample, Task
 from tuner.workers.worker import Failure
 
 
@@ -27,6 +28,7 @@ def hold_final(task: Task, sample: Sample | None) -> Contender | None:
         samples = time_together(task, finalists(task, previous))
         torch_us = _torch_time(task, samples)
         if (winner := confirm_winner(task, sample, samples, previous) if samples else None) or not samples:
+            pause_if_disputed(task)
             times = {instance: statistics.median(timings) for instance, timings in samples.items()}
             finals = {task.trial("final", instance, time): instance.values for instance, time in times.items()}
             row = _winner(task, winner.instance, samples, torch_us, timer.ceiling) if winner else None

@@ -9,7 +9,7 @@ import torch
 from tuner import settings
 from tuner.core.case import DeviceMemory
 from tuner.core.device import Device
-from tuner.errors import CopiesDoNotFit, LeftAlone, NotReached, TuningError
+from tuner.errors import CopiesDoNotFit, LeftAlone, NotReached, Paused, TuningError
 from tuner.forks import delaying_forks
 from tuner.history.evidence import add_missing_evidence
 from tuner.history.history import problem_key
@@ -62,7 +62,8 @@ def tune(
                 scheduler.stop()
             raise
     every_job = [job for device in places for job in jobs[device]]
-    if unsettled := [job.key for job in every_job if job.key and (options.force or not isinstance(job.outcome, Tuned))]:
+    ended = [job for job in every_job if not isinstance(job.outcome, Paused)]
+    if unsettled := [job.key for job in ended if job.key and (options.force or not isinstance(job.outcome, Tuned))]:
         database.finish(unsettled)
     for target, problem in examples.items():
         for device in places if target.restore(target.key(problem)) else ():

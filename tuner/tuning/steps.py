@@ -8,13 +8,14 @@ from tuner.core.family import Instance
 from tuner.history.coverage import Coverage, stored_checks
 from tuner.history.evidence import store_evidence
 from tuner.tuning.check import passed_check
-from tuner.tuning.consensus import Sample, compare_sample, shuffled
+from tuner.tuning.consensus import compare_sample, shuffled
 from tuner.tuning.final import hold_final, stored_winner
 from tuner.tuning.option_search import OptionSearch
 from tuner.tuning.options import SHORT_LIST, Options
+from tuner.tuning.pausing import compare_clocks_in_steps, pause_if_late, resumed_sample
 from tuner.tuning.result import Tuned
 from tuner.tuning.search import TaskSearch, resume_search
-from tuner.tuning.task import Task
+from tuner.tuning.task import Sample, Task
 from tuner.tuning.trials import run_trials
 
 
@@ -25,7 +26,12 @@ def start_search(task: Task, options: Options) -> tuple[Sample | None, TaskSearc
     # What made every candidate fail may lie outside the fingerprint, as a wrong grid or a full GPU does.
     if task.history.all_failed and not task.request.recheck:
         task.start_new_search()
-    sample = _compare_sample(task, options) if task.case.needs_sample and not _is_done(task, options) else None
+    resumed = resumed_sample(task)
+    sample = _compare_sample(task, options, resumed) if task.case.needs_sample and not _is_done(task, options) else None
+    task.sample = sample or Sample([], [], None)
+    if sample and not sample.is_resumed:
+        pause_if_late(task)
+    compare_clocks_in_steps(task)
     listed, tried = task.target.listed(task.problem), {trial.instance for trial in task.history.trials}
     added = shuffled(name for name in task.history.added if name not in tried)[: options.trials or SHORT_LIST]
     run_trials(task, [listed[name] for name in added])
@@ -73,7 +79,8 @@ def _paused_round(task: Task, sample: Sample | None) -> list[Instance]:
     known = {trial.instance for trial in task.history.trials} | {
         new.name for new in (sample.instances if sample else ())
     }
-    names = (name for name in task.request.compiled or () if name not in known and not task.request.recheck)
+    compiled = task.request.turns.compiled if task.request.turns and not task.request.recheck else ()
+    names = (name for name in compiled if name not in known)
     return list(filter(None, map(task.history.usable, names)))
 
 
@@ -107,8 +114,8 @@ def _has_new_traits(task: Task, case: Case) -> bool:
     return bool(coverage.passed and coverage.new_traits(traits))
 
 
-def _compare_sample(task: Task, options: Options) -> Sample:
-    sample, best = compare_sample(task, options.trials), task.history.best
+def _compare_sample(task: Task, options: Options, resumed: Sample | None) -> Sample:
+    sample, best = compare_sample(task, options.trials, resumed), task.history.best
     if (
         best
         and not best.stale

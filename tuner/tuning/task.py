@@ -14,20 +14,19 @@ from tuner.core.device import Device
 from tuner.core.family import Instance
 from tuner.core.plan import Plan, TorchPlan
 from tuner.core.target import Target
-from tuner.errors import Paused, TuningError
+from tuner.errors import TuningError
 from tuner.history.barred import Barred, barred_options, withdraw_barred
 from tuner.history.history import History
 from tuner.history.plans import main_launch
+from tuner.measure.consensus import Consensus
 from tuner.runtime.executable import Resources
 from tuner.runtime.triton_api.errors import error_summary
 from tuner.storage.database import Database
 from tuner.storage.records import FAULTS, Trial
+from tuner.tuning.turns import Turns
 from tuner.workers.executor import Executor
 from tuner.workers.pool import Compiling, WorkerPool
 from tuner.workers.worker import Failure
-
-# A tuning in the background waits this long for compiles before it pauses, since they may only read Triton's cache.
-_PAUSE_SECONDS = 0.1
 
 Place = tuple[Device, torch.device]
 
@@ -43,8 +42,7 @@ class Request:
     to_time: Sequence[str] = ()  # candidates to time in place of a search, before the final
     others: Sequence[Case] = ()  # further calls of the key, on which the winner must hold too
     gpu_us: float = 0  # what all calls of the key took in a profiled program
-    # For a tuning in the background, the candidates that are compiled for it. It raises `Paused` for any other.
-    compiled: Sequence[str] | None = None
+    turns: Turns | None = None  # those of a tuning in the background, which may raise `Paused`
     exact: bool = False  # only a candidate that gives the very bits of the case's incumbent may replace it
 
 
@@ -57,6 +55,26 @@ class Compiled:
     binaries: list[Compiling]
 
 
+@dataclass(frozen=True)
+class Sample:
+    """The sampled candidates that compile and run, and the result that they agree on. An empty sample has none."""
+
+    instances: Sequence[Instance]
+    plans: Sequence[Any]
+    consensus: Consensus | None
+    is_resumed: bool = False  # they have agreed on an earlier call, in a tuning in the background
+
+    @property
+    def parts(self) -> list[Consensus]:
+        """The consensus on the call's values, and that on drawn ones if there is one."""
+        drawn = self.consensus and self.consensus.drawn
+        return [part for part in (self.consensus, drawn and drawn.consensus) if part]
+
+    @property
+    def mismatches(self) -> list[Instance]:
+        return [self.instances[at] for part in self.parts for at in part.mismatches]
+
+
 class Task:
     """A request on one GPU. Leaving it as a context manager ends its turn on the timing worker."""
 
@@ -67,10 +85,12 @@ class Task:
         self.request, self.target, self.case, self.problem = request, request.target, request.case, request.case.problem
         self.database, self.pool, self.timeout = database, pool, timeout
         self.device, self._place, self.timer = place[0], place, pool.timer(self.case, *place)
-        self._started = time.monotonic() - spent
+        earlier = request.turns or Turns()
+        self._started = time.monotonic() - spent - earlier.seconds
         self.history = History(self.target, self.problem, self.device, database)
         self.default = self.target.default(self.problem, self.device)
-        self.recorded: list[Trial] = []  # the trials that this task has stored
+        self.recorded = list(earlier.recorded)  # the trials that this tuning has stored
+        self.sample: Sample | None = None  # set once the right result is settled
         self.resources: dict[Instance, Resources] = {}
         self.passed_over: dict[str, str] = {}  # the fast candidates that may not replace the incumbent, with the reason
         self.first_failure: Failure | None = None
@@ -97,6 +117,11 @@ class Task:
             yield other
         if not self.timer.is_aborted:
             self.timer, self._set_up = self.pool.timer(self.case, *self._place), None
+
+    @property
+    def turns(self) -> Turns | None:
+        """The turns of a tuning that can pause. One in this process cannot, since its workers end with the call."""
+        return self.request.turns if self.timer.isolated else None
 
     @property
     def elapsed(self) -> float:
@@ -142,20 +167,6 @@ class Task:
             return Compiled(instance, plan, self.case.compile(self, plan) if self.device.is_gpu else [])
         except Exception as error:
             return Failure("error", f"its plan raised {error_summary(error)}")
-
-    def pause_for(self, compiling: Mapping[Instance, Compiled | Failure]) -> None:
-        """Raise `Paused` if a tuning in the background would have to wait for these candidates' compiles."""
-        if self.request.compiled is None or not self.timer.isolated:
-            return
-        new = {
-            instance.name: pending
-            for instance, pending in compiling.items()
-            if instance.name not in self.request.compiled
-        }
-        if binaries := [binary for pending in new.values() for binary in awaited_binaries(pending)]:
-            self.set_up().result()
-            if wait(binaries, _PAUSE_SECONDS).not_done:
-                raise Paused(list(new), binaries)
 
     def fingerprint(self, instance: Instance) -> str:
         return str(self.target.fingerprint(self.problem, instance, self.device))

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from tuner.core.family import Instance
 from tuner.runtime.executable import Resources
 from tuner.storage.records import Trial
+from tuner.tuning.pausing import pause_for_compiles, pause_if_late
 from tuner.tuning.task import Compiled, Task, first_compiled, ready, wait_for_a_binary
 from tuner.workers.worker import Failure
 
@@ -33,16 +34,18 @@ class Trials:
             return {}
         set_up = task.set_up()
         self._compiling |= {instance: task.compile(instance) for instance in instances}
-        task.pause_for(self._compiling)
+        pause_for_compiles(task, self._compiling)
+        queued = 0 if task.turns else _TIMING_QUEUE  # a turn must be able to end after any trial
         timing: deque[tuple[Instance, Timing]] = deque()
         while self._compiling or timing:
             seconds = deadline - time.monotonic() if task.best_us else math.inf
             instance = first_compiled(self._compiling)
-            if instance is not None and seconds > 0 and len(timing) <= _TIMING_QUEUE:
+            if instance is not None and seconds > 0 and len(timing) <= queued:
                 timing.append((instance, self._submit(self._compiling.pop(instance))))
             elif timing:
                 ended[timing[0][0]] = self._store(*timing[0])
                 timing.popleft()
+                pause_if_late(task)
             elif seconds <= 0 or len(self._compiling) <= left:
                 break
             else:

@@ -173,6 +173,25 @@ class CaseTimer:
 
         return self._submit(find)
 
+    def findings(self) -> Future[Any]:
+        return self._on_runner(_SET_UP_SECONDS, TrialRunner.findings)
+
+    def take_over(
+        self, findings: Any, sample: Sequence[AnyPlan], consensus: Consensus | None, timeout: float
+    ) -> Future[bool]:
+        """Go on from what was found on an earlier call. The result is False if this call is too unlike it."""
+
+        def adopt() -> bool:
+            if consensus:
+                self._call(timeout, timing_jobs.on_inputs, InputCopies.expect, sample, consensus)
+                self._consensus = sample, consensus
+            return self._call(timeout, timing_jobs.on_runner, TrialRunner.take_over, findings)
+
+        return self._submit(adopt)
+
+    def compare_clocks(self, timeout: float) -> Future[bool]:
+        return self._on_runner(timeout, TrialRunner.compare_clocks)
+
     def trial(self, plan: AnyPlan, timeout: float) -> Future[tuple[float, bool, Resources]]:
         return self._on_runner(timeout, TrialRunner.trial, plan)
 

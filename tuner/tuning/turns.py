@@ -1,0 +1,45 @@
+"""What a tuning in the background keeps between its turns. A turn is the part of it that one call waits for."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tuner.storage.records import Trial
+
+if TYPE_CHECKING:
+    from tuner.measure.consensus import Consensus
+
+_TURN_SECONDS = 0.4  # after these, a turn ends with the step that is under way
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a turn has found and has not stored. It holds only on a call that is like the one it was found on."""
+
+    call: object  # describes that call's shapes, integers and constexprs
+    sample: Sequence[str]
+    consensus: "Consensus | None"
+    findings: Any  # the timing worker's
+    is_disputed: bool  # a config has disagreed with the consensus on a later call, so the sample must vote again
+
+
+@dataclass
+class Turns:
+    compiled: dict[str, None] = field(default_factory=dict)  # the candidates whose compiles it has waited for
+    recorded: list[Trial] = field(default_factory=list)
+    seconds: float = 0
+    progress: Progress | None = None
+    is_limited: bool = True  # False once its calls have proved unlike, since each turn would then start again
+    _started: float = 0
+    _limit: float | None = None
+
+    def begin(self) -> None:
+        self._started, self._limit = time.monotonic(), None if self.progress else _TURN_SECONDS
+
+    def is_over(self) -> bool:
+        """Return whether the turn has had its time. One that resumes gets at least twice what its first step took."""
+        elapsed = time.monotonic() - self._started
+        if self._limit is None:
+            self._limit = max(_TURN_SECONDS, 2 * elapsed)
+        return self.is_limited and elapsed >= self._limit
