@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -75,7 +76,7 @@ def test_a_slow_clock_times_one_config_a_call_and_none_twice(one_step_a_turn, tm
     program, counts = Program({32: 1}, do_bench=partial(logged_clock, log)), [0]
     with pytest.warns(UserWarning, match="(?s)configs were refused.*BLOCK=32"):
         call_until(lambda: (program.call(), counts.append(len(log.read_text()))), program.is_tuned)
-    assert {later - earlier for earlier, later in zip(counts, counts[1:], strict=False)} == {0, 1}
+    assert {later - earlier for earlier, later in pairwise(counts)} == {0, 1}
     assert 4 <= counts[-1] <= len(BLOCKS) - 1 and len(trials(db)) == len(BLOCKS)
     assert program.kernel.best_config.kwargs["BLOCK"] == 8 and program.kernel.bench_time > 0.3 * counts[-1]
 
