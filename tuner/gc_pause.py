@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of work that makes many lasting objects, such as an import."""
+"""Keeps Python's garbage collector out of work that makes many objects and no garbage, such as an import."""
 
 import gc
 from collections.abc import Iterator

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from tuner.core.function_trees import tree_of
 from tuner.core.syntax import MISSING, Source, outer_names
+from tuner.gc_pause import without_garbage_collection
 
 _LIBRARIES = ("torch", "triton", "numpy", "tuner")
 _FOLLOWED = ("tuner.recipes.", "tuner.instances.", "tuner.kernels.")
@@ -75,7 +76,8 @@ def read_code(*values: Any, members_of: type | None = None) -> Code:
 def _read_kernel(function: FunctionType, options: str) -> Code:
     """Digest a device function. The result is cached, since device code changes no state on the host."""
     reader = _Reader(_Usage(), None, function)
-    reader.code.digest = digest(options + reader.describe_function(function, on_device=True))
+    with without_garbage_collection():  # its syntax trees are gone again by the end
+        reader.code.digest = digest(options + reader.describe_function(function, on_device=True))
     reader.code.kernels.add(reader.code.digest)
     return reader.code
 

@@ -53,7 +53,6 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-@functools.lru_cache(maxsize=64)
 def _first_statement(source: str) -> ast.stmt:
     statement = ast.parse(source).body[0]
     return statement.body[0] if isinstance(statement, ast.If) else statement

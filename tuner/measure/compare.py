@@ -31,6 +31,7 @@ DRAWS = 3  # perturbations from which a sensitivity is taken
 _MOST_CHANGE = 0.25  # the largest share by which a perturbation changes a value
 
 Sensitivity = Callable[[], torch.Tensor]
+_Known = tuple[torch.Tensor, float, float]
 
 
 @dataclass(frozen=True)
@@ -89,25 +90,31 @@ def mismatch(
     if actual.shape != expected.shape:
         return Difference(f"has shape {tuple(actual.shape)}, expected {tuple(expected.shape)}")
     row, actual, expected = row_length(actual.shape), actual.reshape(-1), expected.reshape(-1)
-    if not (differs := actual != expected.to(actual.dtype)).any():
-        return None
+    differs = actual != expected.to(actual.dtype)
     if not actual.is_floating_point():
-        return Difference(_describe(differs.nonzero()[:, 0], actual, expected, "differ"))
+        return Difference(_describe(at, actual, expected, "differ")) if len(at := differs.nonzero()[:, 0]) else None
 
     limits = torch.finfo(actual.dtype)
     tolerance = limits.eps + ACCUMULATION if tolerance is None else tolerance
-    count = len(expected) if among is None else true_count(among)
-    known = expected if among is None or count == len(expected) else torch.where(among.reshape(-1), expected, 0)
-    root, least = math.sqrt(max(count, 1)), max(limits.smallest_normal, _FLUSHED)
-    rms, bound = max(norm(known) / root, least), element_factor * tolerance
-    if len(actual) >= SAMPLED_FROM and len(plain := _plain_errors(actual, expected, known, rms, bound)) >= _MANY:
+    least, bound = max(limits.smallest_normal, _FLUSHED), element_factor * tolerance
+    among = None if among is None else among.reshape(-1)
+    known_values = functools.cache(functools.partial(_known_values, expected, among, least))
+    plain = _plain_errors(actual, expected, differs, known_values, bound) if len(actual) >= SAMPLED_FROM else None
+    if plain is not None and len(plain) >= _MANY:
         return Difference(f"has many elements that are far outside the error bound{_example(plain, actual, expected)}")
     # Most elements agree, so all else looks only at those that do not.
-    at = differs.nonzero()[:, 0]
-    if not len(at := at[~(actual[at].isnan() & expected[at].isnan())]):
+    if not len(at := differs.nonzero()[:, 0]):
         return None
     wanted = expected[at].double()
-    size, error = _sizes(wanted), (actual[at].double() - wanted).abs().nan_to_num(math.inf, math.inf)
+    size, error = _sizes(wanted), (actual[at].double() - wanted).abs()
+    is_close = error <= tolerance * size  # if all are, then so is their RMS
+    if not exact and (is_close if among is None else is_close & among[at]).all():
+        return None
+    if not len(kept := (~(actual[at].isnan() & wanted.isnan())).nonzero()[:, 0]):
+        return None
+    if len(kept) < len(at):
+        at, wanted, size, error = at[kept], wanted[kept], size[kept], error[kept]
+    (known, root, rms), error = known_values(), error.nan_to_num(math.inf, math.inf)
     rms_error = float(torch.linalg.vector_norm(error)) / root / rms
     needed = max(rms_error, bound / ELEMENT_FACTOR)
     if len(over := (error > bound * size).nonzero()[:, 0]):
@@ -133,14 +140,29 @@ def mismatch(
     return None
 
 
+def _known_values(expected: torch.Tensor, among: torch.Tensor | None, least: float) -> _Known:
+    """Return the values that sizes are taken from, with 0 for the others, the root of their number, and their RMS."""
+    count = len(expected) if among is None else true_count(among)
+    known = expected if among is None or count == len(expected) else torch.where(among, expected, 0)
+    root = math.sqrt(max(count, 1))
+    return known, root, max(norm(known) / root, least)
+
+
 def _plain_errors(
-    actual: torch.Tensor, expected: torch.Tensor, known: torch.Tensor, rms: float, bound: float
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    differs: torch.Tensor,
+    known_values: Callable[[], _Known],
+    bound: float,
 ) -> torch.Tensor:
     """Return the positions, among a sample, of errors that no window's scale and no cancelled sum could admit.
 
     That tells a result which is plainly another one at a small part of the cost of comparing it all.
     """
-    at = torch.arange(0, len(actual), len(actual) // _SAMPLE | 1, device=actual.device)
+    step = len(actual) // _SAMPLE | 1
+    if len(at := differs[::step].nonzero()[:, 0]) < _MANY:
+        return at[:0]
+    at, (known, _, rms) = at * step, known_values()
     around = (at[:, None] + torch.arange(-_WINDOW, _WINDOW, device=at.device)).clamp(0, len(actual) - 1)
     size, error = _sizes(expected[at]), (actual[at].double() - expected[at].double()).abs()
     most = _sizes(known[around]).amax(1).maximum(size).clamp(min=rms)

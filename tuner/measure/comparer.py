@@ -73,7 +73,7 @@ class Comparer(Runs):
         outputs = {name: self.overwritten(name, self.tensor(plain, name), marked.tensors[name]) for name in names}
         others = plain.tensors.keys() - {*names, *self.roles.scratch, *self.memory.aliases(names)}
         reads_outputs = any(not outputs[name].complete for name in names if name not in self.roles.scratch)
-        return outputs, reads_outputs or bool(self.fault(marked, plain, others))
+        return outputs, reads_outputs or self.differs(marked, plain, others)
 
     def overwritten(self, name: str, plain: Written, marked: Written) -> Written:
         """Return what a plain run and one over markers wrote. It is complete unless it depends on the markers."""
@@ -94,14 +94,24 @@ class Comparer(Runs):
         self, outcome: Outcome, right: Outcome, names: Collection[str], *, referenced: bool = False
     ) -> Difference | None:
         """Return the worst way in which the named tensors differ from the right ones, or None."""
+        return largest(self._faults(outcome, right, names, referenced))
+
+    def differs(self, outcome: Outcome, right: Outcome, names: Collection[str]) -> bool:
+        """Return whether there is any fault. It looks at the smallest tensors first, and stops at the first fault."""
+        sizes = {name: len(tensor.values) for name, tensor in (outcome.tensors | right.tensors).items()}
+        ordered = sorted(sizes.keys() & names, key=lambda name: (sizes[name], name))
+        return any(self._faults(outcome, right, ordered, referenced=False))
+
+    def _faults(
+        self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool
+    ) -> Iterator[Difference]:
         whose = "the reference" if referenced else "the baseline"
         if right.returned is not None and (text := _form_difference(outcome.returned or {}, right.returned, whose)):
-            return Difference(text)
-        faults = list(self._tensor_faults(outcome, right, names, referenced, whose))
+            yield Difference(text)
+            return
+        yield from self._tensor_faults(outcome, right, names, referenced, whose)
         if outcome.writes_outside and not right.writes_outside:
-            text = f"it writes outside its tensors, in their storage, or to pages where {whose} does not"
-            faults.append(Difference(text))
-        return largest(faults)
+            yield Difference(f"it writes outside its tensors, in their storage, or to pages where {whose} does not")
 
     def _tensor_faults(
         self, outcome: Outcome, right: Outcome, names: Collection[str], referenced: bool, whose: str

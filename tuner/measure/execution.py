@@ -53,6 +53,7 @@ class Execution:
         self.memory, self.checks = CallMemory(snapshot, checks, device, location), checks
         self._snapshot, self._device, self._location = snapshot, device, location
         self.returned = Returned()
+        self._bound: dict[tuple[str, int], Callable[[], None]] = {}  # by plan, and the number of copied regions
         # For descriptors that a kernel makes itself. The user's allocator is a setting of the caller's thread.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=location))
 
@@ -73,7 +74,9 @@ class Execution:
     def _launcher(self, plan: Any) -> tuple[dict[str, Any], Launcher]:
         """Return the arguments that hooks get, and a function that runs the plan."""
         [launch], tensors = plan.launches, self.memory.tensors
-        bound = bind_launch(launch, tensors, self._device, self._location)
+        if (key := (plan.name, len(self.memory.copied))) not in self._bound:
+            self._bound[key] = bind_launch(launch, tensors, self._device, self._location)
+        bound = self._bound[key]
         named = with_tensors({**launch.options, **launch.args}, tensors)
         named |= {"grid": (lambda _: launch.grid) if plan.grid_is_function else launch.grid, "warmup": False}
         return named, lambda _: bound()

@@ -1,6 +1,7 @@
 """Finds out by experiment what the configs do with each tensor: read it, overwrite it, or update it in place."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from tuner.measure.comparer import Comparer
@@ -43,10 +44,10 @@ def _role(comparer: Comparer, plan: Any, plain: Outcome, name: str) -> str | Non
     fills = [mark] if start[name].is_floating_point() else [0] if comparer.checks.loops else [0, mark]
     for fill in fills:
         filled = comparer.run(plan, {name: fill})
-        is_read = comparer.fault(filled, plain, {*start, *plain.tensors} - {name})
+        is_read = partial(comparer.differs, filled, plain, {*start, *plain.tensors} - {name})
         if name not in plain.tensors and holds(filled.tensors[name].values, fill).all():
-            return "input" if is_read else None
+            return "input" if is_read() else None
     if not fill:
         return None
     written = comparer.overwritten(name, comparer.tensor(plain, name), filled.tensors[name])
-    return "updated" if not written.complete else None if is_read else "output"
+    return "updated" if not written.complete else None if is_read() else "output"

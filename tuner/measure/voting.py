@@ -162,7 +162,7 @@ class Election:
             return False
         if vote.reads_stale:
             return any(
-                not comparer.fault(comparer.run(plan, fills), comparer.run(rival_plan, fills), self._names)
+                not comparer.differs(comparer.run(plan, fills), comparer.run(rival_plan, fills), self._names)
                 for fills in map(self._cleared, _NEUTRAL)
             )
         if not (short := self._short_outputs(at, rival_at)):
@@ -172,7 +172,7 @@ class Election:
             part, whole = outcome.tensors[name], full.tensors[name]
             values = torch.where(part.mask, bits(part.values), bits(whole.values)).view(whole.values.dtype)
             outcome.tensors[name] = replace(whole, values=values)
-        return not comparer.fault(outcome, full, self._names)
+        return not comparer.differs(outcome, full, self._names)
 
     def _cleared(self, neutral: float) -> dict[str, float]:
         start = self.comparer.memory.start
@@ -190,7 +190,7 @@ class Election:
     def _unrepeatable(self, at: int) -> tuple[str, ...]:
         comparer = self.comparer
         first, *others = (comparer.run(self._sample[at]) for _ in range(_REPEATS))
-        return tuple(name for name in self._names if any(comparer.fault(other, first, [name]) for other in others))
+        return tuple(name for name in self._names if any(comparer.differs(other, first, [name]) for other in others))
 
     def _agreement(self, at: int) -> int:
         """Count, over all tensors, the configs that have this config's result in the tensor."""

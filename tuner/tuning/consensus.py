@@ -12,7 +12,7 @@ from tuner.errors import RECORD_REAL_CALLS, LeftAlone, TuningError
 from tuner.measure.consensus import Consensus
 from tuner.search.rounds import load_optuna
 from tuner.tuning.options import GPU_TRIALS, SHORT_LIST
-from tuner.tuning.pausing import pause_for_compiles
+from tuner.tuning.pausing import pause_before_vote, pause_for_compiles
 from tuner.tuning.task import Compiled, Sample, Task, awaited_binaries, first_compiled, ready, wait_for_a_binary
 from tuner.workers.worker import Failure
 
@@ -72,6 +72,7 @@ def find_agreement(
     while waiting and len(sample) < _MOST_SAMPLE:
         sample += _working(task, waiting[:size], on_failure, meanwhile)
         waiting = waiting[size:]
+        pause_before_vote(task)
         if sample and (len(sample) >= LEAST_SAMPLE or not waiting):
             found = Sample(
                 [compiled.instance for compiled in sample],

@@ -29,6 +29,14 @@ def pause_for_compiles(task: Task, compiling: Mapping[Instance, Compiled | Failu
             _pause(task, turns, list(new), binaries)
 
 
+def pause_before_vote(task: Task) -> None:
+    """Raise `Paused`, once, if loading a sample took much of the turn. A vote cannot pause, and a load is kept."""
+    if (turns := task.turns) and not turns.has_loaded:
+        turns.has_loaded = True
+        if turns.is_over(share=0.5):
+            _pause(task, turns)
+
+
 def pause_if_late(task: Task) -> None:
     """Raise `Paused` if the turn is over. Call it only after a step, so that each turn gets further."""
     pause_if_disputed(task)

@@ -31,15 +31,16 @@ class Turns:
     seconds: float = 0
     progress: Progress | None = None
     is_limited: bool = True  # False once its calls have proved unlike, since each turn would then start again
+    has_loaded: bool = False  # the timing worker has run the first sample
     _started: float = 0
     _limit: float | None = None
 
     def begin(self) -> None:
         self._started, self._limit = time.monotonic(), None if self.progress else _TURN_SECONDS
 
-    def is_over(self) -> bool:
-        """Return whether the turn has had its time. One that resumes gets at least twice what its first step took."""
+    def is_over(self, share: float = 1) -> bool:
+        """Return whether the turn has had this share of its time. One that resumes gets twice its first step's."""
         elapsed = time.monotonic() - self._started
         if self._limit is None:
             self._limit = max(_TURN_SECONDS, 2 * elapsed)
-        return self.is_limited and elapsed >= self._limit
+        return self.is_limited and elapsed >= share * self._limit
