@@ -339,6 +339,13 @@ def _signature(state, launch, specs):
     return list(Binary(launch, specs, H100).compile().src.signature.values())
 
 
+def test_a_call_has_the_same_launch_key_before_and_after_the_describers_steps_are_inlined():
+    kernel, x = tuned(tuner.configs(BLOCK=[32, 64])), vector()
+    calls, code = [(x, x[1:], 99), (x, None, 1), (x, 2.5, 2**40), (x, (x, 16), 16)], kernel._describe.__code__
+    keys = [[kernel._describe(*call)[0] for call in calls] for _ in range(50)]
+    assert kernel._describe.__code__ is not code and keys[0] == keys[-1] and len(set(keys[0])) == len(calls)
+
+
 @pytest.mark.skipif(not HAS_STAR_ARGS, reason="this Triton takes no *args")
 def test_star_args_reach_the_compiler_and_the_launch_key():
     kernel, x = tuned(tuner.configs(num_warps=[1, 4]), JITFunction(_sum_all)), vector()

@@ -185,6 +185,20 @@ def test_state_that_the_code_fills_changes_nothing(tmp_path, source):
     assert code_digest(root) == before
 
 
+ENDINGS = {
+    "code that cannot run": "def root(x):\n    return x\n\n# a comment\n    x += {}\nlater = 1",
+    "a string at the margin": "def root(x):\n    return x\n    x = '''\n{}'''\nlater = 1",
+    "a bracket at the margin": "def root(x):\n    return x\n    x = (\n{}\n)",
+    "a method": "class A:\n    @staticmethod\n    def f(\n  x\n    ):\n        return\n        x = {}\nroot = A.f",
+}
+
+
+@pytest.mark.parametrize("source", ENDINGS.values(), ids=ENDINGS)
+def test_a_function_is_read_to_its_last_line(tmp_path, source):
+    digests = [code_digest(module_of(source.format(value), tmp_path).root) for value in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_lambdas_on_one_line_are_told_apart(tmp_path):
     first, second = (module_of(f"pair = lambda x: x + 1, lambda x: lambda: x + {n}", tmp_path).pair for n in (1, 2))
     assert code_digest(first[0]) == code_digest(second[0]) and code_digest(first[1]) != code_digest(second[1])

@@ -66,9 +66,9 @@ def read_code(*values: Any, members_of: type | None = None) -> Code:
     """
     usage = _Usage()
     while True:  # which values are state shows only once all the code has been read
-        reader, before = _Reader(usage, members_of), usage.size()
+        reader, changes, attributes = _Reader(usage, members_of), usage.changes(), len(usage.attributes)
         reader.code.digest = digest(reader.describe(values))
-        if usage.size() == before:
+        if usage.changes() == changes and not (reader.has_objects and len(usage.attributes) > attributes):
             return reader.code
 
 
@@ -110,13 +110,14 @@ class _Usage:
     changed_attributes: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)  # the attribute names that the code reads, on any object
 
-    def size(self) -> int:
-        return len(self.changed) + len(self.changed_attributes) + len(self.attributes)
+    def changes(self) -> int:
+        return len(self.changed) + len(self.changed_attributes)
 
 
 class _Reader:
     def __init__(self, usage: _Usage, members_of: type | None, kernel: FunctionType | None = None) -> None:
         self.code = Code()
+        self.has_objects = False  # it has described an object by those of its attributes that the code reads
         self._usage, self._members_of, self._in_kernel = usage, members_of, kernel is not None
         self._open: list[int] = [id(kernel)] if kernel else []  # the values that are being described
         self._packages: list[str] = []  # the package of each host function in `_open`
@@ -185,6 +186,7 @@ class _Reader:
             inner = _unwrapped(value)
             return self._library_name(value) if inner is value else self.describe(inner)
         else:
+            self.has_objects = True
             names = sorted(getattr(value, "__dict__", {}).keys() & self._usage.attributes)
         settings = {name: getattr(value, name, None) for name in names if name not in self._usage.changed_attributes}
         return self.describe([kind, settings])

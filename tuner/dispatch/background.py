@@ -1,4 +1,4 @@
-"""The miss policy `background`: configs compile on idle cores while the program runs, and a later call tunes.
+"""The miss policy `background`: configs compile on idle cores while the program runs, and later calls tune.
 
 Nothing is verified or timed outside a call, so no timing runs beside the program's own work on the GPU.
 """

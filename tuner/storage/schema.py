@@ -38,8 +38,14 @@ def _unique(table: str, *columns: str, indexed: str) -> tuple[UniqueConstraint, 
     """
     return (
         UniqueConstraint(*columns).ddl_if(callable_=lambda *_, **context: context["dialect"].name != "postgresql"),
-        Index(f"ix_{table}_{indexed}", indexed, postgresql_using="hash").ddl_if(dialect="postgresql"),
+        Index(f"ix_{table}_{indexed}", indexed).ddl_if(dialect="postgresql", callable_=_use_hash),
     )
+
+
+def _use_hash(ddl: Any, target: Any, *_: Any, **__: Any) -> bool:
+    """Make an index a hash index as it is created. Saying so earlier would import the dialect in every program."""
+    target.dialect_kwargs["postgresql_using"] = "hash"
+    return True
 
 
 schema_version = Table("tuner_schema", metadata, Column("version", Integer, nullable=False))

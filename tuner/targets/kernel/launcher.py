@@ -1,5 +1,6 @@
 """Launches a compiled kernel directly, for calls that Triton would specialise alike."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -38,13 +39,20 @@ _STEP = """
         _t_value{at}, _t_kind{at} = {name}, _t_type
     else:
         _t_value{at}, _t_kind{at} = {name}, (_t_kind({name}), _t_classes.of({name}))"""
+# Compiling those steps takes as long as hundreds of calls, so at first the parameters share one copy of the step.
+_SHARED_STEP = """
+    _t_value{at}, _t_kind{at} = _t_step({name})"""
+_STEP_FUNCTION = f"""
+def _t_step(value):{_STEP.format(name="value", at=0)}
+    return _t_value0, _t_kind0"""
+_CALLS_WITH_SHARED_STEP = 64
 _EXACT_STEP = """
     _t_value{at} = {name}
     _t_kind{at} = {name} if _t_type_of({name}) is _t_int else _t_exact({name})"""
 _CONSTANT_STEP = """
     _t_value{at} = _t_kind{at} = {name}"""
 _DESCRIBER = """
-def describe({parameters}**_t_options):{steps}
+def describe({parameters}**_t_options):{start}{steps}
     return (_t_device(), _t_deterministic(), {kinds}{bucket}*_t_options.items()), [{values}], {{{named}}}"""
 
 
@@ -54,32 +62,45 @@ def describer(jit: Any, key: Key, classes: TileClasses) -> Describer:
     The key holds all that decides the binary, the tensors' layouts, the classes of the lengths, and the values of the
     decorator's `key`.
     """
+    calls = itertools.count(1)
+
+    def count_call() -> None:
+        if next(calls) == _CALLS_WITH_SHARED_STEP:
+            describe.__code__ = generated_describer(_source(jit, key, _STEP), name, key, helpers).__code__
+
+    helpers: dict[str, Any] = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type}
+    device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
+    helpers |= {"kind": argument_kind, "exact": exact, "device": device, "defaults": defaults_of(jit.fn)}
+    helpers |= {"classes": classes, "float": float, "count_call": count_call}
+    source, name = _STEP_FUNCTION + _source(jit, key, _SHARED_STEP, "\n    _t_count_call()"), jit.fn.__name__
+    describe = generated_describer(source, name, key, helpers)
+    return describe
+
+
+def _source(jit: Any, key: Key, step: str, start: str = "") -> str:
+    """Return a describer's source, with this `step` for each parameter that is neither a constexpr nor in the key."""
     parameters, constants = parameters_of(jit.fn), constant_names(jit.fn)
     keys = () if callable(key) else key
-    steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else _STEP for name in parameters]
+    steps = [_CONSTANT_STEP if name in constants else _EXACT_STEP if name in keys else step for name in parameters]
     defaults = defaults_of(jit.fn)
     given = (
         f"{name!r}: " + f"_t_defaults[{name!r}] if {name} is _t_unset else " * (name in defaults) + name
         for name in parameters
     )
-    source = _DESCRIBER.format(
+    return _DESCRIBER.format(
         parameters="".join(
             f"*{name}, " if parameter.kind is parameter.VAR_POSITIONAL else f"{name}=_t_unset, "
             for name, parameter in parameters.items()
         ),
+        start=start,
         steps="".join(
-            step.format(name=name, at=at) for at, (name, step) in enumerate(zip(parameters, steps, strict=True))
+            text.format(name=name, at=at) for at, (name, text) in enumerate(zip(parameters, steps, strict=True))
         ),
         kinds="".join(f"_t_kind{at}, " for at in range(len(parameters))),
         bucket=f"_t_bucket({{{', '.join(given)}}}), " if callable(key) else "",
         values=", ".join(f"_t_value{at}" for at in range(len(parameters))),
         named=", ".join(f"{name!r}: {name}" for name in parameters),
     )
-    helpers: dict[str, Any] = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "int": int, "type_of": type}
-    device = current_device if torch.cuda.is_available() and not is_interpreted(jit) else int
-    helpers |= {"kind": argument_kind, "exact": exact, "device": device, "defaults": defaults}
-    helpers |= {"classes": classes, "float": float}
-    return generated_describer(source, jit.fn.__name__, key, helpers)
 
 
 def entry_for(
