@@ -13,7 +13,7 @@ from user_kernels import LOCATION, over, trials, tuned
 
 import tuner
 from tuner.measure import compare
-from tuner.measure.compare import ACCUMULATION, largest_moves, mismatch, perturb
+from tuner.measure.compare import ACCUMULATION, differs_by_few_roundings, largest_moves, mismatch, perturb
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -214,3 +214,20 @@ def test_what_a_kernel_uses_is_read_from_its_code_and_not_from_its_text():
 
     checks = [tuned([], kernel)._target.checks for kernel in (mentions, uses)]
     assert [(each.multiplies, each.atomics) for each in checks] == [(False, set()), (True, {"atomic_add"})]
+
+
+@pytest.mark.parametrize(
+    ("factor", "places", "is_known", "is_accepted"),
+    [
+        (1 + 5e-4, slice(7, 90), True, True),
+        (1 + 2e-3, slice(7, 8), True, False),
+        (float("nan"), slice(7, 8), True, False),
+        (1 + 5e-4, slice(7, 8), False, False),
+        (1 + 5e-4, slice(None), True, False),
+    ],
+)
+def test_the_one_pass_comparison_accepts_only_a_few_roundings(factor, places, is_known, is_accepted):
+    expected, among = 1 + torch.rand(2**16), torch.ones(2**16, dtype=torch.bool)
+    actual, among[places] = expected.clone(), is_known
+    actual[places] *= factor
+    assert differs_by_few_roundings(actual, expected, 1e-3, among) == is_accepted

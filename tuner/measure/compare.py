@@ -20,6 +20,7 @@ _FLUSHED = 2**-100  # a smaller value may come from intermediates that a GPU flu
 _LEAST_QUICK_NORM = 1e-10
 
 SAMPLED_FROM, _SAMPLE, _MANY = 2**18, 2**13, 8  # elements
+_FEW = 1 / 32  # of a sample's elements
 _WINDOW = 64  # elements of a row, which share one typical size
 _SHORT_ROW = 8
 _REPEATED = 1 + 2**-7  # the ratio of two sizes that count as one value
@@ -105,16 +106,12 @@ def mismatch(
     # Most elements agree, so all else looks only at those that do not.
     if not len(at := differs.nonzero()[:, 0]):
         return None
-    wanted = expected[at].double()
-    size, error = _sizes(wanted), (actual[at].double() - wanted).abs()
-    is_close = error <= tolerance * size  # if all are, then so is their RMS
-    if not exact and (is_close if among is None else is_close & among[at]).all():
+    if not exact and _are_close(actual, expected, at, tolerance, among):
         return None
-    if not len(kept := (~(actual[at].isnan() & wanted.isnan())).nonzero()[:, 0]):
+    if not len(at := at[~(actual[at].isnan() & expected[at].isnan())]):
         return None
-    if len(kept) < len(at):
-        at, wanted, size, error = at[kept], wanted[kept], size[kept], error[kept]
-    (known, root, rms), error = known_values(), error.nan_to_num(math.inf, math.inf)
+    wanted, (known, root, rms) = expected[at].double(), known_values()
+    size, error = _sizes(wanted), (actual[at].double() - wanted).abs().nan_to_num(math.inf, math.inf)
     rms_error = float(torch.linalg.vector_norm(error)) / root / rms
     needed = max(rms_error, bound / ELEMENT_FACTOR)
     if len(over := (error > bound * size).nonzero()[:, 0]):
@@ -138,6 +135,28 @@ def mismatch(
     ):
         return Difference(_describe(at[inexact], actual, expected, "differ on inputs whose result is exact"))
     return None
+
+
+def differs_by_few_roundings(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: float, among: torch.Tensor
+) -> bool:
+    """Return whether few elements of two flat tensors differ, and so little that `mismatch` accepts any part of them.
+
+    That is the usual case between two right configs, and it takes one pass and little memory.
+    """
+    differs = actual != expected.to(actual.dtype)
+    if int(differs[:: len(actual) // _SAMPLE | 1].count_nonzero()) > _FEW * _SAMPLE:
+        return False
+    return _are_close(actual, expected, differs.nonzero()[:, 0], tolerance, among)
+
+
+def _are_close(
+    actual: torch.Tensor, expected: torch.Tensor, at: torch.Tensor, tolerance: float, among: torch.Tensor | None
+) -> bool:
+    """Return whether each of these elements is within the tolerance of its own size. Then so is their RMS."""
+    wanted = expected[at].double()
+    is_close = (actual[at].double() - wanted).abs() <= tolerance * _sizes(wanted)
+    return bool((is_close if among is None else is_close & among[at]).all())
 
 
 def _known_values(expected: torch.Tensor, among: torch.Tensor | None, least: float) -> _Known:

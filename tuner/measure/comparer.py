@@ -8,7 +8,16 @@ from typing import Any, Self
 import torch
 
 from tuner.forks import cached_property
-from tuner.measure.compare import ACCUMULATION, ELEMENT_FACTOR, Difference, largest, mismatch, row_length, true_count
+from tuner.measure.compare import (
+    ACCUMULATION,
+    ELEMENT_FACTOR,
+    Difference,
+    differs_by_few_roundings,
+    largest,
+    mismatch,
+    row_length,
+    true_count,
+)
 from tuner.measure.execution import Execution, Form
 from tuner.measure.guarded import bits, marker
 from tuner.measure.outcomes import Outcome, Roles, Runs, Written, holds, is_constant, markers
@@ -168,6 +177,9 @@ class Comparer(Runs):
         """Compare the values, or with `of_change` what an update in place has added to them."""
         dtype = self.memory.start[name].dtype if name in self.roles.summed else got.dtype
         tolerance, factor = self.bound(dtype, referenced)
+        is_chunked = len(got) > _CHUNK and min(got.itemsize, wanted.itemsize) > 1
+        if is_chunked and not of_change and differs_by_few_roundings(got, wanted, tolerance, among):
+            return None
         row, found = min(row_length(self.shape(name)), _CHUNK), []
 
         def moves(part: slice) -> torch.Tensor:
