@@ -15,6 +15,7 @@ from test_winner_checks import launch, scale_groups, tuned
 from user_kernels import DOUBLED
 
 import tuner
+from tuner import settings
 from tuner.dispatch import background
 from tuner.tuning.task import Task
 
@@ -155,3 +156,11 @@ def test_a_waiting_call_starts_the_largest_compile_first_and_runs_the_others_mea
     tuner.configure(on_miss="tune")
     (own := AsKernel([32, 256, 64])).call()
     assert list(compiles) == [256, 64, 32] and ran == [32, 64, 256] and own.select()[:2] == (256, "tuned")
+
+
+def test_half_of_the_cores_are_left_to_the_program_unless_a_number_of_workers_is_set(monkeypatch):
+    monkeypatch.delenv("TUNER_WORKERS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
+    assert settings.workers() == 8
+    monkeypatch.setenv("TUNER_WORKERS", "12")
+    assert settings.workers() == 12

@@ -86,7 +86,9 @@ def record() -> Path | None:
 def workers() -> int:
     text = _setting("TUNER_WORKERS")
     if not text:
-        return len(os.sched_getaffinity(0))
+        cores = len(os.sched_getaffinity(0))
+        # A low priority does not keep a worker from slowing a program that has the other thread of its core.
+        return max(cores // 2, 1) if on_miss("tune") == "background" else cores
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentError(f"TUNER_WORKERS: expected a whole number from 1 up, got {text!r}")
     return int(text)
