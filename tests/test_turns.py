@@ -13,11 +13,10 @@ import triton.language as tl
 from both_targets import AsFunction, AsKernel, AsOperation
 from each_target import with_largest_block_fastest
 from test_background import call_until
-from user_kernels import LOCATION, over
+from user_kernels import LOCATION, over, trials
 
 import tuner
 from tuner.dispatch import background
-from tuner.storage.database import Database
 from tuner.tuning import turns
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*configs were refused")
@@ -30,12 +29,6 @@ def one_step_a_turn(monkeypatch):
     tuner.configure(on_miss="background")
     monkeypatch.setattr(turns.Turns, "is_over", lambda self, share=1: self.is_limited)
     monkeypatch.setattr(background.Pending, "is_due", lambda self: not self._is_compiling)
-
-
-def trials(db):
-    database = Database(str(db))
-    stored = (found for name in database.operations() for key in database.keys_of(name) for found in database.find(key))
-    return [trial for problem in stored for trial in problem.trials if trial.stage == "search"]
 
 
 @triton.jit
@@ -57,7 +50,7 @@ def logged_clock(log, call, quantiles):
 class Program:
     def __init__(self, most=(), **options):
         configs = [triton.Config({"BLOCK": block, "MOST": dict(most).get(block, 1e9)}) for block in BLOCKS]
-        self.kernel, self.calls = tuner.autotune(configs, [], **options)(copy), 0
+        self.kernel = tuner.autotune(configs, [], **options)(copy)
 
     def arguments(self, scale=1, length=N):
         x = scale * (1 + torch.rand(N, device=LOCATION))
@@ -65,7 +58,6 @@ class Program:
 
     def call(self, **values):
         self.kernel[over(N)](*self.arguments(**values))
-        self.calls += 1
 
     def is_tuned(self):
         return self.kernel.select(*self.arguments(), grid=over(N)).source == "tuned"

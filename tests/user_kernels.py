@@ -117,9 +117,10 @@ def _database(db):
 
 
 def trials(db, stage="search"):
-    """Those of the current searches, of all kernels."""
+    """Those of the current searches, of all kernels, with or without a winner."""
     database = _database(db)
-    cases = {case.key: case for key, _ in database.winners() for case in database.find(key)}.values()
+    every_key = (key for name in database.operations() for key in database.keys_of(name))
+    cases = {case.key: case for key in every_key for case in database.find(key)}.values()
     return [trial for case in cases for trial in case.trials if trial.stage == stage]
 
 

@@ -68,6 +68,11 @@ def may_tune() -> bool:
     return _setting("TUNER_ON_MISS").lower() not in ("predict", "default", "error") and not is_disabled()
 
 
+def is_background() -> bool:
+    """Return whether configs compile while the program runs, so that the compile workers must give way to it."""
+    return on_miss("tune") == "background"
+
+
 def is_disabled() -> bool:
     return _switch("TUNER_DISABLE", _setting("TUNER_DISABLE"))
 
@@ -88,7 +93,7 @@ def workers() -> int:
     if not text:
         cores = len(os.sched_getaffinity(0))
         # A low priority does not keep a worker from slowing a program that has the other thread of its core.
-        return max(cores // 2, 1) if on_miss("tune") == "background" else cores
+        return max(cores // 2, 1) if is_background() else cores
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentError(f"TUNER_WORKERS: expected a whole number from 1 up, got {text!r}")
     return int(text)

@@ -145,9 +145,14 @@ def differs_by_few_roundings(
     That is the usual case between two right configs, and it takes one pass and little memory.
     """
     differs = actual != expected.to(actual.dtype)
-    if int(differs[:: len(actual) // _SAMPLE | 1].count_nonzero()) > _FEW * _SAMPLE:
+    if int(differs[:: _sample_step(differs)].count_nonzero()) > _FEW * _SAMPLE:
         return False
     return _are_close(actual, expected, differs.nonzero()[:, 0], tolerance, among)
+
+
+def _sample_step(values: torch.Tensor) -> int:
+    """Return the distance between sampled elements. It is odd, so that they do not all fall into one column."""
+    return len(values) // _SAMPLE | 1
 
 
 def _are_close(
@@ -178,7 +183,7 @@ def _plain_errors(
 
     That tells a result which is plainly another one at a small part of the cost of comparing it all.
     """
-    step = len(actual) // _SAMPLE | 1
+    step = _sample_step(differs)
     if len(at := differs[::step].nonzero()[:, 0]) < _MANY:
         return at[:0]
     at, (known, _, rms) = at * step, known_values()

@@ -197,6 +197,7 @@ class InputCopies(Inputs):
         return self._own_clock(calls[0], 1 + int(duration / 2 / (once + _FLUSH_US)))
 
     def compare_clocks(self) -> bool:
+        """Take one step of comparing a user's clock with the tuner's, and return False if none was left."""
         return bool(self._given and self._given.compare_clocks(self._right_plans))
 
     def _own_clock(self, call: Call, launches: int) -> Clock:

@@ -76,10 +76,6 @@ class Inputs(ABC):
         """Time the reference, if it is the user's own way to compute the result."""
         return None
 
-    def compare_clocks(self) -> bool:
-        """Take one step of comparing a user's clock with the tuner's, and return False if none was left."""
-        return False
-
     def findings(self) -> Any:
         """Return what has been found on these inputs and would hold on those of a like call, apart from a consensus."""
         return None

@@ -60,9 +60,6 @@ class TrialRunner:
     def reference_time(self) -> float | None:
         return self.inputs.reference_time()
 
-    def compare_clocks(self) -> bool:
-        return self.inputs.compare_clocks()
-
     def findings(self) -> Any:
         return self.inputs.findings()
 

@@ -167,7 +167,7 @@ class WorkerPool:
             if worker is None or worker.stopped:
                 worker = Worker(compile_helper()) if self._isolated else InProcessWorker(WorkerState)
                 self._thread_local.worker = self._register_worker(worker)
-                if self._isolated and settings.on_miss("tune") == "background":
+                if self._isolated and settings.is_background():
                     worker.call(_COMPILE_SECONDS, use_idle_cores)
             return worker.call(_COMPILE_SECONDS, job, source)
 

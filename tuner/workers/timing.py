@@ -190,7 +190,7 @@ class CaseTimer:
         return self._submit(adopt)
 
     def compare_clocks(self, timeout: float) -> Future[bool]:
-        return self._on_runner(timeout, TrialRunner.compare_clocks)
+        return self._submit(partial(self._call, timeout, timing_jobs.on_inputs, InputCopies.compare_clocks))
 
     def trial(self, plan: AnyPlan, timeout: float) -> Future[tuple[float, bool, Resources]]:
         return self._on_runner(timeout, TrialRunner.trial, plan)
