@@ -27,7 +27,7 @@ BLOCKS, N = (8, 16, 32, 64, 128, 256), 64
 @pytest.fixture
 def one_step_a_turn(monkeypatch):
     tuner.configure(on_miss="background")
-    monkeypatch.setattr(turns.Turns, "is_over", lambda self, share=1: self.is_limited)
+    monkeypatch.setattr(turns.Turns, "is_over", lambda self, share=1: self.has_time_limit)
     monkeypatch.setattr(background.Pending, "is_due", lambda self: not self._is_compiling)
 
 

@@ -66,9 +66,9 @@ def read_code(*values: Any, members_of: type | None = None) -> Code:
     """
     usage = _Usage()
     while True:  # which values are state shows only once all the code has been read
-        reader, changes, attributes = _Reader(usage, members_of), usage.changes(), len(usage.attributes)
+        reader, changes, attributes = _Reader(usage, members_of), usage.change_count(), len(usage.attributes)
         reader.code.digest = digest(reader.describe(values))
-        if usage.changes() == changes and not (reader.has_objects and len(usage.attributes) > attributes):
+        if usage.change_count() == changes and not (reader.has_objects and len(usage.attributes) > attributes):
             return reader.code
 
 
@@ -110,7 +110,7 @@ class _Usage:
     changed_attributes: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)  # the attribute names that the code reads, on any object
 
-    def changes(self) -> int:
+    def change_count(self) -> int:
         return len(self.changed) + len(self.changed_attributes)
 
 

@@ -24,7 +24,7 @@ def tree_of(function: FunctionType) -> Any:
     linecache.checkcache(code.co_filename)
     lines = linecache.getlines(code.co_filename, function.__globals__)
     if code.co_name != "<lambda>":
-        with suppress(SyntaxError, IndexError):  # a string or a bracket may go on to the left of the `def`
+        with suppress(SyntaxError, IndexError):  # a string or a bracket may have lines with less indentation
             if getattr(node := _first_statement(_block(lines, code)), "name", None) == code.co_name:
                 return node
     try:

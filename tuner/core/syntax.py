@@ -21,7 +21,7 @@ MISSING = object()
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = {*FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef}
 _DECLARATIONS = {ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal}
-# The nodes whose text is more than their type and fields.
+# The nodes that need more than a text of their type and fields.
 _SPECIAL = {*FUNCTIONS, *_COMPREHENSIONS, ast.JoinedStr, ast.AnnAssign, ast.While}
 _MUTATORS = frozenset(
     ("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "remove")
@@ -152,9 +152,9 @@ class Source:
             return ".".join([self._dump(root), *map(self._resolver.attribute, attributes)])
         if isinstance(node, ast.Call):
             return f"Call({self._dump(node.func, called=True)},{self._dump([*node.args, *node.keywords])})"
-        return self._special(node) if kind in _SPECIAL else self._fields(node)
+        return self._dump_special(node) if kind in _SPECIAL else self._fields(node)
 
-    def _special(self, node: ast.AST) -> str:
+    def _dump_special(self, node: ast.AST) -> str:
         if isinstance(node, ast.JoinedStr):  # some versions pad an f-string with empty pieces
             return f"f{self._dump([part for part in node.values if getattr(part, 'value', None) != ''])}"
         if isinstance(node, FUNCTIONS):

@@ -21,7 +21,8 @@ from tuner.forks import delaying_forks
 from tuner.storage.records import ProblemKey
 from tuner.tuning.turns import Turns
 
-_MOST_PAUSES = 16  # of one key, that keep no progress. Calls of ever new sizes could keep its search from ending
+# How often a key may pause with no progress to keep. Calls of ever new sizes could keep its search from ending.
+_MOST_PAUSES = 16
 
 _pending: dict[ProblemKey, "Pending"] = {}
 _next_turn = -math.inf  # the time from which a call may tune again

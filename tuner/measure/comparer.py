@@ -177,8 +177,8 @@ class Comparer(Runs):
         """Compare the values, or with `of_change` what an update in place has added to them."""
         dtype = self.memory.start[name].dtype if name in self.roles.summed else got.dtype
         tolerance, factor = self.bound(dtype, referenced)
-        is_chunked = len(got) > _CHUNK and min(got.itemsize, wanted.itemsize) > 1
-        if is_chunked and not of_change and differs_by_few_roundings(got, wanted, tolerance, among):
+        is_long = len(got) > _CHUNK and min(got.itemsize, wanted.itemsize) > 1
+        if is_long and not of_change and differs_by_few_roundings(got, wanted, tolerance, among):
             return None
         row, found = min(row_length(self.shape(name)), _CHUNK), []
 

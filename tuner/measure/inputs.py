@@ -77,11 +77,11 @@ class Inputs(ABC):
         return None
 
     def findings(self) -> Any:
-        """Return what has been found on these inputs and would hold on those of a like call, apart from a consensus."""
+        """Return what a paused tuning keeps of these inputs: a digest of their values, and a user's clock's times."""
         return None
 
     def take_over(self, findings: Any) -> bool:
-        """Adopt an earlier call's `findings`. Return False if the values of the two calls are too unlike for that."""
+        """Adopt an earlier call's `findings`. Return False if this call's values do not match their digest."""
         return True
 
     def end_job(self) -> None:  # noqa: B027

@@ -30,7 +30,7 @@ def pause_for_compiles(task: Task, compiling: Mapping[Instance, Compiled | Failu
 
 
 def pause_before_vote(task: Task) -> None:
-    """Raise `Paused`, once, if loading a sample took much of the turn. A vote cannot pause, and a load is kept."""
+    """Raise `Paused`, once, if loading the sample took half of the turn. The worker keeps the loaded binaries."""
     if (turns := task.turns) and not turns.has_loaded:
         turns.has_loaded = True
         if turns.is_over(share=0.5):
@@ -51,7 +51,7 @@ def pause_if_disputed(task: Task) -> None:
 
 
 def compare_clocks_in_steps(task: Task) -> None:
-    """Do now what the first trial under a slow `do_bench` would do in one piece, with the chance to pause."""
+    """Compare a slow `do_bench` with our clock one config at a time. The first trial would do it with no pause."""
     with suppress(Failure):  # that trial will then have the failure
         while task.turns and task.case.checks.do_bench and task.timer.compare_clocks(task.timeout).result():
             pause_if_late(task)
@@ -62,7 +62,7 @@ def resumed_sample(task: Task) -> Sample | None:
     if not (turns := task.turns) or not (progress := turns.progress):
         return None
     if not (sample := _taken_over(task, progress)):
-        turns.progress, turns.is_limited = None, False
+        turns.progress, turns.has_time_limit = None, False
         if any(trial.time_us for trial in task.history.searched) and not task.request.recheck:
             _drop_times(task)
     return None if progress.is_disputed else sample
@@ -80,7 +80,7 @@ def _drop_times(task: Task) -> None:
 
 def _taken_over(task: Task, progress: Progress) -> Sample | None:
     instances = list(filter(None, map(task.history.usable, progress.sample)))
-    if progress.call != _outline(task) or len(instances) < len(progress.sample):
+    if progress.call != _call_description(task) or len(instances) < len(progress.sample):
         return None
     task.set_up()
     with suppress(Failure):
@@ -92,11 +92,11 @@ def _taken_over(task: Task, progress: Progress) -> Sample | None:
 
 
 def _pause(task: Task, turns: Turns, names: Sequence[str] = (), binaries: Sequence[Compiling] = ()) -> NoReturn:
-    if (sample := task.sample) and turns.is_limited:
+    if (sample := task.sample) and turns.has_time_limit:
         turns.progress = None
         with suppress(Failure):
             turns.progress = Progress(
-                call=_outline(task),
+                call=_call_description(task),
                 sample=[instance.name for instance in sample.instances],
                 consensus=sample.consensus,
                 findings=task.timer.findings().result(),
@@ -111,5 +111,5 @@ def _is_disputed(task: Task, turns: Turns) -> bool:
     return bool(task.sample and task.sample.is_resumed) and any(trial.status == "wrong" for trial in new)
 
 
-def _outline(task: Task) -> object:
+def _call_description(task: Task) -> object:
     return task.history.call_id, task.target.traits(task.problem, task.default, of_all_configs=True)

@@ -179,7 +179,7 @@ class CaseTimer:
     def take_over(
         self, findings: Any, sample: Sequence[AnyPlan], consensus: Consensus | None, timeout: float
     ) -> Future[bool]:
-        """Go on from what was found on an earlier call. The result is False if this call is too unlike it."""
+        """Go on from what was found on an earlier call. The result is False if that does not hold on this one."""
 
         def adopt() -> bool:
             if consensus:

@@ -60,7 +60,7 @@ def describer(jit: Any, key: Key, classes: TileClasses) -> Describer:
     """Generate a function from a call's arguments to its cache key, its launch values and its arguments by name.
 
     The key holds all that decides the binary, the tensors' layouts, the classes of the lengths, and the values of the
-    decorator's `key`.
+    decorator's `key`. After its first calls, the function replaces its own code with a faster form.
     """
     calls = itertools.count(1)
 
